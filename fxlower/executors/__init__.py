@@ -1,0 +1,21 @@
+"""The executors, by name. Each is imported when first asked for, since ONNX Runtime and LLVM are slow to load."""
+
+from fxlower.executors.numpy import NumpyExecutor
+from fxlower.executors.protocol import Dump, Executable, Executor
+
+__all__ = ["Dump", "Executable", "Executor", "NumpyExecutor", "executor_named"]
+
+
+def executor_named(name: str) -> Executor:
+    if name == "numpy":
+        return NumpyExecutor()
+    if name != "onnx":
+        from fxlower.executors import native
+
+        if native.available():
+            return native.NativeExecutor()
+        if name == "native":
+            raise RuntimeError("executor='native' needs x86-64 Linux, AVX2 with FMA, and a PyTorch built with OpenMP")
+    from fxlower.executors.onnx import OnnxExecutor
+
+    return OnnxExecutor()

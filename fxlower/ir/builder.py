@@ -1,0 +1,52 @@
+"""Builds a graph node by node, inferring each type on the way."""
+
+from collections.abc import Iterable, Sequence
+
+from fxlower.ir.dtypes import DType
+from fxlower.ir.errors import CompilerBug, ShapeError
+from fxlower.ir.graph import Graph, Node, Value
+from fxlower.ir.op import Op
+from fxlower.ir.origin import Origin
+from fxlower.ir.sizes import Sizes
+from fxlower.ir.types import TensorType
+
+
+def infer_types(op: Op, sizes: Sizes, operands: Sequence[TensorType]) -> tuple[TensorType, ...]:
+    if not op.takes_any_value:
+        for operand in operands:
+            if not operand.ranked:
+                raise ShapeError(f"only a reshape can read {operand}: its rank is unknown")
+            if operand.dtype is DType.OPAQUE:
+                raise CompilerBug(f"{op.name} cannot read an opaque value")
+    inferred = op.infer(sizes, *(operand.simplified(sizes) for operand in operands))
+    return tuple(each.simplified(sizes) for each in (inferred if isinstance(inferred, tuple) else (inferred,)))
+
+
+class Builder:
+    def __init__(self, sizes: Sizes | None = None) -> None:
+        self.sizes = sizes or Sizes()
+        self.inputs: list[Value] = []
+        self.nodes: list[Node] = []
+
+    @property
+    def origin(self) -> Origin:
+        """Stamped on each new node and size check."""
+        return self.sizes.origin
+
+    @origin.setter
+    def origin(self, origin: Origin) -> None:
+        self.sizes.origin = origin
+
+    def input(self, type: TensorType, name: str = "") -> Value:
+        self.inputs.append(Value(type.simplified(self.sizes), name=name))
+        return self.inputs[-1]
+
+    def add(self, op: Op, *inputs: Value) -> Node:
+        op = op.map_dims(self.sizes.simplify)
+        node = Node(op, inputs, (), self.origin)
+        node.outputs = tuple(Value(each, node) for each in infer_types(op, self.sizes, [v.type for v in inputs]))
+        self.nodes.append(node)
+        return node
+
+    def finish(self, outputs: Iterable[Value]) -> Graph:
+        return Graph(self.inputs, self.nodes, list(outputs), self.sizes)

@@ -1,0 +1,198 @@
+"""Sizes as expressions.
+
+A `Dim` is a plain int, or a polynomial over symbols and the three atoms below. `+`, `-` and `*` work on dims; for the
+rest use the functions here, since sympy's own `//`, `%`, `Min` and `Max` are slow and reason about real numbers.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import TypeAlias, TypeVar
+
+import sympy
+
+from fxlower.ir.errors import CompilerBug
+
+Dim: TypeAlias = int | sympy.Expr
+Shape: TypeAlias = tuple[Dim, ...]
+Bindings: TypeAlias = Mapping[str, int]
+"""The run-time value of each symbol, by name."""
+
+T = TypeVar("T")
+_CACHE_SIZE = 1 << 14
+
+
+class Atom(sympy.Expr):  # type: ignore[misc]
+    """An integer function of two dims, which polynomials treat as one more variable."""
+
+    is_commutative = True
+
+    def __new__(cls, left: Dim, right: Dim) -> "Atom":
+        atom: Atom = super().__new__(cls, sympy.sympify(left), sympy.sympify(right))
+        return atom
+
+    @property
+    def operands(self) -> tuple[Dim, Dim]:
+        return normal(self.args[0]), normal(self.args[1])
+
+    def _sympystr(self, printer: object) -> str:
+        return f"{type(self).__name__.lower()}({show(self.args[0])},{show(self.args[1])})"
+
+
+class FloorDiv(Atom):
+    def _sympystr(self, printer: object) -> str:
+        left, right = (f"({show(side)})" if side.is_Add or side.is_Mul else show(side) for side in self.args)
+        return f"({left}//{right})"
+
+
+class Min(Atom):
+    pass
+
+
+class Max(Atom):
+    pass
+
+
+def symbol(name: str) -> Dim:
+    return sympy.Symbol(name)
+
+
+def is_symbol(dim: Dim) -> bool:
+    return isinstance(dim, sympy.Symbol)
+
+
+def is_dim(thing: object) -> bool:
+    """Whether `thing` is a size or another integer, known or symbolic. A bool is not."""
+    return type(thing) is int or isinstance(thing, sympy.Expr)
+
+
+def normal(dim: Dim) -> Dim:
+    """The one spelling of a polynomial, so that `==` compares meanings. Numbers come back as ints."""
+    return dim if type(dim) is int else _expand(dim)
+
+
+@lru_cache(_CACHE_SIZE)
+def _expand(dim: Dim) -> Dim:
+    expanded = sympy.expand(dim, deep=True, power_base=False, power_exp=False, log=False)
+    return int(expanded) if expanded.is_Integer else expanded
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return normal(math.prod(dims))
+
+
+def terms(dim: Dim) -> dict[Dim, int]:
+    """The coefficient of each monomial; the constant is that of 1."""
+    return {normal(term): int(times) for term, times in sympy.sympify(normal(dim)).as_coefficients_dict().items()}
+
+
+def floor_div(dividend: Dim, divisor: Dim) -> Dim:
+    dividend, divisor = normal(dividend), normal(divisor)
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return dividend // divisor
+    return _symbolic_floor_div(dividend, divisor)
+
+
+@lru_cache(_CACHE_SIZE)
+def _symbolic_floor_div(dividend: Dim, divisor: Dim) -> Dim:
+    if not isinstance(divisor, int):
+        dividend, divisor = map(normal, sympy.cancel(sympy.sympify(dividend) / divisor).as_numer_denom())
+        if not isinstance(divisor, int):
+            return FloorDiv(dividend, divisor)
+    if divisor < 0:
+        return floor_div(-dividend, -divisor)
+    # Whole multiples move out, so that (s-1)//2 + 1 and (s+1)//2 get one spelling.
+    whole = sum(times // divisor * term for term, times in terms(dividend).items())
+    rest = {term: times % divisor for term, times in terms(dividend).items() if times % divisor}
+    constant = rest.pop(1, 0)
+    if not rest:
+        return normal(whole)
+    common = math.gcd(divisor, *rest.values())
+    variable = normal(sum(times // common * term for term, times in rest.items()))
+    constant, divisor = constant // common, divisor // common
+    if isinstance(variable, FloorDiv) and isinstance(inner := variable.operands[1], int):
+        return normal(whole + floor_div(variable.operands[0] + constant * inner, divisor * inner))
+    return normal(whole + FloorDiv(normal(variable + constant), divisor))
+
+
+def ceil_div(dividend: Dim, divisor: Dim) -> Dim:
+    """For a positive divisor."""
+    return floor_div(dividend + divisor - 1, divisor)
+
+
+def mod(dividend: Dim, divisor: Dim) -> Dim:
+    return normal(dividend - divisor * floor_div(dividend, divisor))
+
+
+def minimum(left: Dim, right: Dim) -> Dim:
+    gap = normal(left - right)
+    return normal(left if gap <= 0 else right) if isinstance(gap, int) else Min(*_ordered(left, right))
+
+
+def maximum(left: Dim, right: Dim) -> Dim:
+    gap = normal(left - right)
+    return normal(left if gap >= 0 else right) if isinstance(gap, int) else Max(*_ordered(left, right))
+
+
+def _ordered(*dims: Dim) -> list[Dim]:
+    return sorted(map(normal, dims), key=show)
+
+
+def fold(dim: Dim, leaf: Callable[[int | str], T], combine: Callable[[str, T, T], T]) -> T:
+    """Translate a dim bottom-up.
+
+    `leaf` gets an int or a symbol's name; `combine` gets "add", "mul", "floordiv", "min" or "max" and two operands.
+    """
+    if isinstance(dim, int) or dim.is_Integer:
+        return leaf(int(dim))
+    if dim.is_Symbol:
+        return leaf(dim.name)
+    if dim.is_Pow and dim.exp.is_Integer and dim.exp > 0:
+        kind, operands = "mul", [dim.base] * int(dim.exp)
+    elif dim.is_Add or dim.is_Mul or isinstance(dim, Atom):
+        kind, operands = type(dim).__name__.lower(), dim.args
+    else:
+        raise CompilerBug(f"{dim} is not a dim: divide and compare with the functions of fxlower.ir.dims")
+    result, *others = (fold(operand, leaf, combine) for operand in operands)
+    for other in others:
+        result = combine(kind, result, other)
+    return result
+
+
+def symbols(*dims: Dim) -> frozenset[str]:
+    """The names of the symbols that the dims mention."""
+    return frozenset().union(*(_symbols(dim) for dim in dims if not isinstance(dim, int)))
+
+
+@lru_cache(_CACHE_SIZE)
+def _symbols(dim: Dim) -> frozenset[str]:
+    return frozenset(each.name for each in dim.free_symbols)
+
+
+_PYTHON = {"add": "({}+{})", "mul": "({}*{})", "floordiv": "({}//{})", "min": "min({},{})", "max": "max({},{})"}
+
+
+@lru_cache(_CACHE_SIZE)
+def evaluator(shape: Shape) -> Callable[[Bindings], tuple[int, ...]]:
+    """Compile dims to plain Python, which keeps sympy out of the call path."""
+
+    def leaf(item: int | str) -> str:
+        return f"({item})" if isinstance(item, int) else f"sizes[{item!r}]"
+
+    sources = [fold(dim, leaf, lambda kind, left, right: _PYTHON[kind].format(left, right)) for dim in shape]
+    function: Callable[[Bindings], tuple[int, ...]] = eval(f"lambda sizes: ({''.join(s + ',' for s in sources)})")
+    return function
+
+
+def evaluate(dim: Dim, bindings: Bindings) -> int:
+    return dim if isinstance(dim, int) else evaluator((dim,))(bindings)[0]
+
+
+def show(dim: Dim) -> str:
+    return str(dim) if isinstance(dim, int) else _show(dim)
+
+
+@lru_cache(_CACHE_SIZE)
+def _show(dim: Dim) -> str:
+    text = str(dim).replace(" ", "")
+    return text[1:-1] if isinstance(dim, FloorDiv) else text

@@ -1,0 +1,80 @@
+"""The base of every core op."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar, Self
+
+import sympy
+
+from fxlower.ir.dims import Dim
+from fxlower.ir.dtypes import Array
+from fxlower.ir.errors import CompilerBug
+from fxlower.ir.types import TensorType
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation and its attributes. Equal ops on the same operands give the same result."""
+
+    is_pure: ClassVar[bool] = True
+    """May be folded, merged with its equal, and run by an executor."""
+    takes_any_value: ClassVar[bool] = False
+    """Accepts unranked and opaque operands."""
+    unprinted: ClassVar[tuple[str, ...]] = ()
+    """Attributes that the name or the result types already show."""
+
+    @property
+    def name(self) -> str:
+        return _snake_case(type(self).__name__)
+
+    @property
+    def is_effect(self) -> bool:
+        """Must run, in order with the other effects, even if its results go unused."""
+        return False
+
+    def infer(self, *args: Any, **kwargs: Any) -> TensorType | tuple[TensorType, ...]:
+        """`infer(sizes, *operand_types)`: the only place where a result's type is decided."""
+        raise NotImplementedError
+
+    def compute(self, *args: Any, **kwargs: Any) -> Array | None:
+        """`compute(out, *arrays)`: the op's definition. It is told its result's type; its dims are ints by then."""
+        raise NotImplementedError
+
+    def attributes(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in _field_names(type(self))}
+
+    def dims(self) -> list[Dim]:
+        """The symbolic dims among the attributes."""
+        found: list[Dim] = []
+        _map_dims(tuple(self.attributes().values()), found.append)
+        return found
+
+    def map_dims(self, function: Callable[[Dim], Dim]) -> Self:
+        if not self.dims():
+            return self
+        changes: dict[str, Any] = {name: _map_dims(value, function) for name, value in self.attributes().items()}
+        return dataclasses.replace(self, **changes)
+
+    def expect(self, condition: bool, rule: str) -> None:
+        """Reject what no frontend should have let through."""
+        if not condition:
+            raise CompilerBug(f"{self}: {rule}")
+
+
+def _map_dims(attribute: object, function: Callable[[Dim], Dim]) -> object:
+    if type(attribute) is tuple:
+        return tuple(_map_dims(item, function) for item in attribute)
+    return function(attribute) if isinstance(attribute, sympy.Expr) else attribute
+
+
+@cache
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
+
+
+@cache
+def _field_names(op_type: type) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(op_type))

@@ -1,0 +1,127 @@
+"""Ops that are defined by their expansion into primitives. An executor claims one, or is given the expansion."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from fxlower.ir import Op, Sizes, TensorType, dims
+from fxlower.ir.dtypes import FLOATS, REALS
+from fxlower.ops.elementwise import Pointwise
+from fxlower.ops.tensor import Tensor, iota
+
+
+@dataclass(frozen=True)
+class Composite(Op):
+    def infer(self, sizes: Sizes, x: TensorType, *args: Any, **kwargs: Any) -> TensorType:
+        self.expect(x.dtype in REALS, "the operand must be f32 or f64")
+        return x
+
+    def expand(self, *args: Any, **kwargs: Any) -> Tensor:
+        """`expand(*operands)`: the op's definition, which may use other composites."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Sigmoid(Composite, Pointwise):
+    def expand(self, x: Tensor) -> Tensor:
+        return 1 / (1 + (-x).map("exp"))
+
+
+@dataclass(frozen=True)
+class Gelu(Composite, Pointwise):
+    approximate: bool = False
+    """Use the tanh formula."""
+
+    def expand(self, x: Tensor) -> Tensor:
+        if self.approximate:
+            return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))).map("tanh"))
+        return 0.5 * x * (1 + (x * math.sqrt(0.5)).map("erf"))
+
+
+@dataclass(frozen=True)
+class Softmax(Composite):
+    """A row of nothing but -inf gives NaN."""
+
+    axis: int
+
+    def expand(self, x: Tensor) -> Tensor:
+        weights = (x - x.reduce("max", [self.axis])).map("exp")
+        return weights / weights.reduce("sum", [self.axis])
+
+
+@dataclass(frozen=True)
+class LayerNorm(Composite):
+    """(x, weight, bias) over the last axis; weight and bias have rank 1."""
+
+    eps: float
+
+    def infer(self, sizes: Sizes, x: TensorType, weight: TensorType, bias: TensorType) -> TensorType:
+        for each in (weight, bias):
+            self.expect(each.dtype is x.dtype and each.rank == 1, "weight and bias must be vectors of x's dtype")
+            sizes.require_same_shape(each.shape, x.shape[-1:], "weight and bias must have the normalized shape")
+        return super().infer(sizes, x)
+
+    def expand(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        centred = x - x.mean([x.rank - 1])
+        return RmsNorm(self.eps).expand(centred) * weight + bias
+
+
+@dataclass(frozen=True)
+class RmsNorm(Composite):
+    """Over the last axis, without a weight."""
+
+    eps: float
+
+    def expand(self, x: Tensor) -> Tensor:
+        return x * (1 / ((x * x).mean([x.rank - 1]) + self.eps).map("sqrt"))
+
+
+@dataclass(frozen=True)
+class Attention(Composite):
+    """softmax(scale * q k^T + mask) v, for q [B,H,L,E], k [B,G,S,E] and v [B,G,S,V], where G divides H.
+
+    The operands may be 16-bit floats; the result is then f32. The optional mask has the result's dtype, and rank 4 that
+    broadcasts to [B,H,L,S]. If `causal`, query i sees keys 0 to i. A query whose scores are all -inf gives zeros.
+    """
+
+    scale: float
+    causal: bool = False
+
+    def infer(self, sizes: Sizes, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType) -> TensorType:
+        self.expect(all(each.rank == 4 for each in (q, k, v, *mask)), "operands must have rank 4")
+        self.expect(q.dtype is k.dtype is v.dtype and q.dtype in FLOATS, "q, k and v must share a float dtype")
+        (batch, heads, queries, width), (_, groups, keys, _) = q.shape, k.shape
+        sizes.require_same_shape(k.shape, (batch, groups, keys, width), "the keys must fit the queries")
+        sizes.require_same_shape(v.shape[:3], (batch, groups, keys), "the values must fit the keys")
+        if heads != groups:
+            sizes.require(groups, ">=", 1, "there must be a key head")
+            sizes.require_equal(dims.mod(heads, groups), 0, "the key heads must divide the query heads")
+        for each in mask:
+            self.expect(len(mask) == 1 and each.dtype is q.dtype.widened, "the mask must have the result's dtype")
+            for have, want in zip(each.shape, (batch, heads, queries, keys), strict=True):
+                if have != 1:
+                    sizes.require_equal(have, want, "the mask must broadcast to the scores")
+        return TensorType(q.dtype.widened, (batch, heads, queries, v.shape[3]))
+
+    def scores(self, q: Tensor, k: Tensor, mask: Tensor | None = None) -> Tensor:
+        """[B,H,L,S], before the softmax."""
+        scores = _grouped_matmul(q, k.swap_axes(2, 3)) * self.scale
+        if mask is not None:
+            scores += mask
+        if self.causal:
+            visible = iota(q.builder, k.shape[2]) <= iota(q.builder, q.shape[2]).unsqueeze(1)
+            scores = visible.where(scores, -math.inf)
+        return scores
+
+    def expand(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        scores = self.scores(q, k, mask)
+        blind = scores.reduce("max", [3]).eq(-math.inf)
+        return _grouped_matmul(blind.where(0, scores.apply(Softmax(3))), v.widened())
+
+
+def _grouped_matmul(per_head: Tensor, per_group: Tensor) -> Tensor:
+    """The heads of a group become extra rows, so that keys and values are not repeated."""
+    (batch, heads, rows, inner), (_, groups, _, columns) = per_head.shape, per_group.shape
+    if heads != groups:
+        per_head = per_head.reshape((batch, groups, dims.floor_div(heads, groups) * rows, inner))
+    return (per_head @ per_group).reshape((batch, heads, rows, columns))

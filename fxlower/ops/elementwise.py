@@ -1,0 +1,113 @@
+"""Ops that work element by element."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fxlower.ir import Array, Concrete, Dim, DType, Op, Shape, Sizes, TensorType
+from fxlower.ir.dtypes import BOOLS, INTEGERS, NUMBERS, REALS
+from fxlower.ops import scalar_math
+
+
+class Function(NamedTuple):
+    arity: int
+    dtypes: frozenset[DType]
+    compute: Callable[..., Array]
+    gives_bool: bool = False
+
+
+FUNCTIONS: dict[str, Function] = {
+    "neg": Function(1, NUMBERS, np.negative),
+    "abs": Function(1, NUMBERS, np.abs),
+    "not": Function(1, BOOLS | INTEGERS, np.invert),
+    "floor": Function(1, REALS, np.floor),
+    "round": Function(1, REALS, np.rint),
+    "sqrt": Function(1, REALS, np.sqrt),
+    "exp": Function(1, REALS, np.exp),
+    "expm1": Function(1, REALS, np.expm1),
+    "log": Function(1, REALS, np.log),
+    "log1p": Function(1, REALS, np.log1p),
+    "erf": Function(1, REALS, scalar_math.erf),
+    "sin": Function(1, REALS, np.sin),
+    "cos": Function(1, REALS, np.cos),
+    "tan": Function(1, REALS, np.tan),
+    "asin": Function(1, REALS, np.arcsin),
+    "acos": Function(1, REALS, np.arccos),
+    "atan": Function(1, REALS, np.arctan),
+    "sinh": Function(1, REALS, np.sinh),
+    "cosh": Function(1, REALS, np.cosh),
+    "tanh": Function(1, REALS, np.tanh),
+    "asinh": Function(1, REALS, np.arcsinh),
+    "acosh": Function(1, REALS, np.arccosh),
+    "atanh": Function(1, REALS, np.arctanh),
+    "add": Function(2, NUMBERS, np.add),
+    "sub": Function(2, NUMBERS, np.subtract),
+    "mul": Function(2, NUMBERS, np.multiply),
+    "div": Function(2, NUMBERS, scalar_math.divide),
+    "rem": Function(2, NUMBERS, np.fmod),  # Takes the dividend's sign; 0 for an integer divisor of 0.
+    "pow": Function(2, NUMBERS, scalar_math.power),
+    "atan2": Function(2, REALS, np.arctan2),
+    "maximum": Function(2, NUMBERS, np.maximum),  # NaN wins, here and in minimum.
+    "minimum": Function(2, NUMBERS, np.minimum),
+    "and": Function(2, BOOLS | INTEGERS, np.bitwise_and),
+    "or": Function(2, BOOLS | INTEGERS, np.bitwise_or),
+    "xor": Function(2, BOOLS | INTEGERS, np.bitwise_xor),
+    "shift_left": Function(2, INTEGERS, np.left_shift),  # A negative or too large count shifts every bit out.
+    "shift_right": Function(2, INTEGERS, np.right_shift),
+    "eq": Function(2, BOOLS | NUMBERS, np.equal, gives_bool=True),
+    "lt": Function(2, NUMBERS, np.less, gives_bool=True),
+    "le": Function(2, NUMBERS, np.less_equal, gives_bool=True),
+}
+
+
+def broadcast_shapes(sizes: Sizes, *shapes: Shape) -> Shape:
+    """Only a missing axis or a literal 1 is stretched; all other sizes must be equal."""
+    result: list[Dim] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, dim in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = dim
+            elif dim != 1:
+                result[axis] = sizes.require_equal(result[axis], dim, "sizes must match to broadcast")
+    return tuple(result)
+
+
+@dataclass(frozen=True)
+class Pointwise(Op):
+    """Each element of the result depends only on the operands' elements at its place, after broadcasting."""
+
+
+@dataclass(frozen=True)
+class Elementwise(Pointwise):
+    """One row of `FUNCTIONS`."""
+
+    function: str
+    unprinted = ("function",)
+
+    @property
+    def name(self) -> str:
+        return self.function
+
+    def infer(self, sizes: Sizes, *operands: TensorType) -> TensorType:
+        row, dtype = FUNCTIONS[self.function], operands[0].dtype
+        self.expect(len(operands) == row.arity, "wrong number of operands")
+        if dtype not in row.dtypes or operands[-1].dtype is not dtype:
+            self.expect(False, f"not defined on {operands}")
+        shape = broadcast_shapes(sizes, *(operand.shape for operand in operands))
+        return TensorType(DType.BOOL if row.gives_bool else dtype, shape)
+
+    def compute(self, out: Concrete, *operands: Array) -> Array:
+        return FUNCTIONS[self.function].compute(*operands)
+
+
+@dataclass(frozen=True)
+class Where(Pointwise):
+    def infer(self, sizes: Sizes, condition: TensorType, then: TensorType, otherwise: TensorType) -> TensorType:
+        self.expect(condition.dtype is DType.BOOL, "the condition must be bool")
+        self.expect(then.dtype is otherwise.dtype, "the branches must share a dtype")
+        return then.with_shape(broadcast_shapes(sizes, condition.shape, then.shape, otherwise.shape))
+
+    def compute(self, out: Concrete, condition: Array, then: Array, otherwise: Array) -> Array:
+        return np.where(condition, then, otherwise)
