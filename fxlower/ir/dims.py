@@ -102,9 +102,9 @@ def _symbolic_floor_div(dividend: Dim, divisor: Dim) -> Dim:
     if divisor < 0:
         return floor_div(-dividend, -divisor)
     # Whole multiples move out, so that (s-1)//2 + 1 and (s+1)//2 get one spelling.
-    whole = sum(times // divisor * term for term, times in terms(dividend).items())
-    rest = {term: times % divisor for term, times in terms(dividend).items() if times % divisor}
-    constant = rest.pop(1, 0)
+    rest = terms(dividend)
+    whole, constant = divmod(rest.pop(1, 0), divisor)
+    whole += sum(rest.pop(term) // divisor * term for term in list(rest) if rest[term] % divisor == 0)
     if not rest:
         return normal(whole)
     common = math.gcd(divisor, *rest.values())

@@ -19,10 +19,9 @@ class HostOp(Op):
 
 @dataclass(frozen=True)
 class Item(HostOp):
-    """Binds a new symbol to a rank-0 integer, or to an opaque Python int."""
+    """Binds a new symbol to a rank-0 integer."""
 
     symbol: str
-    takes_any_value = True
 
     @property
     def binds(self) -> frozenset[str]:

@@ -1,0 +1,130 @@
+"""What a lowering is, and what it may use.
+
+A lowering is a function `(ctx, *args, **kwargs)` with the aten op's signature. A tensor arrives as a `Tensor`, an int
+or SymInt as a `Dim`, a SymFloat or SymBool as a `Scalar`, and anything else as it is. It returns the same kinds, in the
+op's structure. It never sees an opaque tensor, and never reads metadata: the interpreter casts to the declared type.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from fxlower import ops
+from fxlower.frontend.torch_private import OpOverload, OpOverloadPacket, is_mutating
+from fxlower.ir import Array, Builder, Dim, DType, Sizes, TensorType, dims
+from fxlower.ir.intervals import ANY_INTEGER, Interval
+from fxlower.ops import Number, Tensor
+
+Lowering = Callable[..., Any]
+F = TypeVar("F", bound=Lowering)
+
+LOWERINGS: dict[OpOverload, Lowering] = {}
+
+CORE_DTYPES = {
+    torch.bool: DType.BOOL,
+    torch.uint8: DType.U8,
+    torch.int8: DType.I8,
+    torch.int16: DType.I16,
+    torch.int32: DType.I32,
+    torch.int64: DType.I64,
+    torch.float16: DType.F16,
+    torch.bfloat16: DType.BF16,
+    torch.float32: DType.F32,
+    torch.float64: DType.F64,
+}
+TORCH_DTYPES = {core: dtype for dtype, core in CORE_DTYPES.items()}
+
+
+class Unsupported(Exception):
+    """This use of an op stays in PyTorch; the message says why. Whatever its lowering had built is dropped."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar(Tensor):
+    """A Python float or bool that is known only at run time, as a rank-0 f64 or bool. It promotes as a number does."""
+
+
+def core_dtype(dtype: torch.dtype) -> DType:
+    if dtype not in CORE_DTYPES:
+        raise Unsupported(f"{dtype} is not supported")
+    return CORE_DTYPES[dtype]
+
+
+def lowers(*targets: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
+    """Register a lowering. A packet stands for all its overloads that mutate nothing."""
+
+    def register(lowering: F) -> F:
+        for target in targets:
+            overloads = [target] if isinstance(target, OpOverload) else _functional_overloads(target)
+            for overload in overloads:
+                if LOWERINGS.setdefault(overload, lowering) is not lowering:
+                    raise ValueError(f"{overload} has two lowerings")
+        return lowering
+
+    return register
+
+
+def _functional_overloads(packet: OpOverloadPacket) -> list[OpOverload]:
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return [overload for overload in overloads if not is_mutating(overload)]
+
+
+class Context(ABC):
+    """A lowering's handle on the graph being built."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.builder.sizes
+
+    @abstractmethod
+    def call(self, target: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        """Lower another op, through its lowering or its decomposition."""
+
+    @abstractmethod
+    def trace(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Lower a function that is written in torch, by tracing it on contiguous fake tensors."""
+
+    @abstractmethod
+    def call_torch(
+        self, target: str, function: Callable[..., Any], args: Sequence[Any], result: TensorType, reason: str
+    ) -> Tensor:
+        """Leave one part of an op in PyTorch, as an effect: a random draw, say. It counts as a fallback."""
+
+    def is_one(self, dim: Dim) -> bool:
+        """Whether an axis broadcasts or is squeezed: provably, or as in the traced example, which is then required.
+
+        False proves nothing, so a caller that relies on the size not being 1 must require that.
+        """
+        if self.sizes.hint(dim) != 1:
+            return False
+        self.sizes.require_equal(dim, 1, "this size was 1 when traced")
+        return True
+
+    def constant(self, array: Array) -> Tensor:
+        return ops.constant(self.builder, array)
+
+    def scalar(self, number: Number, dtype: DType) -> Tensor:
+        return ops.scalar(self.builder, number, dtype)
+
+    def full(self, shape: Iterable[Dim], number: Number, dtype: DType) -> Tensor:
+        return ops.full(self.builder, shape, number, dtype)
+
+    def iota(self, size: Dim) -> Tensor:
+        return ops.iota(self.builder, size)
+
+    def item(self, x: Tensor) -> Dim:
+        """A new symbol for the value of a one-element integer tensor."""
+        symbol = self.sizes.fresh(ANY_INTEGER)
+        self.builder.add(ops.Item(dims.show(symbol)), x.reshape(()).value)
+        return symbol
+
+    def nonzero(self, mask: Tensor) -> Tensor:
+        """[count, rank], where the count is a new symbol."""
+        count = self.sizes.fresh(Interval(0, self.sizes.range(mask.numel).high))
+        return mask.apply(ops.Nonzero(dims.show(count)))

@@ -1,0 +1,149 @@
+"""Every use of torch's private API, so that a new release of torch breaks one file."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+    unset_fake_temporarily,
+)
+from torch._subclasses.functional_tensor import dispatch_functionalize
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils import _pytree as pytree
+from torch.utils._sympy import functions as torch_functions
+
+__all__ = ["FakeTensorMode", "OpOverload", "OpOverloadPacket", "pytree", "unset_fake_temporarily"]
+
+CANNOT_TRACE = (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+    UnsupportedOperatorException,
+)
+"""What tracing raises when it would need real data, or a size that it does not know."""
+
+SIZE_FUNCTIONS: dict[type, str] = {
+    torch_functions.FloorDiv: "floordiv",
+    torch_functions.CleanDiv: "floordiv",
+    torch_functions.Mod: "mod",
+    torch_functions.PythonMod: "mod",
+    torch_functions.Min: "min",
+    torch_functions.Max: "max",
+    torch_functions.Identity: "add",
+    sympy.Add: "add",
+    sympy.Mul: "mul",
+}
+
+Compiler = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+
+def functionalize_and_compile(
+    module: torch.fx.GraphModule, inputs: Sequence[Any], forward: Compiler, backward: Compiler
+) -> Callable[..., Any]:
+    """AOTAutograd. Input mutations stay in the graph, or a cache update would return and copy back the whole cache."""
+    backend = aot_autograd(fw_compiler=forward, bw_compiler=backward, keep_inference_input_mutations=True)
+    compiled: Callable[..., Any] = backend(module, inputs)
+    return compiled
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Callable[..., Any]:
+    """Tell AOTAutograd to pass the arguments as one list, which the callee may clear."""
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
+
+
+def static_input_positions() -> frozenset[int]:
+    """The parameters, buffers and tensor attributes among the inputs of the forward graph being compiled."""
+    context = TracingContext.try_get()
+    return frozenset(context.fw_metadata.static_input_indices if context and context.fw_metadata else ())
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts most in-place updates. A tensor made in inference mode has no counter."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def autocast_disabled() -> contextlib.AbstractContextManager[None]:
+    return torch._C._DisableAutocast()
+
+
+def profiler_is_on() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def is_mutating(target: object) -> bool:
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def is_view(target: object) -> bool:
+    """Whether its results share memory with its first argument."""
+    return isinstance(target, OpOverload) and bool(target.is_view)
+
+
+def is_composite(target: OpOverload) -> bool:
+    """Whether torch defines it by other ops, through `target.decompose`."""
+    return bool(target._can_decompose())
+
+
+def expression(number: torch.SymInt) -> sympy.Expr:
+    return number.node.expr
+
+
+def example_value(number: torch.SymInt) -> int | None:
+    hint: int | None = number.node.hint
+    return hint
+
+
+def guarded_range(number: torch.SymInt) -> tuple[float, float]:
+    """The values that Dynamo's guards let through."""
+    bounds = number.node.shape_env.bound_sympy(number.node.expr)
+    low, high = bounds.lower, bounds.upper
+    return int(low) if low.is_Integer and abs(low) < 2**62 else -torch.inf, (
+        int(high) if high.is_Integer and abs(high) < 2**62 else torch.inf
+    )
+
+
+def fake_mode_of(examples: Sequence[Any]) -> FakeTensorMode:
+    return next((each.fake_mode for each in examples if hasattr(each, "fake_mode")), None) or new_fake_mode()
+
+
+def new_fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+
+
+@contextlib.contextmanager
+def faking(mode: FakeTensorMode) -> Iterator[None]:
+    """Run on fake tensors. Symbols made meanwhile are ours to bind, so torch need not account for them."""
+    fresh_symbols = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext()
+    with mode, fresh_symbols, torch.no_grad(), autocast_disabled(), torch._dispatch.python.enable_python_dispatcher():
+        yield
+
+
+def unknown_integer(mode: FakeTensorMode, low: float, high: float) -> torch.SymInt:
+    """A SymInt with no example value, on which nothing can specialise."""
+    assert mode.shape_env is not None
+    number: torch.SymInt = mode.shape_env.create_unbacked_symint()
+    if low > -torch.inf:
+        torch._check(number >= int(low))
+    if high < torch.inf:
+        torch._check(number <= int(high))
+    return number
+
+
+def trace_functional(function: Callable[..., Any], inputs: Sequence[Any]) -> torch.fx.GraphModule:
+    """Trace to aten and prims ops that mutate nothing. Call it while `faking`."""
+    module: torch.fx.GraphModule = make_fx(function, _allow_fake_constant=True)(*inputs)
+    if any(is_mutating(node.target) for node in module.graph.nodes):
+        module = make_fx(dispatch_functionalize(function), _allow_fake_constant=True)(*inputs)
+    module.graph.eliminate_dead_code()
+    return module
