@@ -1,0 +1,55 @@
+"""Contenders by name: a peer, `aot_eager`, or `fxlower` with modifiers, as in `fxlower+onnx+freeze`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import fxlower
+from benchmarks.peers import PEERS, Runner
+from benchmarks.workloads import Workload
+
+OPTION_MODIFIERS = {
+    "native": {"executor": "native"},
+    "onnx": {"executor": "onnx"},
+    "numpy": {"executor": "numpy"},
+    "freeze": {"freeze": True},
+}
+MODIFIERS = [*OPTION_MODIFIERS, "dynamic", "lower"]
+BASES = [*PEERS, "aot_eager"]
+
+
+def validated(contender: str) -> str:
+    base, *modifiers = contender.split("+")
+    if contender in BASES or (base == "fxlower" and set(modifiers) <= set(MODIFIERS)):
+        return contender
+    raise ValueError(f"unknown contender {contender!r}")
+
+
+def options_of(contender: str) -> dict[str, Any]:
+    """fxlower's options for a contender. A fallback would time PyTorch under fxlower's name, so it is an error."""
+    options: dict[str, Any] = {"fallback": False}
+    for modifier in contender.split("+"):
+        options |= OPTION_MODIFIERS.get(modifier, {})
+    return options
+
+
+def compiled(contender: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` under the contender's torch.compile backend, for suites whose shapes vary."""
+    base, *modifiers = contender.split("+")
+    if base == "eager":
+        return function
+    if base in ("onnxruntime", "openvino") or "lower" in modifiers:
+        raise ValueError(f"this suite needs a torch.compile backend, and {contender} is not one")
+    options = options_of(contender) if base == "fxlower" else None
+    return torch.compile(function, backend=base, options=options, dynamic=True if "dynamic" in modifiers else None)
+
+
+def prepare(contender: str, name: str, workload: Workload) -> Runner:
+    """The workload as the contender runs it. Compilation happens here or in the first call."""
+    if contender in PEERS:
+        return PEERS[contender](name, workload)
+    if "lower" in contender.split("+"):
+        program = fxlower.lower(torch.export.export(workload.model, workload.args), **options_of(contender))
+        return lambda *args: program(*args)[0]
+    return compiled(contender, workload.model)

@@ -1,0 +1,77 @@
+"""What a user would try instead of fxlower. Each takes a workload and returns a function of its arguments."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+import torch
+import transformers
+
+from benchmarks.workloads import Workload
+
+Runner = Callable[..., torch.Tensor]
+
+CACHE_VARIABLE = "FXLOWER_BENCHMARK_CACHE"
+
+
+def exported_file(name: str, workload: Workload) -> Path:
+    """The workload as `torch.onnx.export` writes it. Exporting is slow, so the file is kept."""
+    cache = Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("fxlower-benchmarks"))
+    folder = cache / f"{name}-torch{torch.__version__}-transformers{transformers.__version__}"
+    if not folder.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=cache))
+        torch.onnx.export(workload.model, workload.args, draft / "model.onnx", dynamo=True, verbose=False)
+        draft.rename(folder)
+    return folder / "model.onnx"
+
+
+def eager(name: str, workload: Workload) -> Runner:
+    return workload.model
+
+
+def inductor(name: str, workload: Workload) -> Runner:
+    compiled = torch.compile(workload.model, backend="inductor")
+    # Dynamo reads the global switch while it traces, so passing it as an option is not enough.
+    with torch._inductor.config.patch(freezing=True):
+        compiled(*workload.args)
+    return compiled
+
+
+def onnxruntime(name: str, workload: Workload) -> Runner:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = ort.InferenceSession(exported_file(name, workload), options, providers=["CPUExecutionProvider"])
+    names = [value.name for value in session.get_inputs()]
+
+    def run(*args: torch.Tensor) -> torch.Tensor:
+        feeds = {name: arg.numpy() for name, arg in zip(names, args, strict=True)}
+        return torch.from_numpy(session.run(None, feeds)[0])
+
+    return run
+
+
+def openvino(name: str, workload: Workload) -> Runner:
+    sys.modules["openvino_telemetry"] = None  # Its import then fails, and OpenVINO uses a stub that sends nothing.
+    import openvino as ov
+
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+    }
+    request = ov.Core().compile_model(exported_file(name, workload), "CPU", settings).create_infer_request()
+
+    def run(*args: torch.Tensor) -> torch.Tensor:
+        outputs = request.infer([arg.numpy() for arg in args], share_inputs=True, share_outputs=True)
+        return torch.from_numpy(outputs[0])
+
+    return run
+
+
+PEERS = {peer.__name__: peer for peer in (eager, inductor, onnxruntime, openvino)}

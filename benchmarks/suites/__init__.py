@@ -1,0 +1,34 @@
+"""The suites, with what each runs by default."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from benchmarks import workloads
+from benchmarks.peers import PEERS
+from benchmarks.report import Table
+from benchmarks.suites import first_call, generate, inference, memory, scaling, soak, stream, training
+
+
+class Suite(NamedTuple):
+    run: Callable[[list[str], list[str], int], list[Table]]
+    contenders: list[str]
+    workloads: list[str]
+    accepts: Collection[str] = workloads.ALL
+
+
+TEXT_MODELS = [name for name in workloads.ALL if name.startswith(("minilm", "bert", "distilgpt2"))]
+EXECUTORS = ["fxlower", "fxlower+onnx"]
+
+SUITES = {
+    "inference": Suite(inference.run, [*PEERS, "fxlower", "fxlower+onnx+freeze"], [*workloads.MAIN]),
+    "held-out": Suite(inference.run, [*PEERS, "fxlower"], [*workloads.HELD_OUT]),
+    "dynamic": Suite(inference.run, ["fxlower", "fxlower+dynamic"], [*workloads.MAIN]),
+    "latency": Suite(inference.run, [*PEERS, "fxlower", "fxlower+lower"], ["minilm-1x16"]),
+    "first-call": Suite(first_call.run, ["aot_eager", *EXECUTORS], ["bert-1x128"]),
+    "stream": Suite(stream.run, ["eager", "aot_eager", "fxlower"], ["minilm-1x16"], TEXT_MODELS),
+    "scaling": Suite(scaling.run, ["fxlower"], [], ()),
+    "training": Suite(training.run, ["eager", "fxlower"], ["minilm-8x128"]),
+    "memory": Suite(memory.run, ["aot_eager", "fxlower"], ["bert-1x128"], TEXT_MODELS),
+    "generate": Suite(generate.run, ["eager", "inductor", "fxlower"], ["smollm2"], generate.MODELS),
+    "soak": Suite(soak.run, EXECUTORS, [], ()),
+}

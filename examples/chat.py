@@ -1,0 +1,24 @@
+"""Chat with a small language model, its answers streamed as they are generated. End with Ctrl-D."""
+
+import sys
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+tokenizer = AutoTokenizer.from_pretrained(NAME)
+model = AutoModelForCausalLM.from_pretrained(NAME)
+# `generate` calls `forward`, so that is what to compile. With dynamic=True no later prompt compiles again.
+model.forward = torch.compile(model.forward, backend="fxlower", dynamic=True)
+streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+
+messages = []
+print("Ask something. The first answer waits for the compiler.\n> ", end="", flush=True)
+for line in sys.stdin:
+    messages.append({"role": "user", "content": line.strip()})
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    tokens = model.generate(**prompt, max_new_tokens=200, streamer=streamer)
+    answer = tokenizer.decode(tokens[0, prompt.input_ids.shape[1] :], skip_special_tokens=True)
+    messages.append({"role": "assistant", "content": answer})
+    print("> ", end="", flush=True)

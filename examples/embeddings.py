@@ -1,0 +1,25 @@
+"""Rank sentences by how close they are in meaning to a question: python examples/embeddings.py [QUESTION]"""
+
+import argparse
+
+from sentence_transformers import SentenceTransformer
+
+SENTENCES = [
+    "Knead the dough, let it rise, and bake it for half an hour.",
+    "The night train to Vienna leaves from platform nine.",
+    "Fusing two loops saves a pass over memory.",
+    "Tomato plants want sun and steady watering.",
+]
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("question", nargs="?", default="How do I make bread?")
+question = parser.parse_args().question
+
+model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+# Compile the transformer inside, since `encode` does not go through a wrapper around the whole model.
+model[0].auto_model.compile(backend="fxlower", dynamic=True)
+
+embeddings = model.encode([question, *SENTENCES])
+scores = model.similarity(embeddings[:1], embeddings[1:])[0].tolist()
+for score, sentence in sorted(zip(scores, SENTENCES, strict=True), reverse=True):
+    print(f"{score:5.2f}  {sentence}")
