@@ -210,7 +210,12 @@ class Emitter:
 
     def outputs(self, values: Iterable[ir.Value], types: Iterable[TensorType]) -> list[ir.Value]:
         """An output must be computed in its own scope, and have a name to itself."""
-        return [typed(self.op("Identity", value), type) for value, type in zip(values, types, strict=True)]
+        available = {value for node in self._tape.nodes for value in node.outputs}
+        outputs = []
+        for value, type in zip(values, types, strict=True):
+            outputs.append(typed(value if value in available else self.op("Identity", value), type))
+            available.discard(value)
+        return outputs
 
     def finish(self, inputs: list[ir.Value], outputs: list[ir.Value], effects: Iterable[ir.Value] = ()) -> ir.Graph:
         """This scope as a graph, without the nodes that rules have absorbed."""

@@ -125,7 +125,8 @@ def _where(op: Where, e: Emitter, node: Node) -> ir.Value:
     if not _may_hold_negative_zero(then):
         return e.op("Where", e[condition], e[then], e[otherwise])
     if not _may_hold_negative_zero(otherwise):
-        return e.op("Where", e.op("Not", e[condition]), e[otherwise], e[then])
+        negated = e.op("Xor", e[condition], e.scalar(True, DType.BOOL))  # An optimizer would undo a Not.
+        return e.op("Where", negated, e[otherwise], e[then])
 
     def select(e: Emitter) -> ir.Value:
         choice, *branches = (

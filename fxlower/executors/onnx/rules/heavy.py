@@ -104,9 +104,10 @@ def _max_pool(op: Pool, e: Emitter, x: Value) -> ir.Value:
     if floor and floor[1] >= 0 and dtype is DType.F32 and max(op.dilations) == 1:
         # After a ReLU there is no -inf, and an average is NaN only by a NaN. This stays in the convolutions' layout.
         return e.op("Sub", largest(e[x]), nan_or_zero(e, _average(op, e, e[x]), dtype))
-    has_nan, has_number = (
-        e.op("Greater", largest(e.cast(flags, DType.F32)), e.scalar(0, DType.F32))
-        for flags in (e.op("IsNaN", e[x]), e.op("Greater", e[x], e.scalar(-math.inf, dtype)))
-    )
-    result = e.op("Where", e.op("Not", has_number), e.scalar(-math.inf, dtype), largest(e[x]))
-    return e.op("Where", has_nan, e.scalar(math.nan, dtype), result)
+
+    def nowhere(flags: ir.Value) -> ir.Value:
+        return e.op("Equal", largest(e.cast(flags, DType.F32)), e.scalar(0, DType.F32))
+
+    minus_infinity = e.scalar(-math.inf, dtype)
+    result = e.op("Where", nowhere(e.op("Greater", e[x], minus_infinity)), minus_infinity, largest(e[x]))
+    return e.op("Where", nowhere(e.op("IsNaN", e[x])), result, e.scalar(math.nan, dtype))
