@@ -55,6 +55,8 @@ class Emitter:
         self._tape = TapeBuilder()
         self.checks: list[tuple[Check, ir.Value]] = []
         """Each check of this scope, and the number of its elements that are false, as i32[1]."""
+        self.effects: list[ir.Value] = []
+        """Results that nothing reads, of nodes that must run all the same."""
 
     def nested(self) -> Self:
         """The scope of a subgraph: it sees all that was emitted here, and adds nothing to it."""
@@ -73,13 +75,14 @@ class Emitter:
 
     def graph(self, graph: Graph, inputs: Sequence[ir.Value]) -> list[ir.Value]:
         """Emit a whole graph on the given inputs, and return its outputs."""
-        self.sizes = graph.sizes
+        outer, self.sizes = self.sizes, graph.sizes
         self._readers.update(itertools.chain(graph.outputs, *(node.inputs for node in graph.nodes)))
         self.magnified.update(_magnified(graph))
         for value, emitted in zip(graph.inputs, inputs, strict=True):
             self[value] = emitted
         for node in graph.nodes:
             self.node(node)
+        self.sizes = outer
         return [self[value] for value in graph.outputs]
 
     def node(self, node: Node) -> None:
@@ -217,9 +220,9 @@ class Emitter:
             available.discard(value)
         return outputs
 
-    def finish(self, inputs: list[ir.Value], outputs: list[ir.Value], effects: Iterable[ir.Value] = ()) -> ir.Graph:
+    def finish(self, inputs: list[ir.Value], outputs: list[ir.Value]) -> ir.Graph:
         """This scope as a graph, without the nodes that rules have absorbed."""
-        needed, live = {*outputs, *effects}, []
+        needed, live = {*outputs, *self.effects}, []
         for node in reversed(self._tape.nodes):
             if any(value in needed or value.uses() for value in node.outputs):
                 live.append(node)

@@ -100,7 +100,7 @@ def _move_out_weights(model: ir.Model) -> dict[str, Array]:
         if (tensor := value.const_value) is not None and tensor.nbytes > _LARGEST_INLINE_BYTES:
             weights[name] = tensor.numpy()
             value.const_value = ir.ExternalTensor(
-                "weights", 0, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=name
+                "weights", 0, tensor.nbytes, tensor.dtype, shape=ir.Shape(weights[name].shape), name=name
             )
     return weights
 
