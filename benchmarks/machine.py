@@ -79,4 +79,4 @@ def read_bandwidth() -> float:
     """Bytes a second that all threads together read from memory: the better of a sum and a matrix-vector product."""
     matrix = torch.ones(2**17, 1024)
     reads = (matrix.sum, functools.partial(torch.mv, matrix, torch.ones(1024)))
-    return matrix.nbytes / min(seconds(read) for read in reads for _ in range(5))
+    return matrix.nbytes / min(seconds(read) for read in reads for _ in range(20))

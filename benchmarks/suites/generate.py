@@ -10,45 +10,57 @@ import transformers
 from benchmarks import contenders, machine, measure, workloads
 from benchmarks.report import Table, log
 
-# Each runs in the dtype that it loads in, unless one is given.
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# "auto" is the dtype of the checkpoint.
 MODELS = {
-    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "auto"),
-    "smollm2-f32": ("HuggingFaceTB/SmolLM2-135M-Instruct", torch.float32),
-    "distilgpt2": (workloads.DISTILGPT2, "auto"),
+    "smollm2": (transformers.AutoModelForCausalLM, SMOLLM2, "auto"),
+    "smollm2-f32": (transformers.AutoModelForCausalLM, SMOLLM2, torch.float32),
+    "distilgpt2": (transformers.AutoModelForCausalLM, workloads.DISTILGPT2, "auto"),
+    "t5-small": (transformers.AutoModelForSeq2SeqLM, "google-t5/t5-small", "auto"),
+    "whisper-tiny": (transformers.AutoModelForSpeechSeq2Seq, workloads.WHISPER, "auto"),
 }
 TEXT = "The history of computing is longer than the history of the machines that we call computers today. " * 20
 SHORT_PROMPT, LONG_PROMPT, NEW_TOKENS = 16, 256, 33
 
 
-def greedy(model: Any, prompt: torch.Tensor, count: int) -> torch.Tensor:
-    mask = torch.ones_like(prompt)
-    tokens = model.generate(prompt, attention_mask=mask, do_sample=False, min_new_tokens=count, max_new_tokens=count)
-    return tokens[0, prompt.shape[1] :]
+def prompts(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A short and a long request. Whisper always hears 30 seconds."""
+    if model.main_input_name == "input_features":
+        audio = {"input_features": torch.randn(1, 80, 3000), "language": "en", "force_unique_generate_call": True}
+        return audio, audio
+    text = transformers.AutoTokenizer.from_pretrained(model.name_or_path)(TEXT, return_tensors="pt")
+    short, long = ({name: ids[:, :n].clone() for name, ids in text.items()} for n in (SHORT_PROMPT, LONG_PROMPT))
+    return short, long
+
+
+def greedy(model: Any, prompt: dict[str, Any], count: int) -> torch.Tensor:
+    return model.generate(**prompt, do_sample=False, min_new_tokens=count, max_new_tokens=count)[0, -count:]
 
 
 def time_model(name: str, names: list[str], rounds: int) -> list[dict[str, Any]]:
-    checkpoint, dtype = MODELS[name]
-    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype)
-    text = transformers.AutoTokenizer.from_pretrained(checkpoint)(TEXT, return_tensors="pt").input_ids
-    short, long = text[:, :SHORT_PROMPT].clone(), text[:, :LONG_PROMPT].clone()
+    torch.manual_seed(0)
+    auto_class, checkpoint, dtype = MODELS[name]
+    model = auto_class.from_pretrained(checkpoint, dtype=dtype)
+    short, long = prompts(model)
     expected = greedy(model, short, NEW_TOKENS)
 
     torch.compiler.reset()
-    calls, matching = {}, {}
+    calls, matching, warm_up = {}, {}, {}
     for contender in names:
         log(f"{name}: warming up {contender}")
         clone = copy.copy(model)  # Shares the weights.
         # Symbolic from the start, since otherwise Dynamo compiles each stage twice, once for its first sizes.
         clone.forward = contenders.compiled(f"{contender}+dynamic", clone.forward)
-        matching[contender] = int((greedy(clone, short, NEW_TOKENS) == expected).cumprod(0).sum())
-        greedy(clone, long, 1)
         calls[f"{contender} all"] = partial(greedy, clone, short, NEW_TOKENS)
         calls[f"{contender} short"] = partial(greedy, clone, short, 1)
         calls[f"{contender} long"] = partial(greedy, clone, long, 1)
+        warm_up[contender] = measure.seconds(greedy, clone, long, 3)
+        matching[contender] = int((greedy(clone, short, NEW_TOKENS) == expected).cumprod(0).sum())
 
     log(f"{name}: timing")
     with torch.compiler.set_stance("fail_on_recompile"):
         median = measure.interleave(calls, rounds)
+    # A decoder-only model reads every weight for every token.
     fastest_token = sum(weight.nbytes for weight in model.parameters()) / machine.read_bandwidth()
     rows = []
     for contender in names:
@@ -59,8 +71,9 @@ def time_model(name: str, names: list[str], rounds: int) -> list[dict[str, Any]]
                 "contender": contender,
                 "ms a token": 1e3 * token,
                 "tokens/s": 1 / token,
-                "% bandwidth": 100 * fastest_token / token,
-                f"first token of {LONG_PROMPT} ms": 1e3 * median[f"{contender} long"],
+                "% bandwidth": None if model.config.is_encoder_decoder else 100 * fastest_token / token,
+                "first token ms": 1e3 * median[f"{contender} long"],
+                "warm-up s": warm_up[contender],
                 "tokens as eager": f"{matching[contender]}/{NEW_TOKENS}",
             }
         )
@@ -69,4 +82,5 @@ def time_model(name: str, names: list[str], rounds: int) -> list[dict[str, Any]]
 
 def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]:
     rows = [row for name in workload_names for row in time_model(name, names, min(rounds, 3))]
-    return [Table(f"Greedy decoding. Memory reads at {machine.read_bandwidth() / 1e9:.1f} GB/s.", rows)]
+    title = f"Greedy decoding; the first token is that of a prompt of {LONG_PROMPT}."
+    return [Table(f"{title} Memory reads at {machine.read_bandwidth() / 1e9:.1f} GB/s.", rows)]
