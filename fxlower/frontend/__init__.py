@@ -1,1 +1,8 @@
 """From FX graphs to core graphs."""
+
+from fxlower.frontend.capture import capture
+from fxlower.frontend.entry import lower_captured, lower_typed
+from fxlower.frontend.interface import Interface, Lowered
+from fxlower.frontend.sources import source_of
+
+__all__ = ["Interface", "Lowered", "capture", "lower_captured", "lower_typed", "source_of"]

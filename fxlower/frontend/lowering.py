@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from fxlower import ops
+from fxlower.frontend.known_integers import known_entries
 from fxlower.frontend.torch_private import OpOverload, OpOverloadPacket, is_mutating
 from fxlower.ir import Array, Builder, Dim, DType, Sizes, TensorType, dims
 from fxlower.ir.intervals import ANY_INTEGER, Interval
@@ -119,9 +120,12 @@ class Context(ABC):
         return ops.iota(self.builder, size)
 
     def item(self, x: Tensor) -> Dim:
-        """A new symbol for the value of a one-element integer tensor."""
+        """The value of a one-element integer tensor: a new symbol, unless it is known already."""
+        x = x.reshape(())
+        if (known := known_entries(x.value).item()) is not None:
+            return known
         symbol = self.sizes.fresh(ANY_INTEGER)
-        self.builder.add(ops.Item(dims.show(symbol)), x.reshape(()).value)
+        self.builder.add(ops.Item(dims.show(symbol)), x.value)
         return symbol
 
     def nonzero(self, mask: Tensor) -> Tensor:

@@ -8,21 +8,21 @@ import sympy
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensorMode,
     UnsupportedOperatorException,
-    unset_fake_temporarily,
 )
 from torch._subclasses.functional_tensor import dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, free_unbacked_symbols
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy import functions as torch_functions
 
-__all__ = ["FakeTensorMode", "OpOverload", "OpOverloadPacket", "pytree", "unset_fake_temporarily"]
+__all__ = ["FakeTensorMode", "OpOverload", "OpOverloadPacket", "pytree"]
 
 CANNOT_TRACE = (
     DataDependentOutputException,
@@ -48,18 +48,24 @@ Compiler = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
 def functionalize_and_compile(
-    module: torch.fx.GraphModule, inputs: Sequence[Any], forward: Compiler, backward: Compiler
+    module: torch.fx.GraphModule, inputs: Sequence[Any], inference: Compiler, training: Compiler
 ) -> Callable[..., Any]:
     """AOTAutograd. Input mutations stay in the graph, or a cache update would return and copy back the whole cache."""
-    backend = aot_autograd(fw_compiler=forward, bw_compiler=backward, keep_inference_input_mutations=True)
+    backend = aot_autograd(
+        inference_compiler=inference, fw_compiler=training, bw_compiler=training, keep_inference_input_mutations=True
+    )
     compiled: Callable[..., Any] = backend(module, inputs)
     return compiled
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[..., Any]:
-    """Tell AOTAutograd to pass the arguments as one list, which the callee may clear."""
-    function._boxed_call = True  # type: ignore[attr-defined]
-    return function
+    """Tell AOTAutograd to pass the arguments as one list."""
+
+    def call(args: list[Any]) -> Any:
+        return function(args)
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
 
 
 def static_input_positions() -> frozenset[int]:
@@ -68,9 +74,9 @@ def static_input_positions() -> frozenset[int]:
     return frozenset(context.fw_metadata.static_input_indices if context and context.fw_metadata else ())
 
 
-def version(tensor: torch.Tensor) -> int:
-    """Counts most in-place updates. A tensor made in inference mode has no counter."""
-    return 0 if tensor.is_inference() else tensor._version
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """These count most in-place updates. A tensor made in inference mode has no counter."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def autocast_disabled() -> contextlib.AbstractContextManager[None]:
@@ -85,6 +91,19 @@ def is_mutating(target: object) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 
 
+def out_of_place_twin(target: Any) -> OpOverload | None:
+    """`aten.add.Tensor` for `aten.add_.Tensor`."""
+    name = target.overloadpacket.__name__
+    if not name.endswith("_") or torch.Tag.nondeterministic_seeded in target.tags:
+        return None
+    return getattr(getattr(torch.ops.aten, name[:-1], None), target._overloadname, None)
+
+
+def check(condition: bool | torch.SymBool, message: str) -> None:
+    """An assertion that tracing turns into a guard, or into a run-time check."""
+    torch._check(condition, lambda: message)
+
+
 def is_view(target: object) -> bool:
     """Whether its results share memory with its first argument."""
     return isinstance(target, OpOverload) and bool(target.is_view)
@@ -93,6 +112,15 @@ def is_view(target: object) -> bool:
 def is_composite(target: OpOverload) -> bool:
     """Whether torch defines it by other ops, through `target.decompose`."""
     return bool(target._can_decompose())
+
+
+def higher_order_name(target: object) -> str:
+    return target.name() if isinstance(target, HigherOrderOperator) else ""
+
+
+def has_data_dependent_size(example: Any) -> bool:
+    symbolic = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
+    return any(free_unbacked_symbols(leaf) for leaf in pytree.tree_leaves(example) if isinstance(leaf, symbolic))
 
 
 def expression(number: torch.SymInt) -> sympy.Expr:
@@ -127,6 +155,11 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
     fresh_symbols = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext()
     with mode, fresh_symbols, torch.no_grad(), autocast_disabled(), torch._dispatch.python.enable_python_dispatcher():
         yield
+
+
+def real_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Step out of the fake mode that is on while Dynamo compiles."""
+    return _disable_current_modes()
 
 
 def unknown_integer(mode: FakeTensorMode, low: float, high: float) -> torch.SymInt:

@@ -1,6 +1,7 @@
 """Builds a graph node by node, inferring each type on the way."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from fxlower.ir.dtypes import DType
 from fxlower.ir.errors import CompilerBug, ShapeError
@@ -47,6 +48,16 @@ class Builder:
         node.outputs = tuple(Value(each, node) for each in infer_types(op, self.sizes, [v.type for v in inputs]))
         self.nodes.append(node)
         return node
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Facts about sizes stay: they hold of the program, however it is lowered."""
+        count = len(self.nodes)
+        try:
+            yield
+        except Exception:
+            del self.nodes[count:]
+            raise
 
     def finish(self, outputs: Iterable[Value]) -> Graph:
         return Graph(self.inputs, self.nodes, list(outputs), self.sizes)

@@ -81,6 +81,11 @@ def product(dims: Iterable[Dim]) -> Dim:
     return normal(math.prod(dims))
 
 
+def dense_strides(shape: Shape) -> Shape:
+    """Row-major, in elements."""
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def terms(dim: Dim) -> dict[Dim, int]:
     """The coefficient of each monomial; the constant is that of 1."""
     return {normal(term): int(times) for term, times in sympy.sympify(normal(dim)).as_coefficients_dict().items()}

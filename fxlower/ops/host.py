@@ -1,8 +1,8 @@
 """Ops that the runtime performs between executors' runs: they bind symbols, steer control or call PyTorch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 from fxlower.ir import Dim, DType, Graph, Op, Shape, Sizes, TensorType, dims
 
@@ -13,7 +13,7 @@ class HostOp(Op):
 
     @property
     def binds(self) -> frozenset[str]:
-        """The symbols that are known once it has run. Those that were known before are checked instead."""
+        """The symbols that get their value when it runs."""
         return frozenset()
 
 
@@ -66,15 +66,16 @@ class Materialize(HostOp):
 
 @dataclass(frozen=True)
 class Declared(HostOp):
-    """States its result types. New symbols in them are bound from the real results."""
+    """States its result types. The `new_symbols` among their sizes are bound from the real results."""
 
     results: tuple[TensorType, ...]
+    new_symbols: frozenset[str] = field(default=frozenset(), kw_only=True)
     takes_any_value = True
-    unprinted = ("results",)
+    unprinted: ClassVar[tuple[str, ...]] = ("results", "new_symbols")
 
     @property
     def binds(self) -> frozenset[str]:
-        return dims.symbols(*(dim for result in self.results for dim in result.shape))
+        return self.new_symbols
 
     def infer(self, sizes: Sizes, *operands: TensorType) -> tuple[TensorType, ...]:
         return self.results
@@ -90,7 +91,7 @@ class TorchCall(Declared):
     reason: str | None = None
     """Why it was not lowered. None for what belongs in PyTorch, such as a view of an input or a random draw."""
     effect: bool = False
-    unprinted = ("results", "function", "effect")
+    unprinted = (*Declared.unprinted, "function", "effect")
 
     @property
     def is_effect(self) -> bool:

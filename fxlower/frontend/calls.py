@@ -1,0 +1,117 @@
+"""Builds the `torch_call` nodes that leave work in PyTorch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fxlower.frontend.declarations import Declarations
+from fxlower.frontend.fakes import is_symbolic
+from fxlower.frontend.lowering import Context, Scalar
+from fxlower.frontend.torch_private import pytree
+from fxlower.ir import OPAQUE, Dim, DType, TensorType, Value, dims
+from fxlower.ops import Tensor, TorchCall
+
+_Filler = Callable[[Sequence[Any], Sequence[int]], Any]
+
+_NUMBER_DTYPES = {torch.SymInt: DType.I64, torch.SymFloat: DType.F64, torch.SymBool: DType.BOOL}
+_TORCH_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+def emit_call(
+    ctx: Context,
+    target: str,
+    function: Callable[..., Sequence[Any]],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    results: Sequence[TensorType],
+    reason: str | None,
+    new_symbols: frozenset[str] = frozenset(),
+) -> list[Tensor]:
+    """`function` returns one object for each of `results`.
+
+    A call with a reason is a fallback, and keeps its place among the effects: it may draw, communicate or raise.
+    """
+    operands: list[Value] = []
+    integers: list[Dim] = []
+
+    def filler(argument: Any) -> _Filler:
+        if isinstance(argument, Tensor):
+            operands.append(argument.value)
+            slot = len(operands) - 1
+            return (
+                (lambda given, _: given[slot].item()) if isinstance(argument, Scalar) else lambda given, _: given[slot]
+            )
+        if is_symbolic(argument):
+            integers.append(argument)
+            slot = len(integers) - 1
+            return lambda _, given: given[slot]
+        if isinstance(argument, dict):
+            named = {name: filler(item) for name, item in argument.items()}
+            return lambda *given: {name: fill(*given) for name, fill in named.items()}
+        if isinstance(argument, list | tuple):
+            container, items = list if isinstance(argument, list) else tuple, [filler(item) for item in argument]
+            return lambda *given: container([fill(*given) for fill in items])
+        return lambda *_: argument
+
+    fill_args, fill_kwargs = filler(list(args)), filler(dict(kwargs))
+
+    def call(operands: Sequence[Any], integers: Sequence[int]) -> Sequence[Any]:
+        return function(*fill_args(operands, integers), **fill_kwargs(operands, integers))
+
+    op = TorchCall(
+        tuple(results), target, call, tuple(integers), reason, effect=reason is not None, new_symbols=new_symbols
+    )
+    return [Tensor(ctx.builder, value) for value in ctx.builder.add(op, *operands).outputs]
+
+
+def call_like(
+    ctx: Context,
+    declarations: Declarations,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    example: Any,
+    reason: str | None,
+) -> Any:
+    """Call `function` in PyTorch, and return its lowered results in the structure of their fake `example`."""
+    leaves, structure = pytree.tree_flatten(example)
+    varying = [at for at, leaf in enumerate(leaves) if leaf is not None and not isinstance(leaf, int | float | str)]
+
+    new_sizes: list[Dim] = []
+
+    def new_size(axis: int) -> Dim:
+        new_sizes.append(ctx.sizes.fresh())
+        return new_sizes[-1]
+
+    def type_of(leaf: Any) -> TensorType:
+        if isinstance(leaf, torch.Tensor):
+            return declarations.type_of(leaf, new_size)
+        return TensorType(_NUMBER_DTYPES[type(leaf)], ()) if type(leaf) in _NUMBER_DTYPES else OPAQUE
+
+    def flat_call(*args: Any, **kwargs: Any) -> list[Any]:
+        result = function(*args, **kwargs)
+        real = [result] if structure.is_leaf() else structure.flatten_up_to(result)
+        return [_as_tensor(real[at]) for at in varying]
+
+    types = [type_of(leaves[at]) for at in varying]
+    results = emit_call(ctx, name_of(function), flat_call, args, kwargs, types, reason, dims.symbols(*new_sizes))
+    for at, result in zip(varying, results, strict=True):
+        leaves[at] = _as_lowered(ctx, declarations, leaves[at], result)
+    return structure.unflatten(leaves)
+
+
+def name_of(target: object) -> str:
+    """`aten.add.Tensor` for an op, `mul` for a Python function."""
+    return str(target) if isinstance(target, str) or hasattr(target, "namespace") else getattr(target, "__name__", "?")
+
+
+def _as_tensor(result: Any) -> Any:
+    dtype = _TORCH_DTYPES.get(type(result))
+    return result if dtype is None else torch.tensor(result, dtype=dtype, device="cpu")
+
+
+def _as_lowered(ctx: Context, declarations: Declarations, example: Any, result: Tensor) -> Any:
+    if isinstance(example, torch.SymInt):
+        return declarations.dim_or(example, lambda: ctx.item(result))
+    return Scalar(result.builder, result.value) if isinstance(example, torch.SymFloat | torch.SymBool) else result

@@ -1,0 +1,86 @@
+"""Lowers `torch.cond` and `while_loop`, with their bodies."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fxlower import ops
+from fxlower.frontend.lowering import Context, Scalar
+from fxlower.ir import Dim, DType, Graph, ShapeError, TensorType, dims
+from fxlower.ops import Tensor
+
+Nested = Callable[[torch.fx.GraphModule], tuple[Context, Callable[..., Sequence[Any]]]]
+"""Opens a subgraph: gives its context, and a function that interprets the module in it."""
+
+
+def lower_cond(ctx: Context, nested: Nested, predicate: Any, then: Any, otherwise: Any, operands: Sequence[Any]) -> Any:
+    (then, results), (otherwise, _) = (_subgraph(nested, branch, (), operands) for branch in (then, otherwise))
+    nodes = then.nodes + otherwise.nodes
+    local = frozenset[str]().union(*(node.op.binds for node in nodes if isinstance(node.op, ops.HostOp)))
+    new_sizes: list[Dim] = []
+
+    def either(left: Dim, right: Dim) -> Dim:
+        """A size on which the branches may differ becomes a new symbol."""
+        if ctx.sizes.is_equal(left, right) and local.isdisjoint(dims.symbols(left)):
+            return left
+        new_sizes.append(ctx.sizes.fresh())
+        return new_sizes[-1]
+
+    types = []
+    for a, b in zip((each.type for each in then.outputs), (each.type for each in otherwise.outputs), strict=True):
+        if (a.dtype, a.rank) != (b.dtype, b.rank):
+            raise ShapeError(f"the branches return {a} and {b}")
+        types.append(a.with_shape(map(either, a.shape, b.shape)))
+    op = ops.Cond(tuple(types), then, otherwise, new_symbols=dims.symbols(*new_sizes))
+    return _emit(ctx, op, [_pack(ctx, predicate).reshape(()).cast(DType.BOOL), *_tensors(operands)], results)
+
+
+def lower_while(
+    ctx: Context, nested: Nested, condition: Any, body: Any, carried: Sequence[Any], others: Sequence[Any]
+) -> Any:
+    (condition, _), (body, _) = (_subgraph(nested, module, carried, others) for module in (condition, body))
+    first = [_pack(ctx, each) for each in carried]
+    for before, after in zip(first, body.outputs, strict=True):
+        before.type.meet(body.sizes, after.type)
+    op = ops.While(tuple(each.type for each in first), condition, body)
+    return _emit(ctx, op, [*first, *_tensors(others)], carried)
+
+
+def _subgraph(
+    nested: Nested, module: torch.fx.GraphModule, varying: Sequence[Any], fixed: Sequence[Any]
+) -> tuple[Graph, Sequence[Any]]:
+    """Integers that are `fixed` stay the outer graph's dims; `varying` ones travel as tensors."""
+    inner, interpret = nested(module)
+
+    def enter(outer: Any) -> Any:
+        kind = outer.type if isinstance(outer, Tensor) else TensorType(_number_dtype(outer), ())
+        return _unpack(inner, outer, Tensor(inner.builder, inner.builder.input(kind)))
+
+    results = interpret(*map(enter, varying), *(enter(each) if isinstance(each, Tensor) else each for each in fixed))
+    results = results if isinstance(results, list | tuple) else [results]
+    return inner.builder.finish(_pack(inner, each).value for each in results if each is not None), results
+
+
+def _emit(ctx: Context, op: ops.Declared, operands: Sequence[Tensor], models: Sequence[Any]) -> tuple[Any, ...]:
+    values = iter(ctx.builder.add(op, *(operand.value for operand in operands)).outputs)
+    return tuple(None if model is None else _unpack(ctx, model, Tensor(ctx.builder, next(values))) for model in models)
+
+
+def _tensors(operands: Sequence[Any]) -> list[Tensor]:
+    return [operand for operand in operands if isinstance(operand, Tensor)]
+
+
+def _number_dtype(number: Any) -> DType:
+    return DType.BOOL if isinstance(number, bool) else DType.F64 if isinstance(number, float) else DType.I64
+
+
+def _pack(ctx: Context, lowered: Any) -> Tensor:
+    return lowered if isinstance(lowered, Tensor) else ctx.scalar(lowered, _number_dtype(lowered))
+
+
+def _unpack(ctx: Context, model: Any, x: Tensor) -> Any:
+    """`x` as the kind of thing that `model` is."""
+    if dims.is_dim(model):
+        return ctx.item(x)
+    return Scalar(x.builder, x.value) if isinstance(model, Scalar | bool | float) else x

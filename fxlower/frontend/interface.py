@@ -1,0 +1,65 @@
+"""A lowered graph, and how it meets its caller."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from fxlower.ir import Dim, Graph, TensorType, Value
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    type: TensorType | None = None
+    """Set if it is an input of the core graph; as first declared, before any refinement."""
+    dim: Dim | None = None
+    """Set if it is an integer."""
+    memory_order: tuple[int, ...] | None = None
+    """Set if it is a permuted dense tensor, which enters as its dense base."""
+    is_number: bool = False
+    """A Python float or bool, which enters as a rank-0 tensor."""
+    constant: Any = None
+    """If it has neither type nor dim: the value that was traced into the graph."""
+
+
+@dataclass(frozen=True)
+class Result:
+    kind: Literal["tensor", "number", "size", "constant"]
+    payload: Any
+    """The position among the core graph's outputs, the dim, or the constant."""
+
+
+@dataclass(frozen=True)
+class WriteBack:
+    """After the graph has run: `mutate(arguments[argument], outputs[output])`."""
+
+    argument: int
+    output: int
+    mutate: Callable[[torch.Tensor, torch.Tensor], object] = torch.Tensor.copy_
+
+
+@dataclass
+class Interface:
+    arguments: list[Argument]
+    is_guarded: bool
+    """Whether the caller vouches for the arguments' types."""
+    held: list[torch.Tensor] = field(default_factory=list)
+    """The last arguments: a model's weights, which its caller does not pass."""
+    results: list[Result] = field(default_factory=list)
+    write_backs: list[WriteBack] = field(default_factory=list)
+    borrowed: set[int] = field(default_factory=set)
+    """Outputs that are returned as they are. Every other gets dense memory of its own."""
+    weights: frozenset[int] = frozenset()
+    """The arguments that `freeze` may copy."""
+
+
+@dataclass
+class Lowered:
+    graph: Graph
+    interface: Interface
+    module: torch.fx.GraphModule
+    """The aten graph; it takes the interface's arguments."""
+    values: dict[torch.fx.Node, Value]
+    """What each FX node that gives one tensor became."""

@@ -1,0 +1,209 @@
+"""Lowers an FX graph to core ops, node by node."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+import fxlower.frontend.aten
+import fxlower.frontend.prims  # noqa: F401  (both register lowerings)
+from fxlower.frontend import control, scalars, torch_private
+from fxlower.frontend.arrays import to_array
+from fxlower.frontend.calls import call_like, emit_call, name_of
+from fxlower.frontend.declarations import Declarations, example_of
+from fxlower.frontend.decompositions import DECOMPOSITIONS
+from fxlower.frontend.fakes import Fakes
+from fxlower.frontend.layout import EagerLayout
+from fxlower.frontend.lowering import LOWERINGS, Context, Scalar, Unsupported
+from fxlower.frontend.origins import origin_of
+from fxlower.frontend.torch_private import OpOverload, pytree
+from fxlower.ir import Builder, DType, ShapeError, TensorType, dims
+from fxlower.ops import Tensor, TensorStaticInfoCast
+
+aten = torch.ops.aten
+
+_CONTROL = {"cond": control.lower_cond, "while_loop": control.lower_while}
+_READ_STRIDES = {
+    aten.as_strided.default,
+    aten.sym_stride.int,
+    aten.sym_storage_offset.default,
+    aten.sym_is_contiguous.default,
+}
+"""Questions about memory, which only PyTorch can answer. They compute nothing, so they are not fallbacks."""
+_USERS_ERRORS = (ShapeError, IndexError, ValueError)
+
+
+class GraphContext(Context):
+    """Finds the way to lower each op: its lowering, else torch's decomposition of it."""
+
+    def __init__(self, builder: Builder, fakes: Fakes) -> None:
+        super().__init__(builder)
+        self.fakes = fakes
+
+    def call(self, target: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        decomposition = DECOMPOSITIONS.get(target) or (target.decompose if torch_private.is_composite(target) else None)
+        if target in LOWERINGS:
+            try:
+                with self.builder.undone_on_error():
+                    return LOWERINGS[target](self, *args, **kwargs)
+            except Unsupported:
+                if decomposition is None:
+                    raise
+        if torch.Tag.nondeterministic_seeded in target.tags and not torch_private.is_composite(target):
+            raise Unsupported("it draws from PyTorch's random generator")
+        if decomposition is None:
+            raise Unsupported("it has no lowering")
+        return self.trace(decomposition, *args, **kwargs)
+
+    def trace(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        module, inputs = self.fakes.trace(function, args, kwargs)
+        with self.builder.undone_on_error():
+            return DecompositionInterpreter(module, self, self.fakes.declarations).run(*inputs)
+
+    def call_torch(
+        self, target: str, function: Callable[..., Any], args: Sequence[Any], result: TensorType, reason: str
+    ) -> Tensor:
+        return emit_call(self, target, lambda *given: [function(*given)], args, {}, [result], reason)[0]
+
+
+class Interpreter(torch.fx.Interpreter):
+    """Every result goes through a cast to the type that its node declares, so no lowering can forget that."""
+
+    def __init__(self, module: GraphModule, ctx: GraphContext, declarations: Declarations) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self.extra_traceback = False
+        self.ctx, self.declarations = ctx, declarations
+        self.lowered: dict[Node, Any] = {}
+        self.layout = EagerLayout(ctx, declarations, self.lowered)
+
+    def run_node(self, n: Node) -> Any:
+        origin = self.ctx.builder.origin = origin_of(n)
+        try:
+            return self._lower(n)
+        except _USERS_ERRORS as error:
+            raise type(error)(f"{origin}: {error}").with_traceback(error.__traceback__) from None
+        except Exception as error:
+            error.add_note(f"fxlower was lowering {origin}")
+            raise
+
+    def _lower(self, node: Node) -> Any:
+        if node.op in ("call_method", "call_module"):
+            raise ValueError("the graph must be aten-level: trace it with make_fx or torch.export")
+        result = self._call(node) if node.op == "call_function" else super().run_node(node)
+        self.lowered[node] = result if node.op == "output" else self._declare(result, example_of(node))
+        return self.lowered[node]
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        attribute = self.fetch_attr(target)
+        if not isinstance(attribute, torch.Tensor):
+            return attribute
+        if self.declarations.why_opaque(attribute):
+            return call_like(self.ctx, self.declarations, lambda: attribute, (), {}, attribute, reason=None)
+        return self.ctx.constant(to_array(attribute))
+
+    def _call(self, node: Node) -> Any:
+        target, (args, kwargs) = node.target, self.fetch_args_kwargs_from_env(node)
+        assert callable(target)
+        if target is operator.getitem and not isinstance(args[0], Tensor):
+            if node.args[0] in self.layout.real:
+                self.layout.real[node] = self.layout.real[node.all_input_nodes[0]][args[1]]
+            return args[0][args[1]]
+        if target is aten._assert_scalar.default and self._require(node.args[0], args[1]):
+            return None
+        if target in _READ_STRIDES:
+            return self._call_in_torch(node, reason=None)
+        try:
+            return self._call_compiled(node, target, args, kwargs)
+        except Unsupported as refusal:
+            return self.fall_back(node, str(refusal))
+
+    def _call_compiled(self, node: Node, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(target, OpOverload):
+            self._refuse_opaque(node, args, kwargs)
+            return self.ctx.call(target, *args, **kwargs)
+        if lower := _CONTROL.get(torch_private.higher_order_name(target)):
+            return lower(self.ctx, self._nested, *args)
+        if not kwargs and args and all(map(scalars.is_number, pytree.tree_leaves(args))):
+            return scalars.lower_python(self.ctx, target, args, example_of(node))
+        raise Unsupported("it has no lowering")
+
+    def _refuse_opaque(self, node: Node, args: Any, kwargs: Any) -> None:
+        leaves = [*_leaves(example_of(node))]
+        for operand in _leaves((*args, *kwargs.values())):
+            if isinstance(operand, Tensor) and operand.dtype is DType.OPAQUE:
+                leaves.append(self.ctx.fakes.example_of(operand))
+                if not isinstance(leaves[-1], torch.Tensor):
+                    raise Unsupported("it takes a Python object")
+        for leaf in leaves:
+            if isinstance(leaf, torch.Tensor) and (reason := self.declarations.why_opaque(leaf)):
+                raise Unsupported(reason)
+
+    def fall_back(self, node: Node, reason: str) -> Any:
+        # The size of a tensor that stays in PyTorch is known without it.
+        is_question = node.target in (aten.sym_size.int, aten.sym_numel.default)
+        return self._call_in_torch(node, None if is_question else reason)
+
+    def _call_in_torch(self, node: Node, reason: str | None) -> Any:
+        assert callable(node.target)
+        example, declarations = example_of(node), self.declarations
+        if "val" not in node.meta and example is None:
+            example = self.ctx.fakes.run(node.target, *self.fetch_args_kwargs_from_env(node))
+            declarations = self.ctx.fakes.declarations
+        args, kwargs = map_arg((node.args, node.kwargs), self.layout.of)
+        results = self.layout.real[node] = call_like(self.ctx, declarations, node.target, args, kwargs, example, reason)
+        for result, fake in zip(pytree.tree_leaves(results), pytree.tree_leaves(example), strict=True):
+            if isinstance(result, Tensor):
+                self.ctx.fakes.remember(result, fake)
+        return results
+
+    def _require(self, condition: Any, message: str) -> bool:
+        """An assertion that compares integers becomes a fact about sizes."""
+        if not (isinstance(condition, Node) and condition.target in scalars.COMPARISONS):
+            return False
+        sides, _ = self.fetch_args_kwargs_from_env(condition)
+        if all(map(dims.is_dim, sides)):
+            self.ctx.sizes.require(*scalars.COMPARISONS[condition.target](*sides), message, RuntimeError)
+        return all(map(dims.is_dim, sides))
+
+    def _nested(self, module: GraphModule) -> tuple[Context, Callable[..., Sequence[Any]]]:
+        builder = Builder(self.ctx.sizes.child())
+        ctx = GraphContext(builder, self.ctx.fakes.child(builder.sizes))
+        return ctx, Interpreter(module, ctx, self.declarations.child(builder.sizes)).run
+
+    def _declare(self, result: Any, example: Any) -> Any:
+        if isinstance(result, list | tuple) and isinstance(example, list | tuple):
+            return [self._declare(*pair) for pair in zip(result, example, strict=True)]
+        if dims.is_dim(result) and isinstance(example, torch.SymInt):
+            return self.ctx.sizes.require_equal(result, self.declarations.dim_or(example, lambda: result))
+        if not isinstance(result, Tensor) or isinstance(result, Scalar) or example is None:
+            return result
+        if result.dtype is DType.OPAQUE:
+            self.ctx.fakes.remember(result, example)
+            return result
+        return self._cast(result, example) if isinstance(example, torch.Tensor) else result
+
+    def _cast(self, x: Tensor, example: torch.Tensor) -> Tensor:
+        inferred = x.type
+        if inferred.ranked and inferred.rank != example.dim():
+            raise ShapeError(f"{inferred} is declared to have rank {example.dim()}")
+        if not (inferred.ranked or all(self.declarations.dim(size) is not None for size in example.shape)):
+            return x
+        declared = self.declarations.type_of(example, lambda axis: inferred.shape[axis])
+        return x if declared.simplified(x.sizes) == inferred else x.apply(TensorStaticInfoCast(declared))
+
+
+class DecompositionInterpreter(Interpreter):
+    """Lowers all of a decomposition or none of it: an op is better left whole than in pieces."""
+
+    def run_node(self, n: Node) -> Any:
+        return self._lower(n)
+
+    def fall_back(self, node: Node, reason: str) -> Any:
+        raise Unsupported(f"it needs {name_of(node.target)}, and {reason}")
+
+
+def _leaves(tree: Any) -> list[Any]:
+    return [leaf for item in tree for leaf in _leaves(item)] if isinstance(tree, list | tuple) else [tree]

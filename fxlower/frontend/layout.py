@@ -1,0 +1,101 @@
+"""Gives PyTorch, and the caller, tensors with the strides and aliasing that eager would have made."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from fxlower.frontend import torch_private
+from fxlower.frontend.calls import emit_call, name_of
+from fxlower.frontend.declarations import Declarations, example_of
+from fxlower.frontend.lowering import Context, Scalar
+from fxlower.ir import DType, dims
+from fxlower.ops import Materialize, Tensor
+
+
+def view_base(node: Node) -> Node | None:
+    """The node whose memory this one shares."""
+    source = node.args[0] if node.op == "call_function" and node.args else None
+    if not isinstance(source, Node):
+        return None
+    is_piece = node.target is operator.getitem and torch_private.is_view(source.target)
+    return source if is_piece or torch_private.is_view(node.target) else None
+
+
+def _is_laid_out(lowered: object) -> bool:
+    return isinstance(lowered, Tensor) and not isinstance(lowered, Scalar) and lowered.dtype is not DType.OPAQUE
+
+
+class EagerLayout:
+    """Core values have no strides. Where some can be observed, a base is written out and its views are replayed."""
+
+    def __init__(self, ctx: Context, declarations: Declarations, lowered: Mapping[Node, Any]) -> None:
+        self._ctx, self._declarations, self._lowered = ctx, declarations, lowered
+        self.real: dict[Node, Any] = {}
+        """The values that will be PyTorch's own tensors at run time, or look just like them."""
+
+    def of(self, node: Node) -> Any:
+        views = []
+        while node not in self.real and (base := view_base(node)):
+            views.append(node)
+            node = base
+        if node not in self.real:
+            self.real[node] = self.detached(node)
+        for node in reversed(views):  # noqa: B020
+            self.real[node] = self._replay(node)
+        return self.real[node]
+
+    def root(self, node: Node) -> Node:
+        while node not in self.real and (base := view_base(node)):
+            node = base
+        return node
+
+    def fills_its_memory(self, node: Node) -> bool:
+        example = example_of(node)
+        if not (_is_laid_out(self._lowered[node]) and isinstance(example, torch.Tensor)):
+            return False
+        at_start = self._declarations.dim(example.storage_offset()) == 0
+        return at_start and self._declarations.memory_order(example) is not None
+
+    def detached(self, node: Node) -> Any:
+        """The node's value with eager's strides, in memory of its own."""
+        return self._lay_out(self._lowered[node], example_of(node))
+
+    def _lay_out(self, x: Any, example: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return [self._lay_out(item, example[at] if example else None) for at, item in enumerate(x)]
+        if not (_is_laid_out(x) and isinstance(example, torch.Tensor)):
+            return x
+        *strides, offset = (self._declarations.dim(n) for n in (*example.stride(), example.storage_offset()))
+        order = self._declarations.memory_order(example)
+        if any(dim is None for dim in (*strides, offset)):
+            strides, offset, order = dims.dense_strides(x.shape), 0, tuple(range(x.rank))
+        if order is not None and offset == 0:
+            return x.transpose(order).apply(Materialize(x.shape, tuple(strides)))
+        return emit_call(self._ctx, "restride", _restride, (x, strides, offset), {}, [x.type], reason=None)[0]
+
+    def _replay(self, view: Node) -> Any:
+        args, kwargs = map_arg((view.args, view.kwargs), self.of)
+        if view.target is operator.getitem:
+            return args[0][args[1]]
+        target, lowered = view.target, self._lowered[view]
+        assert callable(target)
+        if isinstance(lowered, Tensor):
+            return emit_call(self._ctx, name_of(target), _listed(target), args, kwargs, [lowered.type], None)[0]
+        return emit_call(self._ctx, name_of(target), target, args, kwargs, [piece.type for piece in lowered], None)
+
+
+def _listed(function: Any) -> Any:
+    return lambda *args, **kwargs: [function(*args, **kwargs)]
+
+
+def _restride(x: torch.Tensor, strides: list[int], offset: int) -> list[torch.Tensor]:
+    """A copy whose elements leave gaps, or overlap."""
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, strides, strict=True)) if x.numel() else 0
+    result = x.new_zeros(offset + extent).as_strided(x.shape, strides, offset)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    result[distinct].copy_(x[distinct])
+    return [result]

@@ -1,0 +1,105 @@
+"""Brings a GraphModule or an ExportedProgram to one form: functional, with its weights as its last inputs."""
+
+import operator
+from dataclasses import dataclass, field
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Node
+
+from fxlower.frontend import torch_private
+from fxlower.frontend.layout import view_base
+from fxlower.frontend.origins import origin_of
+
+aten = torch.ops.aten
+
+_LITERALS = ("_tensor_constant", "lifted_tensor")
+"""How tracers name a tensor that was written out in the traced code. Any other may change between calls."""
+
+
+@dataclass
+class Source:
+    module: GraphModule
+    weights: list[torch.Tensor]
+    size_names: dict[str, str] = field(default_factory=dict)
+    """Names to use for torch's symbols."""
+
+
+def source_of(graph: GraphModule | ExportedProgram) -> Source:
+    if isinstance(graph, ExportedProgram):
+        return _from_exported(graph)
+    if not isinstance(graph, GraphModule):
+        raise TypeError(f"expected a torch.fx.GraphModule or an ExportedProgram, not {type(graph).__name__}")
+    module = _editable_copy(graph)
+    attributes = {
+        node: operator.attrgetter(str(node.target))(module) for node in module.graph.find_nodes(op="get_attr")
+    }
+    weights = {node: tensor for node, tensor in attributes.items() if isinstance(tensor, torch.Tensor)}
+    source = _with_weights_last(module, {n: t for n, t in weights.items() if not str(n.target).startswith(_LITERALS)})
+    _make_functional(module.graph)
+    return source
+
+
+def _from_exported(program: ExportedProgram) -> Source:
+    # As AOTAutograd does: remove mutation, and expand just the ops that torch itself defines by others.
+    table = torch.export.default_decompositions()
+    program = program.run_decompositions({op: rule for op, rule in table.items() if torch_private.is_composite(op)})
+    module, signature = _editable_copy(program.graph_module), program.graph_signature
+    graph, state = module.graph, {**program.state_dict, **program.constants}
+    inputs = list(zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True))
+    by_name = {spec.target or spec.arg.name: node for spec, node in inputs}
+    output, returned = graph.output_node(), []
+    for spec, result in zip(signature.output_specs, torch_private.pytree.tree_leaves(output.args[0]), strict=True):
+        if spec.kind is OutputKind.USER_OUTPUT:
+            returned.append(result)
+        elif spec.target in by_name:
+            with graph.inserting_before(output):
+                graph.call_function(aten.copy_.default, (by_name[spec.target], result))
+        else:
+            raise ValueError(f"an ExportedProgram with an output of kind {spec.kind.name} is not supported")
+    output.args = (tuple(returned),)
+    return _with_weights_last(
+        module, {n: state[str(s.target)] for s, n in inputs if s.kind is not InputKind.USER_INPUT}
+    )
+
+
+def _editable_copy(module: GraphModule) -> GraphModule:
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    return GraphModule(module, graph)
+
+
+def _with_weights_last(module: GraphModule, weights: dict[Node, torch.Tensor]) -> Source:
+    graph = module.graph
+    first_step = next(node for node in graph.nodes if node.op != "placeholder" and node not in weights)
+    for node in weights:
+        with graph.inserting_before(first_step):
+            placeholder = graph.placeholder(node.name)
+        node.replace_all_uses_with(placeholder, propagate_meta=True)
+        graph.erase_node(node)
+        placeholder.name = node.name
+    return Source(module, list(weights.values()))
+
+
+def _make_functional(graph: torch.fx.Graph) -> None:
+    """An in-place op on a temporary that nothing else can see is its out-of-place twin. Any other is refused."""
+    steps = [node for node in graph.nodes if node.op == "call_function"]
+    while steps and steps[-1].target is aten.copy_.default and steps[-1].all_input_nodes[0].op == "placeholder":
+        steps.pop()
+    for node in steps:
+        if torch_private.is_mutating(node.target):
+            twin = torch_private.out_of_place_twin(node.target)
+            if twin is None or not _is_private(node.args[0]):
+                raise ValueError(
+                    f"{origin_of(node)} mutates a tensor that is read elsewhere: "
+                    "trace torch.func.functionalize(fn), or use torch.export"
+                )
+            node.target = twin
+
+
+def _is_private(node: object) -> bool:
+    while isinstance(node, Node) and node.op == "call_function" and len(node.users) == 1:
+        if (node := view_base(node)) is None:
+            return True
+    return False

@@ -1,0 +1,51 @@
+"""Tells the user what stays in PyTorch."""
+
+import collections
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fxlower.ir import Graph, Origin
+from fxlower.ops import TorchCall
+
+_MOST_LISTED = 10
+
+
+class FallbackError(RuntimeError):
+    """An op would run in PyTorch, and `fallback=False` forbids that."""
+
+
+class FallbackWarning(UserWarning):
+    """Some ops of a graph run in PyTorch. The results are right, but may come more slowly."""
+
+
+class Fallback(NamedTuple):
+    op: str
+    types: str
+    reason: str
+    origin: Origin
+
+    def __str__(self) -> str:
+        return f"{self.op}({self.types}){f' at {self.origin.source}' if self.origin.source else ''}: {self.reason}"
+
+
+def fallbacks_of(graph: Graph) -> Iterator[Fallback]:
+    for node in graph.nodes:
+        if isinstance(node.op, TorchCall) and node.op.reason is not None:
+            types = ", ".join(str(value.type) for value in node.inputs)
+            yield Fallback(node.op.target, types, node.op.reason, node.origin)
+        for attribute in node.op.attributes().values():
+            if isinstance(attribute, Graph):
+                yield from fallbacks_of(attribute)
+
+
+def report_fallbacks(graph: Graph, *, allowed: bool) -> None:
+    """One warning for the graph, or one error."""
+    counts = collections.Counter(map(str, fallbacks_of(graph)))
+    if not counts:
+        return
+    lines = [f"\n  {text}{f' ({count} times)' if count > 1 else ''}" for text, count in counts.items()]
+    if not allowed:
+        raise FallbackError(f"fallback=False, but these ops would run in PyTorch:{''.join(lines)}")
+    more = f"\n  and {len(lines) - _MOST_LISTED} more: see fxlower.explain" if len(lines) > _MOST_LISTED else ""
+    warnings.warn(f"fxlower leaves these ops in PyTorch:{''.join(lines[:_MOST_LISTED])}{more}", FallbackWarning, 2)

@@ -1,0 +1,98 @@
+"""Reads the size symbols off a call's arguments and, unless Dynamo has, checks the arguments against their types."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from fxlower.frontend.interface import Argument, Interface
+from fxlower.frontend.lowering import CORE_DTYPES, TORCH_DTYPES
+from fxlower.ir import Bindings, Dim, DType, ShapeError, Sizes, TensorType, dims
+
+_Reader = Callable[[Sequence[Any]], int]
+
+
+class Binder:
+    def __init__(self, interface: Interface, sizes: Sizes) -> None:
+        self._readers: dict[str, _Reader] = {}
+        places = [place for at, each in enumerate(interface.arguments) for place in _places(at, each)]
+        for dim, read in sorted(places, key=lambda place: not dims.is_symbol(place[0])):
+            self._solve(dim, read)
+        checked = () if interface.is_guarded else enumerate(interface.arguments)
+        self._expected = [
+            _Expectation(at, each.name, each.type, sizes)
+            for at, each in checked
+            if each.type is not None and each.type.dtype is not DType.OPAQUE
+        ]
+        self._fixed = (
+            []
+            if interface.is_guarded
+            else [(at, each) for at, each in enumerate(interface.arguments) if each.type is None]
+        )
+
+    def _solve(self, dim: Dim, read: _Reader) -> None:
+        """Bind the symbol of a size that is one, or a multiple of one plus a constant."""
+        variable = dims.terms(dim)
+        offset = variable.pop(1, 0)
+        match list(variable.items()):
+            case [(term, scale)] if dims.is_symbol(term):
+                solved = read if term == dim else lambda args: (read(args) - offset) // scale
+                self._readers.setdefault(dims.show(term), solved)
+
+    def __call__(self, args: Sequence[Any]) -> dict[str, int]:
+        for expected in self._expected:
+            expected.check_kind(args[expected.at])
+        sizes = {name: read(args) for name, read in self._readers.items()}
+        for expected in self._expected:
+            expected.check_sizes(args[expected.at], sizes)
+        for at, argument in self._fixed:
+            value = argument.constant if argument.dim is None else dims.evaluate(argument.dim, sizes)
+            if type(args[at]) is not type(value) or args[at] != value:
+                raise ValueError(f"input {argument.name!r} must be {value!r}, as when it was traced, not {args[at]!r}")
+        return sizes
+
+
+def _places(at: int, argument: Argument) -> Iterator[tuple[Dim, _Reader]]:
+    """The argument's symbolic sizes, and how to read each."""
+
+    def axis_reader(axis: int) -> _Reader:
+        return lambda args: args[at].shape[axis]
+
+    if argument.dim is not None:
+        yield argument.dim, lambda args: args[at]
+    elif argument.type is not None and not argument.type.ranked:
+        yield argument.type.numel, lambda args: args[at].numel()
+    elif argument.type is not None and not argument.type.is_static:
+        yield from ((dim, axis_reader(axis)) for axis, dim in enumerate(argument.type.shape))
+
+
+class _Expectation:
+    """An input's type after refinement, so that a call that cannot work is refused in terms of that input."""
+
+    def __init__(self, at: int, name: str, declared: TensorType, sizes: Sizes) -> None:
+        self.at, self._name, self._declared, self._refined = at, name, declared, declared.simplified(sizes)
+        self._dtype, self._rank = TORCH_DTYPES[declared.dtype], declared.rank if declared.ranked else None
+        self._shapes = [dims.evaluator(shape) for shape in dict.fromkeys([declared.shape, self._refined.shape])]
+
+    def check_kind(self, given: Any) -> None:
+        if not isinstance(given, torch.Tensor):
+            raise TypeError(
+                f"input {self._name!r} must be a tensor of type {self._refined}, not {type(given).__name__}"
+            )
+        if not given.is_cpu or given.layout is not torch.strided or given.is_neg():
+            raise TypeError(f"input {self._name!r} must be a plain dense tensor on the CPU")
+        if given.dtype is not self._dtype or self._rank not in (None, given.ndim):
+            raise self._mismatch(given, {})
+
+    def check_sizes(self, given: torch.Tensor, sizes: Bindings) -> None:
+        actual = given.shape if self._rank is not None else (given.numel(),)
+        for shape in self._shapes:
+            if actual != shape(sizes):
+                raise self._mismatch(given, sizes)
+
+    def _mismatch(self, given: torch.Tensor, sizes: Bindings) -> ShapeError:
+        actual = f"{CORE_DTYPES.get(given.dtype, given.dtype)}[{','.join(map(str, given.shape))}]"
+        names = sorted(name for name in dims.symbols(*self._refined.shape) & sizes.keys() if name.isidentifier())
+        where = f" with {', '.join(f'{name}={sizes[name]}' for name in names)}" if names else ""
+        declared = f" (refined from {self._declared})" if self._declared != self._refined else ""
+        return ShapeError(f"input {self._name!r} must be {self._refined}{where}{declared}, but is {actual}")

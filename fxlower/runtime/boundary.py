@@ -1,0 +1,75 @@
+"""A compiled graph as a function of the FX graph's own arguments and results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fxlower.executors import Dump, Executor
+from fxlower.frontend.interface import Interface, Result
+from fxlower.frontend.lowering import TORCH_DTYPES
+from fxlower.ir import Graph, Value, dims
+from fxlower.runtime.binding import Binder
+from fxlower.runtime.plan import Plan
+
+Function = Callable[[Sequence[Any]], list[Any]]
+"""Takes the FX graph's arguments as one sequence, and gives its results."""
+
+
+def input_positions(interface: Interface) -> list[int]:
+    """The argument behind each input of the core graph."""
+    return [at for at, argument in enumerate(interface.arguments) if argument.type is not None]
+
+
+class Boundary:
+    def __init__(self, graph: Graph, interface: Interface, executor: Executor, dump: Dump | None = None) -> None:
+        self.plan = Plan(graph, executor, dump, interface.borrowed, _destinations(graph, interface))
+        self._bind = Binder(interface, graph.sizes)
+        self._positions = input_positions(interface)
+        entering = list(enumerate(interface.arguments[at] for at in self._positions))
+        self._permuted = [(slot, each.memory_order) for slot, each in entering if each.memory_order]
+        self._numbers = [
+            (slot, TORCH_DTYPES[each.type.dtype]) for slot, each in entering if each.type and each.is_number
+        ]
+        self._write_backs = interface.write_backs
+        self._results = [_reader(result) for result in interface.results]
+
+    def __call__(self, args: Sequence[Any]) -> list[Any]:
+        """Call it with gradients off."""
+        sizes = self._bind(args)
+        inputs = [args[at] for at in self._positions]
+        for slot, order in self._permuted:
+            inputs[slot] = inputs[slot].permute(order)
+        for slot, dtype in self._numbers:
+            inputs[slot] = torch.tensor(inputs[slot], dtype=dtype, device="cpu")
+        outputs = self.plan(inputs, sizes)
+        for each in self._write_backs:
+            if outputs[each.output] is not args[each.argument]:
+                each.mutate(args[each.argument], outputs[each.output])
+            else:
+                torch.autograd.graph.increment_version(args[each.argument])
+        return [read(outputs, sizes) for read in self._results]
+
+
+def _reader(result: Result) -> Callable[[list[Any], dict[str, int]], Any]:
+    payload = result.payload
+    match result.kind:
+        case "tensor":
+            return lambda outputs, sizes: outputs[payload]
+        case "number":
+            return lambda outputs, sizes: outputs[payload].item()
+        case "size":
+            evaluate = dims.evaluator((payload,))
+            return lambda outputs, sizes: evaluate(sizes)[0]
+        case "constant":
+            return lambda outputs, sizes: payload
+
+
+def _destinations(graph: Graph, interface: Interface) -> dict[int, Value]:
+    """The input that each written-back output replaces, where the two have one layout."""
+    inputs = dict(zip(input_positions(interface), graph.inputs, strict=True))
+    return {
+        each.output: inputs[each.argument]
+        for each in interface.write_backs
+        if each.mutate is torch.Tensor.copy_ and interface.arguments[each.argument].memory_order is None
+    }

@@ -1,0 +1,126 @@
+"""Splits a graph into as few steps as it can: runs for executors, with host ops between them.
+
+Time is counted in rounds. Each has three lanes, in order: host ops, a run of the chosen executor, a run of numpy.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fxlower import ops
+from fxlower.executors import Executor, NumpyExecutor
+from fxlower.ir import Graph, Node, Value, dims
+
+_HOST, _CHOSEN, _NUMPY = range(_LANES := 3)
+_FREE_TO_REPEAT = (ops.Constant, ops.Iota, ops.DimValue, ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice)
+"""A later run redoes these itself, so that a transposed weight, say, is never written out for it."""
+
+
+@dataclass
+class Run:
+    """Nodes that one executor computes in one call."""
+
+    executor: Executor
+    graph: Graph
+    reads: list[Value]
+    writes: list[Value]
+    """The whole graph's values for the run's inputs and outputs. A `materialize` result stands for its operand."""
+
+
+def schedule(graph: Graph, executor: Executor) -> list[Run | Node]:
+    times = _earliest_times(graph, executor)
+    _postpone(graph, times)
+    wanted = set(graph.outputs)
+    positions = {node: at for at, node in enumerate(graph.nodes)}
+    steps: list[Run | Node] = []
+    for time, group in itertools.groupby(sorted(graph.nodes, key=times.__getitem__)[::-1], times.__getitem__):
+        if time % _LANES == _HOST:
+            for node in group:
+                steps.append(node)
+                wanted.update(node.inputs)
+        elif roots := [node for node in group if node.op.is_effect or not wanted.isdisjoint(node.outputs)]:
+            runner = executor if time % _LANES == _CHOSEN else NumpyExecutor()
+            nodes = sorted(_needed(roots, times, runner), key=positions.__getitem__)
+            writes = [value for node in reversed(roots) for value in node.outputs]
+            steps.append(run := _extract(graph, runner, nodes, writes))
+            wanted.update(run.reads)
+    return steps[::-1]
+
+
+def _is_host(node: Node) -> bool:
+    return isinstance(node.op, ops.HostOp) and not isinstance(node.op, ops.Materialize)
+
+
+def _earliest_times(graph: Graph, executor: Executor) -> dict[Node, int]:
+    times: dict[Node, int] = {}
+    binders: dict[str, int] = {}
+    last_effect = 0
+    for node in graph.nodes:
+        ready = max((times[v.node] + isinstance(v.node.op, ops.Materialize) for v in node.inputs if v.node), default=0)
+        if binders:
+            uses = binders if isinstance(node.op, ops.Cond | ops.While) else _symbols(node) & binders.keys()
+            ready = max([ready, *(binders[name] for name in uses)])
+        if node.op.is_effect:
+            ready = max(ready, last_effect)
+        if isinstance(node.op, ops.Materialize):
+            lane = ready % _LANES or _CHOSEN
+        else:
+            lane = _HOST if _is_host(node) else _CHOSEN if executor.supports(node) else _NUMPY
+        time = times[node] = ready + (lane - ready) % _LANES
+        if node.op.is_effect:
+            last_effect = time
+        if isinstance(node.op, ops.HostOp):
+            binders.update(dict.fromkeys(node.op.binds, time))
+    return times
+
+
+def _symbols(node: Node) -> frozenset[str]:
+    declared = node.op.results if isinstance(node.op, ops.Declared) else ()
+    return node.symbols() | dims.symbols(*(dim for each in declared for dim in each.shape))
+
+
+def _postpone(graph: Graph, times: dict[Node, int]) -> None:
+    """Move work to the last run before its first use, where it can fuse with that use."""
+    runs = sorted({time for time in times.values() if time % _LANES == _CHOSEN})
+    first_uses: dict[Value, int] = {}
+    for node in reversed(graph.nodes):
+        if times[node] % _LANES == _CHOSEN and node.op.is_pure and node.outputs and node.output in first_uses:
+            times[node] = runs[bisect.bisect_right(runs, first_uses[node.output]) - 1]
+        for value in node.inputs:
+            first_uses[value] = min(times[node], first_uses.get(value, times[node]))
+
+
+def _needed(roots: Sequence[Node], times: dict[Node, int], executor: Executor) -> set[Node]:
+    needed, pending, now = set(roots), list(roots), times[roots[0]]
+    while pending:
+        for producer in _producers(pending.pop()):
+            is_repeated = isinstance(producer.op, _FREE_TO_REPEAT) and executor.supports(producer)
+            if producer not in needed and (times[producer] == now or is_repeated):
+                needed.add(producer)
+                pending.append(producer)
+    return needed
+
+
+def _producers(node: Node) -> Iterator[Node]:
+    return (value.node for value in node.inputs if value.node)
+
+
+def _extract(graph: Graph, executor: Executor, nodes: Sequence[Node], writes: list[Value]) -> Run:
+    inner: dict[Value, Value] = {}
+    reads: list[Value] = []
+    copies: list[Node] = []
+    for node in nodes:
+        for value in node.inputs:
+            if value not in inner:
+                reads.append(value)
+                inner[value] = Value(value.type, name=value.name)
+        if isinstance(node.op, ops.Materialize):
+            inner[node.output] = inner[node.inputs[0]]
+            continue
+        copy = Node(node.op, tuple(inner[value] for value in node.inputs), (), node.origin)
+        copy.outputs = tuple(Value(value.type, copy) for value in node.outputs)
+        inner.update(zip(node.outputs, copy.outputs, strict=True))
+        copies.append(copy)
+    inputs, outputs = [inner[value] for value in reads], [inner[value] for value in writes]
+    return Run(executor, Graph(inputs, copies, outputs, graph.sizes), reads, writes)

@@ -1,0 +1,166 @@
+"""The steps of a plan. Each reads and writes numbered slots that hold torch tensors, and may bind size symbols."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from fxlower import ops
+from fxlower.executors import Dump
+from fxlower.frontend import torch_private
+from fxlower.frontend.lowering import TORCH_DTYPES
+from fxlower.ir import CompilerBug, Graph, Node, SizeCheck, Value, dims
+from fxlower.runtime.schedule import Run
+
+Slots = list[Any]
+Sizes = dict[str, int]
+Subplan = Callable[[Sequence[Any], Sizes], list[Any]]
+
+_RELATIONS = {"==": operator.eq, ">=": operator.ge, "!=": operator.ne}
+_CPU = torch.device("cpu")
+
+
+class Step(Protocol):
+    name: str
+
+    def __call__(self, slots: Slots, sizes: Sizes) -> None: ...
+
+
+class CheckSizes:
+    name = "fxlower::check_sizes"
+
+    def __init__(self, checks: Sequence[SizeCheck]) -> None:
+        self._checks = [(c, dims.evaluator((c.left, c.right)), _RELATIONS[c.relation]) for c in checks]
+
+    def __call__(self, slots: Slots, sizes: Sizes) -> None:
+        for check, sides, holds in self._checks:
+            left, right = sides(sizes)
+            if not holds(left, right):
+                raise check.error(f"{check.origin}: {check.message}: needs {check}, but got {left} and {right}")
+
+
+class RunStep:
+    """Hands an executor the addresses of its inputs, and of fresh tensors for its outputs."""
+
+    def __init__(
+        self, run: Run, slot_of: Mapping[Value, int], overwrites: Mapping[Value, Value], dump: Dump | None
+    ) -> None:
+        self.run = run
+        self.name = f"fxlower::{run.executor.name}"
+        self._executable = run.executor.compile(run.graph, dump)
+        self._reads = [slot_of[value] for value in run.reads]
+        self._writes = [slot_of[value] for value in run.writes]
+        self._layouts = [
+            (dims.evaluator(value.type.shape), dims.evaluator(_strides(value)), TORCH_DTYPES[value.type.dtype])
+            for value in run.writes
+        ]
+        self._in_place = {
+            at: run.reads.index(overwrites[value])
+            for at, value in enumerate(run.writes)
+            if run.executor.updates_in_place and overwrites.get(value) in run.reads
+        }
+        self._unvouched = [(at, value) for at, value in enumerate(run.reads) if _is_from_torch(value)]
+
+    def __call__(self, slots: Slots, sizes: Sizes) -> None:
+        inputs = [slots[slot].contiguous() for slot in self._reads]
+        for at, value in self._unvouched:
+            inputs[at] = _vouched(inputs[at], value, sizes)
+        in_place = self._in_place
+        outputs = [
+            inputs[in_place[at]]
+            if at in in_place
+            else torch.empty_strided(shape(sizes), strides(sizes), dtype=dtype, device=_CPU)
+            for at, (shape, strides, dtype) in enumerate(self._layouts)
+        ]
+        addresses = [tensor.data_ptr() for tensor in inputs], [tensor.data_ptr() for tensor in outputs]
+        self._executable(sizes, *addresses, torch.get_num_threads())
+        for slot, tensor in zip(self._writes, outputs, strict=True):
+            slots[slot] = tensor
+
+
+def _strides(value: Value) -> dims.Shape:
+    op = value.node.op if value.node else None
+    return op.strides if isinstance(op, ops.Materialize) else dims.dense_strides(value.type.shape)
+
+
+def _is_from_torch(value: Value) -> bool:
+    return value.node is not None and isinstance(value.node.op, ops.TorchCall)
+
+
+def _vouched(tensor: torch.Tensor, value: Value, sizes: Sizes) -> torch.Tensor:
+    """An executor reads raw memory, so a custom op's fake implementation is not taken at its word."""
+    shape = dims.evaluator(value.type.shape)(sizes)
+    if tensor.shape != shape or tensor.dtype is not TORCH_DTYPES[value.type.dtype] or not tensor.is_cpu:
+        assert value.node is not None
+        raise RuntimeError(
+            f"{value.node.origin} returned {tensor.dtype}{list(tensor.shape)} on {tensor.device}, "
+            f"but declares {value.type.dtype}{list(shape)} on the CPU"
+        )
+    return tensor.resolve_neg()
+
+
+class HostStep:
+    def __init__(self, node: Node, slot_of: Mapping[Value, int], plan: Callable[[Graph], Subplan]) -> None:
+        self.node = node
+        self.name = f"fxlower::{node.op.target if isinstance(node.op, ops.TorchCall) else node.op.name}"
+        self._perform = _performer(node, plan)
+        self._reads = [slot_of[value] for value in node.inputs]
+        self._writes = [slot_of[value] for value in node.outputs]
+        self._new_sizes = [
+            (dims.show(dim), at, axis)
+            for at, result in enumerate(node.op.results if isinstance(node.op, ops.Declared) else ())
+            for axis, dim in enumerate(result.shape)
+            if isinstance(node.op, ops.Declared) and dims.show(dim) in node.op.binds
+        ]
+
+    def __call__(self, slots: Slots, sizes: Sizes) -> None:
+        results = self._perform([slots[slot] for slot in self._reads], sizes)
+        for name, at, axis in self._new_sizes:
+            sizes[name] = results[at].shape[axis]
+        for slot, result in zip(self._writes, results, strict=True):
+            slots[slot] = result
+
+
+def _performer(node: Node, plan: Callable[[Graph], Subplan]) -> Callable[[list[Any], Sizes], Sequence[Any]]:
+    match node.op:
+        case ops.TorchCall(function=function, integers=integers):
+            evaluate = dims.evaluator(integers)
+
+            def perform(operands: list[Any], sizes: Sizes) -> Sequence[Any]:
+                # A backward graph may be called under autocast, although it was traced without.
+                with torch_private.autocast_disabled():
+                    return function(operands, evaluate(sizes))
+
+        case ops.Item(symbol):
+
+            def perform(operands: list[Any], sizes: Sizes) -> Sequence[Any]:
+                sizes[symbol] = int(operands[0])
+                return ()
+
+        case ops.Nonzero(symbol):
+
+            def perform(operands: list[Any], sizes: Sizes) -> Sequence[Any]:
+                coordinates = torch.from_numpy(np.argwhere(np.from_dlpack(operands[0].detach())))
+                sizes[symbol] = len(coordinates)
+                return (coordinates,)
+
+        case ops.Cond(then=then, otherwise=otherwise):
+            branches = plan(otherwise), plan(then)
+
+            def perform(operands: list[Any], sizes: Sizes) -> Sequence[Any]:
+                return branches[bool(operands[0])](operands[1:], dict(sizes))
+
+        case ops.While(results=results, condition=condition, body=body):
+            proceeds, advance = plan(condition), plan(body)
+
+            def perform(operands: list[Any], sizes: Sizes) -> Sequence[Any]:
+                carried, others = operands[: len(results)], operands[len(results) :]
+                while proceeds(carried + others, dict(sizes))[0]:
+                    carried = advance(carried + others, dict(sizes))
+                return carried
+
+        case _:
+            raise CompilerBug(f"the runtime cannot perform {node.op.name}")
+    return perform

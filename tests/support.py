@@ -1,0 +1,92 @@
+"""What the tests share: compiling with proof that fxlower ran, and comparing all that a caller can see with eager."""
+
+import copy
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves, tree_map
+
+from fxlower.executors import native
+from fxlower.options import Options
+from fxlower.pipeline import compile_captured, fallbacks_of
+
+EXECUTORS = ["numpy", "onnx", *(["native"] if native.available() else [])]
+
+
+class Compiled:
+    """`torch.compile` with fxlower. A call fails unless it ran a compiled graph. Fallbacks are errors by default."""
+
+    def __init__(self, fn, executor="numpy", *, dynamic=None, fullgraph=True, fallback=False, **options):
+        self.graphs = []
+        """The pipeline's record of each aten graph, forward or backward."""
+        self.runs = 0
+        chosen = Options.parse({"executor": executor, "fallback": fallback, **options})
+
+        def count(compiled):
+            self.graphs.append(compiled)
+
+            def run(args):
+                self.runs += 1
+                return compiled.function(args)
+
+            return run
+
+        def backend(module, examples):
+            return compile_captured(module, examples, chosen, count)
+
+        self._fn = torch.compile(fn, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
+
+    def __call__(self, *args, **kwargs):
+        before = self.runs
+        result = self._fn(*args, **kwargs)
+        assert self.runs > before, "fxlower did not run"
+        return result
+
+    @property
+    def op_names(self):
+        return [node.op.name for compiled in self.graphs for node in compiled.graph.nodes]
+
+    @property
+    def fallbacks(self):
+        return [each.op for compiled in self.graphs for each in fallbacks_of(compiled.graph)]
+
+
+def _observe(fn, args):
+    torch.manual_seed(0)
+    results = tree_leaves(fn(*args))
+    tensors = [leaf for leaf in results + tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+    plain = [t for t in tensors if t.layout is torch.strided and t.numel()]
+    storages = [t.untyped_storage().data_ptr() for t in plain]
+    layout = {
+        "strides": [[stride for stride, size in zip(t.stride(), t.shape, strict=True) if size > 1] for t in plain],
+        "aliasing": [storages.index(each) for each in storages],
+        "kinds": [type(leaf) for leaf in results],
+    }
+    return [leaf for leaf in results + tensors if leaf is not None], layout
+
+
+def clone_inputs(args):
+    """Keeps strides, offsets and the sharing of memory."""
+    detached = tree_map(
+        lambda x: x.detach().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x, args
+    )
+    return copy.deepcopy(detached)
+
+
+def assert_like_eager(fn, *args, executor="numpy", rtol=None, atol=None, compiled=None, **how):
+    """Compares values, dtypes, strides, aliasing and mutated inputs. Returns the `Compiled`, to pass in again."""
+    compiled = compiled or Compiled(fn, executor, **how)
+    want, want_layout = _observe(fn, clone_inputs(args))
+    got, got_layout = _observe(compiled, clone_inputs(args))
+    torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
+    assert got_layout == want_layout
+    return compiled
+
+
+def aten_graph(fn, *examples, metadata=False):
+    """An aten-level graph for `fxlower.lower`. Python-level sizes are baked in, as the examples have them."""
+    module = make_fx(fn)(*examples)
+    if not metadata:
+        for node in module.graph.nodes:
+            node.meta.clear()
+    return module
