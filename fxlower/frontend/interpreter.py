@@ -48,7 +48,8 @@ class GraphContext(Context):
         if target in LOWERINGS:
             try:
                 with self.builder.undone_on_error():
-                    return LOWERINGS[target](self, *args, **kwargs)
+                    positional, keywords = torch_private.positional_arguments(target, args, kwargs)
+                    return LOWERINGS[target](self, *positional, **keywords)
             except Unsupported:
                 if decomposition is None:
                     raise

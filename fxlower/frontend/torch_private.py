@@ -6,6 +6,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._decomp import decomposition_table
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -112,6 +113,24 @@ def is_view(target: object) -> bool:
 def is_composite(target: OpOverload) -> bool:
     """Whether torch defines it by other ops, through `target.decompose`."""
     return bool(target._can_decompose())
+
+
+def positional_arguments(
+    target: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """One spelling of a call: all that may be positional is, with the schema's defaults filled in."""
+    positional, keywords = list(args), dict(kwargs)
+    for parameter in target._schema.arguments[len(args) :]:
+        if parameter.kwarg_only:
+            break
+        if parameter.name not in keywords and not parameter.has_default_value():
+            raise ValueError(f"{target} is missing its argument {parameter.name!r}")
+        positional.append(keywords.pop(parameter.name, parameter.default_value))
+    return positional, keywords
+
+
+def decomposition_of(target: OpOverload) -> Callable[..., Any]:
+    return decomposition_table[target]
 
 
 def higher_order_name(target: object) -> str:

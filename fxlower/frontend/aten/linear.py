@@ -1,0 +1,164 @@
+"""Matrix products and attention. 16-bit operands stay 16-bit; the f32 result gets its bias and is rounded once."""
+
+import math
+
+from fxlower import ops
+from fxlower.frontend.aten import floats
+from fxlower.frontend.aten.arguments import aten, require_rank, static_float
+from fxlower.frontend.lowering import Context, Unsupported, lowers
+from fxlower.frontend.promotion import ARITHMETIC, accept, convert, expand, same_dtype
+from fxlower.frontend.torch_private import OpOverload
+from fxlower.ir import DType, ShapeError, dims
+from fxlower.ir.dtypes import FLOATS
+from fxlower.ops import Operand, Tensor
+
+
+def _product(ctx: Context, a: Tensor, b: Tensor) -> Tensor:
+    """`torch.matmul`, before rounding."""
+    same_dtype(a, b, accepted=ARITHMETIC)
+    if min(a.rank, b.rank) == 0:
+        raise ShapeError(f"both arguments to matmul need to be at least 1D, but they are {a.type} and {b.type}")
+    if b.rank == 1:
+        column = _product(ctx, a, b.unsqueeze(1))
+        return column.squeeze(column.rank - 1)
+    if a.rank == 1:
+        return (a.unsqueeze(0) @ b).squeeze(b.rank - 2)
+    return a @ b
+
+
+def _strict_product(ctx: Context, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> Tensor:
+    require_rank(a, "the first factor", ranks[0])
+    require_rank(b, "the second factor", ranks[1])
+    ctx.sizes.require_same_shape(a.shape[:-2], b.shape[:-2], "the batch sizes must match")
+    return _product(ctx, a, b)
+
+
+def _plus_bias(ctx: Context, product: Tensor, bias: Tensor, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+    """With a `beta` of 0 the bias is not read, so its NaNs do not spread."""
+    expand(ctx, bias, product.shape)
+    if alpha != 1:
+        product *= convert(ctx, alpha, product.dtype)
+    if beta == 0:
+        return product.cast(bias.dtype)
+    addend = bias.widened() if beta == 1 else bias.widened() * convert(ctx, beta, product.dtype)
+    return (product + addend).cast(bias.dtype)
+
+
+def _register_product(plain: OpOverload, biased: OpOverload, ranks: tuple[int, int]) -> None:
+    @lowers(plain)
+    def multiply(ctx: Context, a: Tensor, b: Tensor) -> Tensor:
+        return _strict_product(ctx, a, b, ranks).cast(a.dtype)
+
+    @lowers(biased)
+    def multiply_add(
+        ctx: Context, bias: Tensor, a: Tensor, b: Tensor, *, beta: Operand = 1, alpha: Operand = 1
+    ) -> Tensor:
+        same_dtype(bias, a)
+        return _plus_bias(ctx, _strict_product(ctx, a, b, ranks), bias, beta, alpha)
+
+
+_register_product(aten.mm.default, aten.addmm.default, (2, 2))
+_register_product(aten.bmm.default, aten.baddbmm.default, (3, 3))
+_register_product(aten.mv.default, aten.addmv.default, (2, 1))
+
+
+@lowers(aten.dot.default, aten.vdot.default)
+def dot(ctx: Context, a: Tensor, b: Tensor) -> Tensor:
+    return _strict_product(ctx, a, b, (1, 1)).cast(a.dtype)
+
+
+@lowers(aten.addbmm.default)
+def addbmm(ctx: Context, bias: Tensor, a: Tensor, b: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+    same_dtype(bias, a)
+    return _plus_bias(ctx, _strict_product(ctx, a, b, (3, 3)).reduce("sum", [0]).squeeze(0), bias, beta, alpha)
+
+
+@lowers(aten.matmul.default)
+def matmul(ctx: Context, a: Tensor, b: Tensor) -> Tensor:
+    return _product(ctx, a, b).cast(a.dtype)
+
+
+@lowers(aten.linear.default)
+def linear(ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    require_rank(weight, "the weight", 1, 2)
+    dtype, product = same_dtype(x, bias), _product(ctx, x, weight.swap_axes(0, -1))
+    return product.cast(dtype) if bias is None else _plus_bias(ctx, product, bias)
+
+
+@lowers(aten._int_mm.default)
+def int_mm(ctx: Context, a: Tensor, b: Tensor) -> Tensor:
+    same_dtype(a, b, accepted=[DType.I8])
+    return _strict_product(ctx, a.cast(DType.I32), b.cast(DType.I32), (2, 2))
+
+
+def _attention(
+    q: Tensor, dropout: float, causal: bool, mask: Tensor | None, scale: "Operand | None"
+) -> tuple[ops.Attention, Tensor, list[Tensor]]:
+    """The op, its queries and its mask. A scale that varies between calls goes into the queries."""
+    if dropout:
+        raise Unsupported("this kernel has no dropout")
+    require_rank(q, "the query", 4)
+    masks = []
+    if mask is not None:
+        accept(mask.dtype, (q.dtype, DType.F32))
+        require_rank(mask, "the mask", 2, 4)
+        masks.append(mask.cast(q.dtype.widened).reshape([*[1] * (4 - mask.rank), *mask.shape]))
+    width = q.shape[3]
+    if isinstance(scale, Tensor) or (scale is None and not isinstance(width, int)):
+        factor = scale if scale is not None else floats.rsqrt(ops.scalar(q.builder, width, DType.F64))
+        return ops.Attention(1.0, causal), q.widened() * factor.cast(q.dtype.widened), masks
+    return ops.Attention(1 / math.sqrt(max(width, 1)) if scale is None else static_float(scale), causal), q, masks
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def attention(
+    ctx: Context,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout: float,
+    causal: bool,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: "Operand | None" = None,
+) -> tuple[Tensor, Tensor]:
+    dtype = same_dtype(q, k, v, accepted=FLOATS)
+    op, q, masks = _attention(q, dropout, causal, attn_mask, scale)
+    k, v = k.cast(q.dtype), v.cast(q.dtype)
+    result = q.apply(op, k, v, *masks).cast(dtype)
+    normalizer = floats.log_sum_exp(op.scores(q, k, *masks), [3]).squeeze(3)
+    return result, normalizer.eq(-math.inf).where(0, normalizer)
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+def attention_backward(
+    ctx: Context,
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    result: Tensor,
+    normalizer: Tensor,
+    dropout: float,
+    causal: bool,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: "Operand | None" = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    dtype = same_dtype(grad, q, k, v, accepted=FLOATS)
+    op, scaled, masks = _attention(q, dropout, causal, attn_mask, scale)
+    (batch, heads, queries, width), groups = q.shape, k.shape[1]
+
+    def by_group(x: Tensor) -> Tensor:
+        """The heads that share a key become extra rows."""
+        return x.widened().reshape([batch, groups, dims.floor_div(heads, groups) * queries, x.shape[3]])
+
+    weights = by_group((op.scores(scaled, k.cast(scaled.dtype), *masks) - normalizer.unsqueeze(3)).map("exp"))
+    grad, k, v = by_group(grad), k.widened(), v.widened()
+    factor = floats.rsqrt(k.like(width)) if scale is None else convert(ctx, scale, k.dtype)
+    score_grad = weights * (grad @ v.swap_axes(2, 3) - (grad * by_group(result)).reduce("sum", [3])) * factor
+    return (
+        (score_grad @ k).reshape(q.shape).cast(dtype),
+        (score_grad.swap_axes(2, 3) @ by_group(q)).cast(dtype),
+        (weights.swap_axes(2, 3) @ grad).cast(dtype),
+    )

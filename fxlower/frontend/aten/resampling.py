@@ -1,0 +1,209 @@
+"""Interpolation, one axis at a time. Coordinates are computed in eager's precision, so the same pixels are read."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from fxlower import ops
+from fxlower.frontend.aten import floats
+from fxlower.frontend.aten.arguments import aten, require_rank, static_float, with_dim
+from fxlower.frontend.aten.assembly import add_at
+from fxlower.frontend.aten.windows import Taps
+from fxlower.frontend.lowering import Context, Unsupported, lowers
+from fxlower.frontend.promotion import accept, convert
+from fxlower.ir import Dim, DType, ShapeError, dims
+from fxlower.ir.dtypes import FLOATS
+from fxlower.ops import Operand, Tensor
+
+
+class _Axis(NamedTuple):
+    ctx: Context
+    source: Dim
+    target: Dim
+    factor: "Operand | None"
+    """The user's scale factor, which gives other coordinates than the sizes would."""
+    align_corners: bool
+    dtype: DType
+
+    @property
+    def step(self) -> Tensor:
+        """The distance between neighbours of the result, in the source."""
+        if self.align_corners:
+            span = (self.source - 1) * dims.minimum(self.target - 1, 1)
+            return self.ctx.scalar(span, self.dtype) / dims.maximum(self.target - 1, 1)
+        if self.factor is None or (isinstance(self.factor, float) and self.factor <= 0):
+            return self.ctx.scalar(self.source, self.dtype) / self.target
+        return (1 / convert(self.ctx, self.factor, DType.F64)).cast(self.dtype)
+
+    @property
+    def places(self) -> Tensor:
+        return self.ctx.iota(self.target).cast(self.dtype)
+
+    @property
+    def centres(self) -> Tensor:
+        if self.align_corners:
+            return self.step * self.places
+        # Eager fuses this multiply and add, so it rounds once.
+        return (self.step.cast(DType.F64) * (self.places + 0.5).cast(DType.F64) - 0.5).cast(self.dtype)
+
+    def inside(self, positions: Tensor) -> Tensor:
+        return floats.clip(positions.cast(DType.I64), 0, self.source - 1)
+
+
+def _nearest(axis: _Axis) -> Tensor:
+    return axis.inside(axis.places * axis.step)
+
+
+def _nearest_exact(axis: _Axis) -> Tensor:
+    return axis.inside((axis.places + 0.5) * axis.step)
+
+
+def _linear(axis: _Axis) -> Taps:
+    unchanged = axis.ctx.scalar(axis.source - axis.target, DType.I64).eq(0)
+    centres = unchanged.where(axis.places, axis.centres.map("maximum", 0))
+    left = axis.inside(centres)
+    share = floats.clip(centres - left.cast(axis.dtype), 0, 1).unsqueeze(0)
+    return Taps(axis.inside(left + axis.ctx.iota(2).unsqueeze(1)), ops.concat([1 - share, share], 0))
+
+
+def _cubic_kernel(distance: Tensor, a: float) -> Tensor:
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return (distance <= 1).where(near, (distance < 2).where(far, 0))
+
+
+def _cubic(axis: _Axis) -> Taps:
+    centres, offsets = axis.centres, (axis.ctx.iota(4) - 1).unsqueeze(1).cast(axis.dtype)
+    left = centres.map("floor").map("minimum", axis.source - 1)
+    share = floats.clip(centres - left, 0, 1)
+    return Taps(axis.inside(left + offsets), _cubic_kernel((offsets - share).map("abs"), -0.75))
+
+
+def _antialiased(radius: int, kernel: Callable[[Tensor], Tensor], axis: _Axis) -> Taps:
+    """When shrinking, the kernel is stretched to cover the source; it is renormalised where a border cuts it."""
+    # An upper bound on the step, whichever way that was found.
+    longest = dims.ceil_div(axis.source, dims.maximum(axis.target - 1, 1))
+    stretch, centres = axis.step.map("maximum", 1), axis.step * (axis.places + 0.5)
+    first = (centres - stretch * radius + 0.5).cast(DType.I64).map("maximum", 0)
+    end = (centres + stretch * radius + 0.5).cast(DType.I64).map("minimum", axis.source)
+    positions = first + axis.ctx.iota(dims.minimum(2 * radius * longest + 1, axis.source)).unsqueeze(1)
+    weights = (positions < end).where(kernel(((positions.cast(axis.dtype) - centres + 0.5) / stretch).map("abs")), 0)
+    total = weights.reduce("sum", [0])
+    return Taps(positions.map("minimum", end - 1), weights / total.eq(0).where(1, total))
+
+
+Sampler = Callable[[_Axis], Tensor | Taps]
+_NEAREST: tuple[Sampler, ...] = (_nearest, _nearest_exact)
+
+
+def _axes(
+    sampler: Sampler, ctx: Context, dtype: DType, source: Sequence[Dim], target: Sequence[Dim], options: Sequence[Any]
+) -> list[_Axis]:
+    align_corners, *factors = (False, *options) if sampler in _NEAREST else options
+    if len(target) != len(source):
+        raise ShapeError(f"the output size {list(target)} must have an entry for each of {len(source)} spatial axes")
+    for size in (*source, *target):
+        ctx.sizes.require(size, ">=", 1, "Input and output sizes should be greater than 0")
+    working = dtype.widened if dtype.is_float else DType.F32
+    return [_Axis(ctx, *row, align_corners, working) for row in zip(source, target, factors, strict=True)]  # type: ignore[call-arg]
+
+
+def _resample(sampler: Sampler, count: int, ctx: Context, x: Tensor, target: Sequence[Dim], *options: Any) -> Tensor:
+    require_rank(x, "the input", count + 2)
+    if x.dtype is DType.U8 and sampler not in _NEAREST:
+        raise Unsupported("eager interpolates uint8 in fixed point")
+    dtype = accept(x.dtype, FLOATS | {DType.U8})
+    for position, axis in reversed(list(enumerate(_axes(sampler, ctx, dtype, x.shape[2:], target, options), 2))):
+        times = dims.floor_div(axis.target, axis.source)
+        if (
+            sampler in _NEAREST
+            and times in (1, 2, 4, 8)
+            and axis.factor in (None, times)
+            and axis.target == dims.normal(times * axis.source)
+        ):
+            copies = x.unsqueeze(position + 1).broadcast(with_dim(x.shape, position, axis.source, times))
+            x = copies.reshape(with_dim(x.shape, position, axis.target))
+        elif isinstance(taps := sampler(axis), Taps):
+            x = taps.collect(x.widened(), position)
+        else:
+            x = x.take(position, taps)
+    return x.cast(dtype)
+
+
+def _resample_by_size_or_factor(
+    sampler: Sampler, count: int, ctx: Context, x: Tensor, target: Any, *options: Any
+) -> Tensor:
+    *flags, factors = options
+    if (target is None) == (factors is None):
+        raise ShapeError("Must specify exactly one of output_size and scale_factors")
+    if target is None:
+        target = [_scaled_size(size, static_float(factor)) for size, factor in zip(x.shape[2:], factors, strict=True)]
+    return _resample(sampler, count, ctx, x, target, *flags, *(factors or [None] * count))
+
+
+def _scaled_size(size: Dim, factor: float) -> Dim:
+    numerator, denominator = factor.as_integer_ratio()
+    if not isinstance(size, int) and denominator > 2**16:
+        raise Unsupported("a symbolic size is scaled by a factor whose product is rounded")
+    return int(size * factor) if isinstance(size, int) else dims.floor_div(size * numerator, denominator)
+
+
+def _resample_backward(
+    sampler: Sampler, ctx: Context, grad: Tensor, target: Sequence[Dim], shape: Sequence[Dim], *options: Any
+) -> Tensor:
+    dtype, grad = accept(grad.dtype, FLOATS), grad.widened()
+    for position, axis in enumerate(_axes(sampler, ctx, dtype, shape[2:], target, options), 2):
+        if isinstance(taps := sampler(axis), Taps):
+            grad = taps.spread(ctx, grad, position, axis.source)
+        else:
+            grad = add_at(ctx, grad, position, taps, axis.source)
+    return grad.cast(dtype)
+
+
+_SAMPLERS: dict[str, tuple[Sampler, int]] = {
+    **{f"upsample_nearest{count}d": (_nearest, count) for count in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{count}d": (_nearest_exact, count) for count in (1, 2, 3)},
+    "upsample_linear1d": (_linear, 1),
+    "upsample_bilinear2d": (_linear, 2),
+    "upsample_trilinear3d": (_linear, 3),
+    "upsample_bicubic2d": (_cubic, 2),
+    "_upsample_bilinear2d_aa": (partial(_antialiased, 1, lambda distance: (1 - distance).map("maximum", 0)), 2),
+    "_upsample_bicubic2d_aa": (partial(_antialiased, 2, partial(_cubic_kernel, a=-0.5)), 2),
+}
+for _name, (_sampler, _count) in _SAMPLERS.items():
+    lowers(getattr(aten, _name).default)(partial(_resample, _sampler, _count))
+    lowers(getattr(aten, _name).vec)(partial(_resample_by_size_or_factor, _sampler, _count))
+    lowers(getattr(aten, f"{_name}_backward").default)(partial(_resample_backward, _sampler))
+
+
+def _regroup(x: Tensor, split: Sequence[Dim], order: Sequence[int], merged: Sequence[Dim]) -> Tensor:
+    """Splits, permutes and merges the last three axes."""
+    leading = x.shape[:-3]
+    permutation = [*range(len(leading)), *(len(leading) + axis for axis in order)]
+    return x.reshape([*leading, *split]).transpose(permutation).reshape([*leading, *merged])
+
+
+def _image_shape(x: Tensor, factor: int) -> Sequence[Dim]:
+    if x.rank < 3 or factor < 1:
+        raise ShapeError(
+            f"shuffling pixels needs 3 or more dimensions and a positive factor, not {x.type} and {factor}"
+        )
+    return x.shape[-3:]
+
+
+@lowers(aten.pixel_shuffle.default)
+def pixel_shuffle(ctx: Context, x: Tensor, factor: int) -> Tensor:
+    channels, height, width = _image_shape(x, factor)
+    channels = dims.floor_div(channels, factor * factor)
+    return _regroup(
+        x, [channels, factor, factor, height, width], [0, 3, 1, 4, 2], [channels, height * factor, width * factor]
+    )
+
+
+@lowers(aten.pixel_unshuffle.default)
+def pixel_unshuffle(ctx: Context, x: Tensor, factor: int) -> Tensor:
+    channels, *plane = _image_shape(x, factor)
+    height, width = (dims.floor_div(size, factor) for size in plane)
+    return _regroup(
+        x, [channels, height, factor, width, factor], [0, 2, 4, 1, 3], [channels * factor**2, height, width]
+    )
