@@ -1,0 +1,96 @@
+"""The disk cache of compiled kernels: machine code only, never a tensor's data.
+
+An entry is one file, named by its key. It starts with a digest of the key and the code, so an entry that is cut short,
+damaged or moved from another name is a miss. The cache is an optimisation: a disk that refuses it costs only time.
+"""
+
+import contextlib
+import hashlib
+import logging
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+LIMIT_BYTES = 256 * 2**20
+_SUFFIX = ".kernel"
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+_log = logging.getLogger(__name__)
+
+
+def directory() -> Path:
+    return Path(os.environ.get("FXLOWER_CACHE_DIR") or platformdirs.user_cache_path("fxlower")) / "kernels"
+
+
+def size() -> int:
+    """Bytes held."""
+    return sum(status.st_size for _, status in _entries())
+
+
+def clear() -> None:
+    for path, _ in _entries():
+        path.unlink(missing_ok=True)
+
+
+def load(key: str) -> bytes | None:
+    path = directory() / (key + _SUFFIX)
+    try:
+        with path.open("rb") as file:
+            if not _is_private(os.fstat(file.fileno())):
+                return None
+            entry = file.read()
+    except OSError:
+        return None
+    digest, code = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    if digest != _digest(key, code):
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()  # `trim` drops the entries that were used longest ago.
+    return code
+
+
+def store(key: str, code: bytes) -> None:
+    folder = directory()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # The draft has an entry's suffix so that, if this process dies now, `trim` removes it in time.
+        descriptor, draft = tempfile.mkstemp(prefix="draft-", suffix=_SUFFIX, dir=folder)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(_digest(key, code) + code)
+            os.replace(draft, folder / (key + _SUFFIX))
+        finally:
+            Path(draft).unlink(missing_ok=True)
+    except OSError as error:
+        _log.info("a compiled kernel was not cached: %s", error)
+
+
+def trim() -> None:
+    """Drop the least recently used entries until the rest fit the limit."""
+    held = 0
+    for path, status in sorted(_entries(), key=lambda entry: -entry[1].st_mtime_ns):
+        held += status.st_size
+        if held > LIMIT_BYTES:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _entries() -> list[tuple[Path, os.stat_result]]:
+    entries = []
+    with contextlib.suppress(OSError):
+        for path in directory().glob("*" + _SUFFIX):
+            with contextlib.suppress(FileNotFoundError):  # Another process may be trimming.
+                entries.append((path, path.stat()))
+    return entries
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Code that someone else could have written must not run here."""
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _digest(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()

@@ -1,0 +1,332 @@
+"""Writes the loops over index variables, and the code for an expression inside them."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from fxlower.executors.native import arithmetic
+from fxlower.executors.native.arithmetic import MEMORY, REGISTER
+from fxlower.executors.native.builder import Function, Integer, Pointer, Value, Variable
+from fxlower.executors.native.expr import (
+    Apply,
+    Expr,
+    Fold,
+    Guard,
+    Literal,
+    Load,
+    Position,
+    Recall,
+    Row,
+    Within,
+    contiguity,
+    literal,
+)
+from fxlower.executors.native.index import Atom, Division, Index, Lookup, Quotient, Var, product
+from fxlower.executors.native.terms import Term, walk
+from fxlower.ir import DType
+from fxlower.ops import identity
+
+COMBINERS = {"sum": "add", "prod": "mul", "min": "minimum", "max": "maximum"}
+_LONGEST_F32_SUM = 128
+"""An accumulator that may take more terms than this is f64."""
+_FAR = 1 << 30
+
+
+@dataclass(frozen=True)
+class Span:
+    """A run of consecutive steps along the innermost axis of a nest."""
+
+    axis: Var
+    start: Value
+    stop: Value
+    origin: Value
+    """Where step 0 of this run lies in the flattened nest."""
+
+
+class Emitter:
+    """Evaluates terms, each once in a scope.
+
+    Inside a vector loop, what depends on that loop's variable is a vector and the rest stays scalar. The variable
+    itself is known by its value in the first lane.
+    """
+
+    def __init__(self, fn: Function, buffers: Sequence[Pointer], known: Mapping[Term, Value]) -> None:
+        self.fn = fn
+        self.mask: Value | None = None
+        self._buffers = buffers
+        self._known: ChainMap[Term, Value] = ChainMap(dict(known))
+        self._vector_axis: Var | None = None
+
+    @contextmanager
+    def bind(self, values: Mapping[Term, Value], hoisting: Sequence[Term] = ()) -> Iterator[None]:
+        """A scope in which the terms have these values. It starts with all of `hoisting` that can now be computed."""
+        outer, self._known = self._known, self._known.new_child(dict(values))
+        self._hoist(hoisting)
+        yield
+        self._known = outer
+
+    @contextmanager
+    def nest(self, axes: Sequence[Var], start: Integer, stop: Integer, hoisting: Sequence[Term]) -> Iterator[Span]:
+        """Cover a range of the flattened axes: this loops over all but the last, of which the body gets a span."""
+        start, stop = self.fn.integer(start), self.fn.integer(stop)
+        with ExitStack() as stack:
+            stack.enter_context(self.fn.when(start < stop))
+            stack.enter_context(self.bind({}, hoisting))
+            ranges = [(start, stop)]
+            for axis in reversed(axes[1:]):
+                extent = self.index(axis.extent)
+                ranges.append((ranges[-1][0] // extent, ranges[-1][1].ceil_div(extent)))
+            span = Span(axes[0], *ranges.pop(), self.fn.integer(0))
+            for axis in axes[1:]:
+                step = stack.enter_context(self.steps(span, hoisting))
+                (first, last), extent = ranges.pop(), self.index(axis.extent)
+                origin = step * extent
+                span = Span(axis, (first - origin).max(0), (last - origin).min(extent), origin)
+            yield span
+
+    @contextmanager
+    def whole_nest(self, axes: Sequence[Var], hoisting: Sequence[Term]) -> Iterator[Span]:
+        spans = [Span(axis, self.fn.integer(0), self.index(axis.extent), self.fn.integer(0)) for axis in axes]
+        with ExitStack() as stack:
+            stack.enter_context(self.bind({}, hoisting))
+            for span in spans[:-1]:
+                stack.enter_context(self.steps(span, hoisting))
+            yield spans[-1]
+
+    @contextmanager
+    def steps(self, span: Span, hoisting: Sequence[Term] = ()) -> Iterator[Value]:
+        """A scalar loop. It yields the place in the flattened nest."""
+        with self.fn.loop(span.start, span.stop) as step, self.bind({span.axis: step}, hoisting):
+            yield span.origin + step
+
+    @contextmanager
+    def vectors(self, span: Span, *, aligned: bool = True) -> Iterator[Value]:
+        """A vector loop with a masked tail. `aligned` promises that the nest's range starts and ends on whole vectors."""
+        lanes, outer = self.fn.target.lanes, (self._vector_axis, self.mask)
+        extent = span.axis.extent.constant
+        with self.fn.loop(span.start, span.stop, lanes) as step, self.bind({span.axis: step}):
+            is_full = aligned and extent is not None and extent % lanes == 0
+            self._vector_axis, self.mask = span.axis, None if is_full else self.fn.first_lanes(span.stop - step)
+            yield span.origin + step
+        self._vector_axis, self.mask = outer
+
+    def address(self, place: Load) -> Pointer:
+        """Of the first lane."""
+        return self._buffers[place.buffer].to(MEMORY[place.dtype]) + self.index(place.offset)
+
+    def store(self, place: Load, value: Value) -> None:
+        self.write(self.address(place), value)
+
+    def write(self, address: Pointer, value: Value) -> None:
+        """Store to consecutive elements, under the loop's mask."""
+        if value.element == "i1":
+            value = value.convert("zext", "i8")
+        address.store(value.splat(self.fn.target.lanes if self._vector_axis else 1), self.mask)
+
+    def index(self, index: Index) -> Value:
+        """Its value in the first lane."""
+        if index not in self._known:
+            self._known[index] = self._polynomial(index, self._atom)
+        return self._known[index]
+
+    def __call__(self, expr: Expr) -> Value:
+        if expr not in self._known:
+            self._known[expr] = self._evaluate(expr)
+        return self._known[expr]
+
+    def _varies(self, term: Term) -> bool:
+        return self._vector_axis in term.variables
+
+    def _hoist(self, terms: Sequence[Term]) -> None:
+        seen: set[Term] = set()
+        pending = [(term, False) for term in terms]
+        while pending:
+            term, guarded = pending.pop()
+            if term in seen or term in self._known:
+                continue
+            seen.add(term)
+            is_ready = all(var in self._known for var in term.variables) and not self._varies(term)
+            if is_ready and not (guarded and any(isinstance(part, Load) for part in walk(term))):
+                self._materialize(term)
+            else:
+                pending += [(part, guarded or (isinstance(term, Guard) and n > 0)) for n, part in enumerate(term.parts)]
+
+    def _materialize(self, term: Term) -> None:
+        if isinstance(term, Expr):
+            self(term)
+        elif isinstance(term, Row):
+            self._row(term)
+        elif isinstance(term, Atom):
+            self._atom(term)
+        elif isinstance(term, Index):
+            self.index(term)
+
+    def _polynomial(self, index: Index, atom: Callable[[Atom], Value]) -> Value:
+        terms = [
+            functools.reduce(operator.mul, map(atom, monomial), self.fn.integer(times))
+            # Adding the innermost variables last leaves LLVM a loop-invariant sum to move out.
+            for monomial, times in sorted(index.terms.items(), key=lambda term: any(map(self._varies, term[0])))
+        ]
+        return functools.reduce(operator.add, terms, self.fn.integer(0))
+
+    def _index_lanes(self, index: Index) -> Value:
+        def atom(factor: Atom) -> Value:
+            if factor == self._vector_axis:
+                return self._known[factor] + self.fn.vector(range(self.fn.target.lanes), "i64")
+            return self._atom(factor)
+
+        return self._polynomial(index, atom) if self._varies(index) else self.index(index)
+
+    def _atom(self, atom: Atom) -> Value:
+        if atom not in self._known:
+            if isinstance(atom, Lookup):
+                assert isinstance(atom.source, Expr)
+                self._known[atom] = self(atom.source).min(self.index(atom.extent) - 1).max(0)
+            else:
+                assert isinstance(atom, Division), f"{atom} is not bound"
+                self._known[atom] = self._divide(atom)
+        return self._known[atom]
+
+    def _divide(self, division: Division) -> Value:
+        dividend, divisor = self._index_lanes(division.dividend), self.index(division.divisor).max(1)
+        if not division.dividend.non_negative:
+            quotient = self.fn.select(dividend < 0, dividend - divisor + 1, dividend) // divisor
+        else:
+            quotient = dividend.binary("udiv", divisor)
+        return quotient if isinstance(division, Quotient) else dividend - quotient * divisor
+
+    def _evaluate(self, expr: Expr) -> Value:
+        match expr:
+            case Literal():
+                bits = self.fn.constant(expr.bits, "i1" if expr.dtype is DType.BOOL else f"i{8 * expr.dtype.itemsize}")
+                return bits if bits.element == REGISTER[expr.dtype] else bits.bitcast(REGISTER[expr.dtype])
+            case Load():
+                value = self._load(self._buffers[expr.buffer].to(MEMORY[expr.dtype]), expr.offset)
+                return value.ne(0) if expr.dtype is DType.BOOL else value
+            case Recall():
+                return self._load(self._row(expr.row), expr.index)
+            case Position():
+                return self._index_lanes(expr.index)
+            case Within():
+                return self._within(expr)
+            case Apply():
+                return arithmetic.apply(expr.function, expr.operands[0].dtype, expr.dtype, *map(self, expr.operands))
+            case Guard():
+                return self._guard(expr)
+        assert isinstance(expr, Fold), f"{expr} has no value here"
+        return self._fold(expr)
+
+    def _stride(self, index: Index) -> int | None:
+        assert self._vector_axis is not None
+        stride = index.stride(self._vector_axis)
+        return None if stride is None else stride.constant
+
+    def _load(self, base: Pointer, offset: Index) -> Value:
+        if not self._varies(offset):
+            return (base + self.index(offset)).load()
+        lanes, mask = self.fn.target.lanes, self.mask
+        match self._stride(offset):
+            case 1:
+                return (base + self.index(offset)).load(lanes, mask)
+            case -1:
+                backwards = range(lanes - 1, -1, -1)
+                mask = None if mask is None else mask.shuffle(backwards)
+                return (base + (self.index(offset) - (lanes - 1))).load(lanes, mask).shuffle(backwards)
+            case 2:
+                mask = self.fn.constant(1, "i1", lanes) if mask is None else mask
+                spread = [n // 2 if n % 2 == 0 else lanes for n in range(2 * lanes)]
+                evens = mask.shuffle(spread, self.fn.constant(0, "i1", lanes))
+                return (base + self.index(offset)).load(2 * lanes, evens).shuffle(range(0, 2 * lanes, 2))
+        return (base + self._index_lanes(offset)).gather(mask)
+
+    def _within(self, test: Within) -> Value:
+        extent = self.index(test.extent)
+        stride = self._stride(test.index) if self._varies(test) else None
+        if stride is None or abs(stride) > 1 << 20:
+            return self._index_lanes(test.index).compare("ult", extent)
+        # The lanes lie close together, so their distances from the first compare in 32 bits.
+        first = self.index(test.index)
+        steps = self.fn.vector([stride * lane for lane in range(self.fn.target.lanes)], "i32")
+        low, high = (bound.max(-_FAR).min(_FAR).convert("trunc", "i32") for bound in (-first, extent - first))
+        return (steps >= low) & (steps < high)
+
+    def _guard(self, guard: Guard) -> Value:
+        condition, outer_mask = self(guard.condition), self.mask
+        lanes = self.fn.target.lanes if self._varies(guard) else 1
+        if isinstance(guard.otherwise, Literal) and self._is_safe_under_mask(guard.then):
+            with self.bind({}):
+                self.mask = (condition if outer_mask is None else outer_mask & condition).splat(lanes)
+                inside = self(guard.then)
+            self.mask = outer_mask
+            return self.fn.select(condition, inside, self(guard.otherwise))
+        result = Variable(self.fn.constant(0, REGISTER[guard.dtype], lanes))
+        for chosen, side in ((condition, guard.then), (~condition, guard.otherwise)):
+            if condition.lanes > 1:
+                self.mask = chosen = chosen if outer_mask is None else outer_mask & chosen
+            with self.fn.when(chosen.any()), self.bind({}):
+                result.set(self.fn.select(chosen, self(side), result.get()))
+        self.mask = outer_mask
+        return result.get()
+
+    def _is_safe_under_mask(self, expr: Expr) -> bool:
+        """Whether every access to memory is a vector's, which a mask can switch off."""
+        accesses = [term for term in walk(expr) if isinstance(term, Load | Recall | Fold)]
+        return self._varies(expr) and all(isinstance(term, Load) and self._varies(term) for term in accesses)
+
+    def _row(self, row: Row) -> Pointer:
+        """The kernel binds a row's axis to its place in scratch memory."""
+        element = MEMORY[row.body.dtype]
+        if row not in self._known:
+            start = Pointer(self._known[RowMemory(row)], element)
+            with self.whole_nest([row.axis], [row.body]) as span, self.vectors(span) as step:
+                self.write(start + step, self(row.body))
+            self._known[row] = start.address
+        return Pointer(self._known[row], element)
+
+    def _fold(self, fold: Fold) -> Value:
+        fn, lanes, body = self.fn, self.fn.target.lanes, fold.body
+        across = self._varies(fold)  # Each lane has a reduction of its own.
+        along = (
+            not across and fold.axes[-1].extent.constant not in (0, 1, 2, 3) and contiguity(body, fold.axes[-1]) >= 0
+        )
+        length = product(axis.extent for axis in fold.axes).constant
+        is_long = length is None or length > _LONGEST_F32_SUM * (lanes if along else 1)
+        dtype = DType.F64 if fold.kind == "sum" and fold.dtype.is_float and is_long else fold.dtype
+        combine = functools.partial(arithmetic.apply, COMBINERS[fold.kind], dtype, dtype)
+
+        total = Variable(self(literal(identity(fold.kind, dtype), dtype)).splat(lanes if across or along else 1))
+        with self.whole_nest(fold.axes, [body]) as span, self.vectors(span) if along else self.steps(span):
+            if fold.kind == "sum" and dtype is body.dtype and dtype.is_float and _is_product(body):
+                updated = fn.intrinsic("fma", *map(self, body.operands), total.get())  # type: ignore[attr-defined]
+            else:
+                updated = combine(total.get(), self(body.cast(dtype)))
+            total.set(fn.select(self.mask, updated, total.get()) if along and self.mask is not None else updated)
+        result = horizontal(total.get(), combine) if along else total.get()
+        return arithmetic.cast(result, dtype, fold.dtype)
+
+
+class RowMemory(Term):
+    """The scratch memory that the kernel sets aside for a row."""
+
+    def __init__(self, row: Row) -> None:
+        self._identify([row])
+
+    def spell(self, parts: Sequence[str]) -> str:
+        return f"memory({parts[0]})"
+
+
+def _is_product(expr: Expr) -> bool:
+    return isinstance(expr, Apply) and expr.function == "mul"
+
+
+def horizontal(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine the lanes of a vector, pairwise."""
+    while vector.lanes > 2:
+        half = vector.lanes // 2
+        vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+    return combine(vector.lane(0), vector.lane(1))

@@ -1,0 +1,42 @@
+"""The executor protocol, on generated code."""
+
+from fxlower import ops
+from fxlower.executors.native import jit, target
+from fxlower.executors.native.definitions import is_defined
+from fxlower.executors.native.executable import NativeExecutable
+from fxlower.executors.native.listing import format_llvm, format_schedule
+from fxlower.executors.native.schedule import schedule
+from fxlower.executors.protocol import Dump, Executable
+from fxlower.ir import DType, Graph, Node
+
+
+def available() -> bool:
+    """Whether this is a platform on which the executor is tested."""
+    return target.host_is_supported() and hasattr(jit.torch_symbols(), "GOMP_parallel")
+
+
+def describe_host() -> str:
+    return str(target.host())
+
+
+class NativeExecutor:
+    name = "native"
+    updates_in_place = True
+
+    def __init__(self, machine: target.Target | None = None) -> None:
+        self._target = machine or target.host()
+
+    def supports(self, node: Node) -> bool:
+        op = node.op
+        if isinstance(op, ops.Softmax):
+            return op.axis == node.output.type.rank - 1
+        if isinstance(op, ops.Gelu | ops.Attention):
+            return node.output.type.dtype is DType.F32
+        return is_defined(op) or isinstance(op, ops.Constant | ops.Check | ops.Scatter | ops.Scan)
+
+    def compile(self, graph: Graph, dump: Dump | None) -> Executable:
+        plan = schedule(graph, self._target)
+        if dump is not None:
+            dump("schedule.txt", format_schedule(plan))
+            dump("kernels.ll", format_llvm(plan, self._target))
+        return NativeExecutable(graph.inputs, plan, self._target)

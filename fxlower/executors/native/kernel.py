@@ -1,0 +1,82 @@
+"""What all kernels share: how they get their arguments, and how they divide work among threads."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fxlower.executors.native.builder import Function, Pointer, Value
+from fxlower.executors.native.emitter import Emitter
+from fxlower.executors.native.expr import Load
+from fxlower.executors.native.index import ZERO, Index, Size
+from fxlower.executors.native.jit import Routine
+from fxlower.executors.native.terms import Term, find
+
+
+@dataclass(frozen=True)
+class Worker:
+    """One thread's view of a kernel call."""
+
+    number: Value
+    count: Value
+    scratch: Pointer
+    failed: Pointer
+    """A check that fails stores 1 here."""
+
+    def share(self, total: Value, granule: int = 1) -> tuple[Value, Value]:
+        return share(total, self.number, self.count, granule)
+
+
+def share(total: Value, part: Value, parts: Value, granule: int = 1) -> tuple[Value, Value]:
+    """The range of one of several equal parts, cut at multiples of `granule`."""
+    granules = total.ceil_div(granule)
+    return (granules * part // parts * granule).min(total), (granules * (part + 1) // parts * granule).min(total)
+
+
+class Kernel(Routine):
+    """One step of a run, called by every thread. Its arguments are its sizes, and then its buffers."""
+
+    @abstractmethod
+    def emit_body(self, em: Emitter, worker: Worker) -> None: ...
+
+    @property
+    @abstractmethod
+    def is_serial(self) -> bool:
+        """Whether one thread should run it alone, because it must or because it is small."""
+
+    @property
+    def scratch_bytes(self) -> Index:
+        """For each thread."""
+        return ZERO
+
+    @functools.cached_property
+    def sizes(self) -> list[Size]:
+        return find(Size, terms_in(self))
+
+    def emit(self, fn: Function) -> None:
+        table, slots = fn.pointer_parameter("i64"), fn.pointer_parameter("i64")
+        number, count = fn.integer_parameter(), fn.integer_parameter()
+        worker = Worker(number, count, fn.pointer_parameter("float"), fn.pointer_parameter("i64"))
+
+        def argument(position: int) -> Pointer:
+            return table + (slots + position).load()
+
+        sizes: dict[Term, Value] = {size: argument(n).load() for n, size in enumerate(self.sizes)}
+        buffer_count = 1 + max((load.buffer for load in find(Load, terms_in(self))), default=-1)
+        buffers = [Pointer(argument(len(sizes) + n).to("ptr").load(), "i8") for n in range(buffer_count)]
+        self.emit_body(Emitter(fn, buffers, sizes), worker)
+
+
+def terms_in(thing: object) -> Iterator[Term]:
+    """The terms in the fields of a dataclass, however nested."""
+    if isinstance(thing, Term):
+        yield thing
+    elif isinstance(thing, tuple):
+        for item in thing:
+            yield from terms_in(item)
+    elif dataclasses.is_dataclass(thing):
+        for field in dataclasses.fields(thing):
+            yield from terms_in(getattr(thing, field.name))

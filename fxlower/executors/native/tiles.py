@@ -1,0 +1,232 @@
+"""The register-level routines that every matmul, convolution and attention kernel shares.
+
+A product has two operands. The *scalars* are read where they lie, with any strides, and broadcast one at a time: this
+is why weights need no packing. The *vectors* are packed into panels, laid out [panel][depth][pitch].
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from fxlower.executors.native.builder import BITS, Function, Pointer, Value, Variable
+from fxlower.executors.native.jit import Routine
+
+TILE_ROWS = 6
+DOT_ROWS = 4
+DOT_COLUMNS = 4
+_COMBINED = 4
+
+
+class Scalars(Enum):
+    """How the scalar operand is stored. Panels hold f32, except that pairs meet pairs."""
+
+    F32 = "float"
+    F16 = "half"
+    BF16 = "i16"
+    BF16_PAIRS = "i32"  # Two neighbours along the depth, for the processor's bf16 dot product.
+
+    @property
+    def element(self) -> str:
+        return self.value
+
+    def widen(self, x: Value) -> Value:
+        if self is Scalars.F16:
+            return x.convert("fpext", "float")
+        if self is Scalars.BF16:
+            return (x.convert("zext", "i32") << 16).bitcast("float")
+        return x
+
+    def multiply_add(self, scalars: Value, vector: Value, total: Value) -> Value:
+        if self is not Scalars.BF16_PAIRS:
+            return scalars.fma(vector, total)
+        fn, pairs = total.fn, f"<{2 * total.lanes} x bfloat>"
+        halves = [fn.define(f"bitcast {x} to {pairs}", "bfloat", 2 * total.lanes) for x in (vector, scalars)]
+        return fn.call("llvm.x86.avx512bf16.dpbf16ps.512", "float", [total, *halves], total.lanes)
+
+
+@dataclass(frozen=True)
+class Multiply(Routine):
+    """out[row, column] (+)= sum over k of scalars[row, k] * panels[k, column], for whole vectors of columns."""
+
+    scalars: Scalars
+
+    def emit(self, fn: Function) -> None:
+        scalars = fn.pointer_parameter(self.scalars.element)
+        row_stride, depth_stride, rows = (fn.integer_parameter() for _ in range(3))
+        panels = fn.pointer_parameter("float")
+        pitch, vectors, depth = (fn.integer_parameter() for _ in range(3))
+        out = fn.pointer_parameter("float")
+        out_pitch, accumulate = fn.integer_parameter(), fn.integer_parameter()
+
+        lanes, widest = fn.target.lanes, fn.target.tile_vectors
+        with fn.blocks(0, rows, TILE_ROWS) as (row, height), fn.blocks(0, vectors, widest) as (vector, width):
+            # An odd row out is computed twice, which halves the number of tile shapes.
+            steps = [height.min(n + 1) - 1 for n in range(TILE_ROWS)]
+            tile = _Tile(
+                self.scalars,
+                rows=[scalars + (row + step) * row_stride for step in steps],
+                upcoming=scalars + (row + TILE_ROWS) * row_stride,
+                row_stride=row_stride,
+                depth_stride=depth_stride,
+                panel=panels + vector * lanes * depth,
+                pitch=pitch,
+                depth=depth,
+                outs=[out + (row + step) * out_pitch + vector * lanes for step in steps],
+                accumulate=accumulate.ne(0),
+            )
+            for tile_rows in range(TILE_ROWS, 0, -2):
+                with fn.when(height.round_up(2).eq(tile_rows)):
+                    for tile_vectors in range(widest, 0, -1):
+                        with fn.when(width.eq(tile_vectors)):
+                            tile.emit(fn, tile_rows, tile_vectors)
+
+
+@dataclass(frozen=True)
+class _Tile:
+    scalars: Scalars
+    rows: list[Pointer]
+    upcoming: Pointer
+    row_stride: Value
+    depth_stride: Value
+    panel: Pointer
+    pitch: Value
+    depth: Value
+    outs: list[Pointer]
+    accumulate: Value
+
+    def emit(self, fn: Function, height: int, width: int) -> None:
+        lanes = fn.target.lanes
+        places = [[self.outs[row] + n * lanes for n in range(width)] for row in range(height)]
+        totals = [[Variable(fn.constant(0, "float", lanes)) for _ in row] for row in places]
+        cells = [cell for row in zip(places, totals, strict=True) for cell in zip(*row, strict=True)]
+        with fn.when(self.accumulate):
+            for place, total in cells:
+                total.set(place.load(lanes))
+        with fn.loop(0, self.depth) as k:
+            # Each step asks for a part of the next tile's rows, so that weights stream in behind the arithmetic.
+            (self.upcoming + (k & 7) * self.row_stride + k * self.depth_stride).prefetch(locality=2)
+            vectors = [(self.panel + k * self.pitch + n * lanes).load(lanes) for n in range(width)]
+            for row, row_totals in zip(self.rows, totals, strict=False):
+                scalar = self.scalars.widen((row + k * self.depth_stride).load().splat(lanes))
+                for vector, total in zip(vectors, row_totals, strict=True):
+                    total.set(self.scalars.multiply_add(scalar, vector, total.get()))
+        for place, total in cells:
+            place.store(total.get())
+
+
+@dataclass(frozen=True)
+class Dot(Routine):
+    """out[column, row] (+)= the dot product of scalars[row] and vectors[column], for a few columns.
+
+    This is the matrix-vector form. It is bound by memory, and reads each weight once and in order.
+    """
+
+    scalars: Scalars
+
+    def emit(self, fn: Function) -> None:
+        scalars = fn.pointer_parameter(self.scalars.element)
+        row_stride, _, rows = (fn.integer_parameter() for _ in range(3))
+        vectors = fn.pointer_parameter("float")
+        pitch, columns, depth = (fn.integer_parameter() for _ in range(3))
+        out = fn.pointer_parameter("float")
+        out_pitch, accumulate = fn.integer_parameter(), fn.integer_parameter()
+
+        lanes = fn.target.lanes
+        row_bytes = depth * (BITS[self.scalars.element] // 8)
+        ahead = fn.integer(4096).ceil_div(row_bytes.max(1)).round_up(DOT_ROWS) * row_stride
+        whole = depth // lanes * lanes
+        for width in range(1, DOT_COLUMNS + 1):
+            with fn.when(columns.eq(width)), fn.blocks(0, rows, DOT_ROWS) as (row, height):
+                starts = [scalars + (row + height.min(n + 1) - 1) * row_stride for n in range(DOT_ROWS)]
+                totals = [[Variable(fn.constant(0, "float", lanes)) for _ in starts] for _ in range(width)]
+                with fn.loop(0, whole, lanes) as k:
+                    for start in starts:
+                        (start + k + ahead).prefetch()
+                    self._step([start + k for start in starts], vectors + k, pitch, totals, None)
+                with fn.when(whole < depth):
+                    mask = fn.first_lanes(depth - whole)
+                    self._step([start + whole for start in starts], vectors + whole, pitch, totals, mask)
+                for column, column_totals in enumerate(totals):
+                    place = out + out_pitch * column + row
+                    sums = _sum_each([total.get() for total in column_totals])
+                    place.store(sums + fn.select(accumulate.ne(0), place.load(DOT_ROWS), 0))
+
+    def _step(
+        self, rows: list[Pointer], vectors: Pointer, pitch: Value, totals: list[list[Variable]], mask: Value | None
+    ) -> None:
+        lanes = pitch.fn.target.lanes
+        weights = [self.scalars.widen(row.load(lanes, mask)) for row in rows]
+        for column, column_totals in enumerate(totals):
+            vector = (vectors + pitch * column).load(lanes, mask)
+            for weight, total in zip(weights, column_totals, strict=True):
+                total.set(self.scalars.multiply_add(weight, vector, total.get()))
+
+
+@dataclass(frozen=True)
+class Combine(Routine):
+    """`Dot` for scalars that are consecutive along the rows: it adds up their columns, each times a weight."""
+
+    scalars: Scalars
+
+    def emit(self, fn: Function) -> None:
+        scalars = fn.pointer_parameter(self.scalars.element)
+        _, depth_stride, rows = (fn.integer_parameter() for _ in range(3))
+        vectors = fn.pointer_parameter("float")
+        pitch, columns, depth = (fn.integer_parameter() for _ in range(3))
+        out = fn.pointer_parameter("float")
+        out_pitch, accumulate = fn.integer_parameter(), fn.integer_parameter()
+
+        lanes = fn.target.lanes
+        with fn.when(accumulate.eq(0)), fn.loop(0, columns) as column, fn.loop(0, rows, lanes) as row:
+            (out + column * out_pitch + row).store(fn.constant(0, "float", lanes))
+        whole = depth // _COMBINED * _COMBINED
+        for start, stop, step in ((0, whole, _COMBINED), (whole, depth, 1)):
+            with fn.loop(start, stop, step) as k, fn.loop(0, columns) as column:
+                weights = [(vectors + column * pitch + k + n).load().splat(lanes) for n in range(step)]
+                with fn.loop(0, rows, lanes) as row:
+                    place, mask = out + column * out_pitch + row, fn.first_lanes(rows - row)
+                    total = place.load(lanes)
+                    for n, weight in enumerate(weights):
+                        source = scalars + (k + n) * depth_stride + row
+                        (source + depth_stride * _COMBINED).prefetch()
+                        total = weight.fma(self.scalars.widen(source.load(lanes, mask)), total)
+                    place.store(total)
+
+
+def _sum_each(vectors: list[Value]) -> Value:
+    """One lane for the sum of each vector."""
+    count = len(vectors)
+    while len(vectors) > 1 or vectors[0].lanes > count:
+        lanes = vectors[0].lanes * min(len(vectors), 2)
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        vectors = [a.shuffle(range(0, lanes, 2), b) + a.shuffle(range(1, lanes, 2), b) for a, b in pairs]
+    return vectors[0]
+
+
+@dataclass(frozen=True)
+class Transpose(Routine):
+    """out[n, lane] = source[lane, n] for one vector's worth of rows, in whole squares of 32-bit elements."""
+
+    def emit(self, fn: Function) -> None:
+        source, source_pitch = fn.pointer_parameter("float"), fn.integer_parameter()
+        out, out_pitch = fn.pointer_parameter("float"), fn.integer_parameter()
+        squares, source_step, out_step = (fn.integer_parameter() for _ in range(3))
+
+        lanes = fn.target.lanes
+        with fn.loop(0, squares) as square:
+            rows = [(source + square * source_step + source_pitch * n).load(lanes) for n in range(lanes)]
+            for n, column in enumerate(transposed(rows)):
+                (out + square * out_step + out_pitch * n).store(column)
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """A square of vectors, by swapping ever smaller off-diagonal blocks."""
+    lanes, rows = len(rows), list(rows)
+    block = lanes // 2
+    while block:
+        upper = [lane + lanes - block if lane & block else lane for lane in range(lanes)]
+        lower = [lane + block for lane in upper]
+        for top in (n for n in range(lanes) if not n & block):
+            a, b = rows[top], rows[top + block]
+            rows[top], rows[top + block] = a.shuffle(upper, b), a.shuffle(lower, b)
+        block //= 2
+    return rows

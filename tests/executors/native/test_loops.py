@@ -1,0 +1,200 @@
+"""Movement, indexing and reductions, which all become index arithmetic in loop kernels."""
+
+import numpy as np
+import pytest
+
+from fxlower.ir import DType
+from fxlower.ops import ArgReduce, LayerNorm, Pool, RmsNorm, Scan, Softmax, concat, constant, iota, scalar
+from tests.executors.native.harness import addresses, agrees, call, compiled, define, random
+
+MOVEMENTS = {
+    "transpose": lambda x: x.transpose((2, 0, 1)),
+    "regroup": lambda x: x.transpose((1, 0, 2)).reshape((x.shape[2], x.shape[0] * x.shape[1])).swap_axes(0, 1),
+    "flip": lambda x: x.slice(2, x.shape[2] - 1, x.shape[2], -1),
+    "every other": lambda x: x.slice(2, 0, 18, 2),
+    "every third": lambda x: x.slice(2, 1, 12, 3).slice(0, 1, 2),
+    "broadcast": lambda x: x.unsqueeze(2).broadcast((2, *x.shape[:2], 3, x.shape[2])),
+    "pad": lambda x: x.pad([(0, 1), (0, 0), (3, 20)], 5),
+    "pad of a regrouping": lambda x: (
+        x.swap_axes(1, 2).reshape((x.shape[0], x.shape[1] * x.shape[2])).pad([(1, 0), (9, 2)])
+    ),
+    "concat along rows": lambda x: concat([x, x.slice(1, 1, 2), x], 1),
+    "rotate": lambda x: concat([x.slice(2, 20, x.shape[2] - 20), x.slice(2, 0, 20)], 2),
+    "concat of a scalar": lambda x: concat([x.slice(2, 3, 1), x, x.slice(2, 0, 0)], 2),
+    "flattened concat": lambda x: concat([x, x], 1).reshape((x.numel * 2,)).slice(0, 3, 100),
+}
+
+
+@pytest.mark.parametrize("dtype", [DType.F32, DType.BF16, DType.I64, DType.BOOL], ids=str)
+def test_movement(dtype):
+    agrees(lambda x: tuple(move(x) for move in MOVEMENTS.values()), random(3, 5, 35, dtype=dtype))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_chains_of_movement(seed):
+    def chain(x):
+        generator = np.random.default_rng(seed)
+        for _ in range(6):
+            axis = int(generator.integers(x.rank))
+            match generator.integers(6):
+                case 0:
+                    x = x.transpose(map(int, generator.permutation(x.rank)))
+                case 1:
+                    x = x.reshape(x.shape[axis] for axis in generator.permutation(x.rank))
+                case 2 if axis > 0:
+                    x = x.reshape((*x.shape[: axis - 1], x.shape[axis - 1] * x.shape[axis], *x.shape[axis + 1 :]))
+                case 3:
+                    x = x.slice(axis, x.shape[axis] - 1, x.shape[axis] - 1, -1)
+                case 4:
+                    x = x.pad([(2, 1) if each == axis else (0, 0) for each in range(x.rank)], 1)
+                case _:
+                    x = concat([x + 1, x.slice(axis, 0, 1)], axis)
+        return x
+
+    agrees(chain, random(4, 6, 8, 5))
+
+
+def test_outputs_that_are_inputs_constants_or_repeats():
+    def function(x):
+        y = x + 1
+        return x, y, y, y.reshape((x.numel,)), constant(x.builder, random(3, 4).T), scalar(x.builder, 2, DType.I8)
+
+    agrees(function, random(3, 4))
+
+
+def test_sizes_as_values():
+    agrees(lambda x: iota(x.builder, x.shape[0] + 2) * scalar(x.builder, 3 - x.shape[0], DType.I64), random(19))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_indices_are_clamped(axis):
+    wild = random(5, 21, dtype=DType.I64) * 2**40 + random(5, 21, dtype=DType.I64).T.reshape(5, 21)
+    tame = random(5, 21, dtype=DType.I64)
+    for indices in (wild, tame):
+        agrees(lambda x, i: (x.take(axis, i), (x + 1).gather(axis, i)), random(5, 21), indices)
+
+
+@pytest.mark.parametrize("combine", ["replace", "add", "mul", "min", "max"])
+@pytest.mark.parametrize("index_shape", [(7, 19), (7, 1), (1, 19)], ids=str)
+def test_scatter_with_duplicates(combine, index_shape):
+    def function(wide, tall, indices, updates):
+        return wide.scatter(1, indices, updates, combine), (tall * 2).scatter(0, indices, updates, combine) + 1
+
+    agrees(function, random(7, 6), random(4, 19), random(*index_shape, dtype=DType.I64), random(7, 19))
+
+
+def update_cache(cache, position, row):
+    (position < cache.shape[0]).check(IndexError, "no such position")
+    updated = cache.scatter(0, position, row)
+    return updated, updated.reduce("sum", [0])
+
+
+def test_scatter_in_place():
+    cache, position, row, total = random(900, 64), np.array([[3]]), random(1, 64), random(1, 64)
+    expected = define(update_cache, cache, position, row)
+    executable, _, sizes = compiled(update_cache, cache, position, row)
+    executable(sizes, addresses([cache, position, row]), addresses([cache, total]), 2)
+    np.testing.assert_array_equal(cache, expected[0])
+    np.testing.assert_allclose(total, expected[1], rtol=1e-6)
+
+
+def test_a_failed_check_stops_a_scatter_in_place():
+    cache, position, row, total = random(900, 64), np.array([[900]]), random(1, 64), random(1, 64)
+    executable, _, sizes = compiled(update_cache, cache, position, row)
+    with pytest.raises(IndexError, match="no such position"):
+        executable(sizes, addresses([cache, position, row]), addresses([cache, total]), 2)
+    np.testing.assert_array_equal(cache, random(900, 64))
+
+
+@pytest.mark.parametrize("position", [0, 16, 40])
+def test_the_first_failed_check_is_the_one_raised(position):
+    def function(x):
+        (x < 9).check(KeyError, "huge")
+        (x < 5).check(ValueError, "large")
+        (x < 4).check(IndexError, "big")
+        return x
+
+    x = np.zeros(41, np.float32)
+    program = compiled(function, x)
+    x[position] = 6
+    with pytest.raises(ValueError, match="large"):
+        call(*program, [x])
+    call(*program, [x * 0])
+
+
+@pytest.mark.parametrize("dtype", [DType.F32, DType.F64, DType.I32, DType.U8], ids=str)
+@pytest.mark.parametrize("axes", [(0,), (2,), (0, 2), (0, 1, 2)], ids=str)
+def test_reductions(axes, dtype):
+    agrees(lambda x: tuple(x.reduce(kind, axes) for kind in ("sum", "min", "max")), random(6, 3, 37, dtype=dtype))
+
+
+def test_products_and_bools():
+    agrees(lambda x: (x.reduce("prod", [1]), (x < 1).reduce("min", [1]), (x < -2).reduce("max", [0])), random(9, 19))
+
+
+def test_nan_wins_extremes():
+    x = random(4, 37).round()
+    x[1, 36] = x[2, 5] = x[2, 9] = np.nan
+
+    def function(x):
+        ways = [(kind, axis) for kind in ("min", "max") for axis in (0, 1)]
+        return tuple(y for kind, axis in ways for y in (x.reduce(kind, [axis]), x.apply(ArgReduce(kind, axis))))
+
+    agrees(function, x)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_long_sums_are_accurate(axis):
+    x = np.full((200_000, 3) if axis == 0 else (3, 200_000), 0.1, np.float32)
+    agrees(lambda x: (x.reduce("sum", [axis]), x.apply(Scan("sum", axis))), x, rtol=1e-6)
+
+
+def test_scans():
+    agrees(lambda x: (x.apply(Scan("sum", 1)), x.apply(Scan("prod", 2))), random(2, 5, 7, dtype=DType.I64))
+
+
+@pytest.mark.parametrize("shape", [(70, 768), (2, 5, 37), (3, 1), (1, 7)], ids=str)
+def test_row_ops_with_their_neighbours(shape):
+    def function(x, weight):
+        normalized = (x * 2 + 100).apply(LayerNorm(1e-5), weight, weight)
+        return normalized, (x.map("tanh").apply(RmsNorm(1e-6)) * weight), (x * 3).apply(Softmax(x.rank - 1)) + 1
+
+    agrees(function, random(*shape), random(shape[-1]), atol=1e-4)
+
+
+def test_softmax_of_infinities():
+    x = np.array([[-np.inf, 0, 1], [-np.inf] * 3, [np.inf, 0, 0], [np.nan, 0, 0], [-200, 0, -95]], np.float32)
+    agrees(lambda x: x.apply(Softmax(1)), x, atol=1e-44)
+
+
+@pytest.mark.parametrize("kind", ["max", "sum"])
+@pytest.mark.parametrize(("window", "stride", "dilation"), [(3, 2, 1), (2, 1, 2), (5, 3, 1)])
+def test_pooling(kind, window, stride, dilation):
+    pool = Pool((stride,) * 2, ((1, 0), (1, 2)), (dilation,) * 2, kind, (window,) * 2)
+    agrees(lambda x: x.apply(pool), random(2, 3, 9, 41))
+
+
+def test_empty_tensors():
+    def function(empty, full, indices):
+        return (
+            empty + 1,
+            empty.reduce("sum", [0]),
+            empty.reduce("max", [1]),
+            empty.apply(Softmax(1)),
+            concat([empty, full, empty], 0),
+            empty.take(0, indices),
+            empty.scatter(0, indices, full),
+            empty.swap_axes(0, 1) @ empty,
+            empty @ full.swap_axes(0, 1),
+        )
+
+    agrees(function, random(0, 5), random(3, 5), random(3, 1, dtype=DType.I64))
+
+
+def test_a_long_chain_does_not_exhaust_the_stack():
+    def function(x):
+        for _ in range(600):
+            x = (x * 0.5 + 1).swap_axes(0, 1)
+        return x
+
+    agrees(function, random(3, 3), symbolic=False)
