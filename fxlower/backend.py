@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from fxlower.diagnostics.verify import function_of
 from fxlower.options import Options
 from fxlower.pipeline import compile_captured
 
@@ -21,4 +22,4 @@ def backend(
 ) -> Callable[..., Any]:
     if mode not in _MODES:
         raise ValueError(f"unknown mode {mode!r}: use one of {', '.join(map(repr, _MODES[1:]))}")
-    return compile_captured(module, examples, Options.parse(options), lambda compiled: compiled.function)
+    return compile_captured(module, examples, Options.parse(options), function_of)

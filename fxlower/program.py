@@ -6,6 +6,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from fxlower.diagnostics.verify import function_of
 from fxlower.frontend import lower_typed, source_of
 from fxlower.ir import TensorType, format_graph
 from fxlower.options import Options
@@ -16,7 +17,7 @@ class Program:
     """A compiled graph. `str()` prints its core graph; calling it returns a tuple."""
 
     def __init__(self, compiled: Compiled) -> None:
-        self._graph, self._interface, self._function = compiled.graph, compiled.lowered.interface, compiled.function
+        self._graph, self._interface, self._function = compiled.graph, compiled.lowered.interface, function_of(compiled)
         arguments = self._interface.arguments
         self._names = [each.name for each in arguments[: len(arguments) - len(self._interface.held)]]
 

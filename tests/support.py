@@ -6,6 +6,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
 
+from fxlower.diagnostics.verify import function_of
 from fxlower.executors import native
 from fxlower.options import Options
 from fxlower.pipeline import compile_captured, fallbacks_of
@@ -24,10 +25,11 @@ class Compiled:
 
         def count(compiled):
             self.graphs.append(compiled)
+            function = function_of(compiled)
 
             def run(args):
                 self.runs += 1
-                return compiled.function(args)
+                return function(args)
 
             return run
 

@@ -16,7 +16,7 @@ def array_at(address: int, type: Concrete) -> Array:
     size = math.prod(type.shape) * type.dtype.itemsize
     if not size:
         return np.empty(type.shape, type.dtype)
-    return np.ndarray(type.shape, type.dtype, (ctypes.c_char * size).from_address(address))
+    return np.ndarray(type.shape, type.dtype, memoryview((ctypes.c_char * size).from_address(address)))
 
 
 class NumpyExecutor:

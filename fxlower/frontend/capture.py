@@ -7,13 +7,14 @@ import torch
 from torch.fx import GraphModule
 
 from fxlower.frontend import torch_private
+from fxlower.frontend.decompositions import BEFORE_CAPTURE
 
 Compile = Callable[[GraphModule, Sequence[Any], frozenset[int]], Callable[[list[Any]], Any]]
 """Takes an aten graph, its example inputs, and the positions of those that may be frozen."""
 
 
 def capture(module: GraphModule, examples: Sequence[Any], compile: Compile) -> Callable[..., Any]:
-    """No decomposition table is given: the interpreter decomposes on demand, and so can keep an op whole instead."""
+    """Almost nothing is decomposed here: the interpreter decomposes on demand, and so can keep an op whole instead."""
     _retarget_prims_squeeze(module)
 
     def inference(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -22,7 +23,7 @@ def capture(module: GraphModule, examples: Sequence[Any], compile: Compile) -> C
     def training(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         return torch_private.boxed(compile(graph, inputs, frozenset()))
 
-    return torch_private.functionalize_and_compile(module, examples, inference, training)
+    return torch_private.functionalize_and_compile(module, examples, inference, training, BEFORE_CAPTURE)
 
 
 def _retarget_prims_squeeze(module: GraphModule) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import sympy
@@ -11,7 +11,7 @@ from torch.fx.passes.shape_prop import TensorMetadata
 
 from fxlower.frontend import torch_private
 from fxlower.frontend.lowering import CORE_DTYPES
-from fxlower.ir import OPAQUE, Dim, Sizes, TensorType, dims
+from fxlower.ir import OPAQUE, Dim, Shape, Sizes, TensorType, dims
 from fxlower.ir.intervals import Interval
 from fxlower.ir.types import MAX_RANK
 
@@ -50,6 +50,11 @@ class Declarations:
     def dim(self, number: Integer) -> Dim | None:
         """None if it mentions a symbol, or uses a function, that has no dim yet."""
         return number if isinstance(number, int) else self._convert(torch_private.expression(number))
+
+    def dims(self, numbers: Iterable[Integer]) -> Shape | None:
+        converted = [self.dim(number) for number in numbers]
+        known = tuple(dim for dim in converted if dim is not None)
+        return known if len(known) == len(converted) else None
 
     def _convert(self, expression: sympy.Expr) -> Dim | None:
         if expression.is_Integer:
@@ -108,11 +113,11 @@ class Declarations:
 
     def memory_order(self, example: torch.Tensor) -> tuple[int, ...] | None:
         """The axes from outermost to innermost, if the elements provably fill their memory."""
-        shape, strides = [self.dim(n) for n in example.shape], [self.dim(n) for n in example.stride()]
+        shape, strides = self.dims(example.shape), self.dims(example.stride())
+        if shape is None or strides is None:
+            return None
         if 0 in shape:
             return tuple(range(len(shape)))
-        if any(dim is None for dim in shape + strides):
-            return None
         remaining = [axis for axis, size in enumerate(shape) if not self.sizes.is_equal(size, 1)]
         slots, order = list(remaining), list(range(len(shape)))
         # torch counts an empty axis as 1 in strides, in which case they do not matter.

@@ -190,7 +190,7 @@ class Interpreter(torch.fx.Interpreter):
         inferred = x.type
         if inferred.ranked and inferred.rank != example.dim():
             raise ShapeError(f"{inferred} is declared to have rank {example.dim()}")
-        if not (inferred.ranked or all(self.declarations.dim(size) is not None for size in example.shape)):
+        if not inferred.ranked and self.declarations.dims(example.shape) is None:
             return x
         declared = self.declarations.type_of(example, lambda axis: inferred.shape[axis])
         return x if declared.simplified(x.sizes) == inferred else x.apply(TensorStaticInfoCast(declared))

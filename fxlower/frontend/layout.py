@@ -44,7 +44,7 @@ class EagerLayout:
             node = base
         if node not in self.real:
             self.real[node] = self.detached(node)
-        for node in reversed(views):  # noqa: B020
+        for node in reversed(views):
             self.real[node] = self._replay(node)
         return self.real[node]
 
@@ -69,16 +69,17 @@ class EagerLayout:
             return [self._lay_out(item, example[at] if example else None) for at, item in enumerate(x)]
         if not (_is_laid_out(x) and isinstance(example, torch.Tensor)):
             return x
-        *strides, offset = (self._declarations.dim(n) for n in (*example.stride(), example.storage_offset()))
+        strides, offset = self._declarations.dims(example.stride()), self._declarations.dim(example.storage_offset())
         order = self._declarations.memory_order(example)
-        if any(dim is None for dim in (*strides, offset)):
+        if strides is None or offset is None:
             strides, offset, order = dims.dense_strides(x.shape), 0, tuple(range(x.rank))
         if order is not None and offset == 0:
-            return x.transpose(order).apply(Materialize(x.shape, tuple(strides)))
+            return x.transpose(order).apply(Materialize(x.shape, strides))
         return emit_call(self._ctx, "restride", _restride, (x, strides, offset), {}, [x.type], reason=None)[0]
 
     def _replay(self, view: Node) -> Any:
-        args, kwargs = map_arg((view.args, view.kwargs), self.of)
+        args: Any = map_arg(view.args, self.of)
+        kwargs = map_arg(view.kwargs, self.of)
         if view.target is operator.getitem:
             return args[0][args[1]]
         target, lowered = view.target, self._lowered[view]

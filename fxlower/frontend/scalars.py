@@ -43,7 +43,8 @@ COMPARISONS: dict[Any, Callable[[Dim, Dim], tuple[Dim, Relation, Dim]]] = {
 _ON_TRUTHS: dict[Any, Callable[..., Tensor]] = {
     operator.and_: operator.and_,
     operator.or_: operator.or_,
-    **dict.fromkeys([torch.sym_not, operator.not_], operator.invert),
+    operator.not_: operator.invert,
+    torch.sym_not: operator.invert,
 }
 
 _GIVES_INTEGER = {torch.sym_int, math.floor, math.ceil, math.trunc, round}
@@ -55,7 +56,7 @@ def is_number(argument: object) -> bool:
 
 
 def lower_python(ctx: Context, function: Callable[..., Any], args: tuple[Any, ...], example: Any) -> Any:
-    """A Python function of numbers. Integer arithmetic stays symbolic; the rest is left to Python, whose rules it has."""
+    """A Python function of numbers. Integer arithmetic stays symbolic; the rest is left to Python itself."""
     if function is torch.sym_sum:
         return functools.reduce(operator.add, args[0] if isinstance(args[0], list | tuple) else args)
     if not any(map(is_symbolic, args)):

@@ -7,7 +7,9 @@ from typing import Any
 import sympy
 import torch
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import graph_break_reasons
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
@@ -18,7 +20,12 @@ from torch._subclasses.fake_tensor import (
 )
 from torch._subclasses.functional_tensor import dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    free_unbacked_symbols,
+    statically_known_true,
+)
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy import functions as torch_functions
@@ -49,14 +56,33 @@ Compiler = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
 def functionalize_and_compile(
-    module: torch.fx.GraphModule, inputs: Sequence[Any], inference: Compiler, training: Compiler
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    inference: Compiler,
+    training: Compiler,
+    rewrites: dict[OpOverload, Callable[..., Any]],
 ) -> Callable[..., Any]:
     """AOTAutograd. Input mutations stay in the graph, or a cache update would return and copy back the whole cache."""
     backend = aot_autograd(
-        inference_compiler=inference, fw_compiler=training, bw_compiler=training, keep_inference_input_mutations=True
+        inference_compiler=inference,
+        fw_compiler=training,
+        bw_compiler=training,
+        decompositions=rewrites,
+        keep_inference_input_mutations=True,
     )
     compiled: Callable[..., Any] = backend(module, inputs)
     return compiled
+
+
+@contextlib.contextmanager
+def graph_breaks() -> Iterator[list[tuple[str, str, int]]]:
+    """Afterwards, the list holds the reason, file and line of each graph break that Dynamo made meanwhile."""
+    found: list[tuple[str, str, int]] = []
+    earlier = len(graph_break_reasons)
+    yield found
+    for each in graph_break_reasons[earlier:]:
+        frames = [(frame.filename, frame.lineno or 0) for frame in each.user_stack] or [("", 0)]
+        found.append((each.reason.strip().partition("\n")[0], *frames[-1]))
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[..., Any]:
@@ -78,6 +104,12 @@ def static_input_positions() -> frozenset[int]:
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
     """These count most in-place updates. A tensor made in inference mode has no counter."""
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def clone_with_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """Keeps gaps and the storage offset too, which `clone` does not."""
+    clone: torch.Tensor = torch._prims_common.clone_preserve_strides(tensor.detach())
+    return clone
 
 
 def autocast_disabled() -> contextlib.AbstractContextManager[None]:
@@ -142,6 +174,11 @@ def has_data_dependent_size(example: Any) -> bool:
     return any(free_unbacked_symbols(leaf) for leaf in pytree.tree_leaves(example) if isinstance(leaf, symbolic))
 
 
+def is_provably(condition: bool | torch.SymBool) -> bool:
+    """Adds no guard."""
+    return statically_known_true(condition)
+
+
 def expression(number: torch.SymInt) -> sympy.Expr:
     return number.node.expr
 
@@ -172,7 +209,7 @@ def new_fake_mode() -> FakeTensorMode:
 def faking(mode: FakeTensorMode) -> Iterator[None]:
     """Run on fake tensors. Symbols made meanwhile are ours to bind, so torch need not account for them."""
     fresh_symbols = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext()
-    with mode, fresh_symbols, torch.no_grad(), autocast_disabled(), torch._dispatch.python.enable_python_dispatcher():
+    with mode, fresh_symbols, torch.no_grad(), autocast_disabled(), enable_python_dispatcher():
         yield
 
 

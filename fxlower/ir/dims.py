@@ -170,7 +170,7 @@ def symbols(*dims: Dim) -> frozenset[str]:
 
 
 @lru_cache(_CACHE_SIZE)
-def _symbols(dim: Dim) -> frozenset[str]:
+def _symbols(dim: sympy.Expr) -> frozenset[str]:
     return frozenset(each.name for each in dim.free_symbols)
 
 

@@ -44,7 +44,12 @@ class Op:
         raise NotImplementedError
 
     def attributes(self) -> dict[str, object]:
-        return {name: getattr(self, name) for name in _field_names(type(self))}
+        return {name: getattr(self, name) for name in self._field_names()}
+
+    @classmethod
+    @cache
+    def _field_names(cls) -> tuple[str, ...]:
+        return tuple(field.name for field in dataclasses.fields(cls))
 
     def dims(self) -> list[Dim]:
         """The symbolic dims among the attributes."""
@@ -73,8 +78,3 @@ def _map_dims(attribute: object, function: Callable[[Dim], Dim]) -> object:
 @cache
 def _snake_case(name: str) -> str:
     return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
-
-
-@cache
-def _field_names(op_type: type) -> tuple[str, ...]:
-    return tuple(field.name for field in dataclasses.fields(op_type))

@@ -1,9 +1,9 @@
 """Matrix products, convolution and pooling. The first two take 16-bit operands too, and then return f32."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -27,6 +27,12 @@ class Matmul(Op):
 
     def compute(self, out: Concrete, a: Array, b: Array) -> Array:
         return np.asarray(a.astype(out.dtype, copy=False) @ b.astype(out.dtype, copy=False))
+
+
+def _spatial(array: Array, index: Iterable[int | slice]) -> Array:
+    """Index the last axes."""
+    whole: Any = (..., *index)
+    return np.asarray(array[whole])
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,7 @@ class Windowed(Op):
         """For each place in the window, the view of `padded` that it passes over."""
         for tap in np.ndindex(*window):
             steps = zip(tap, self.dilations, self.strides, positions, strict=True)
-            yield tap, padded[(..., *(slice(t * d, t * d + n * s, s) for t, d, s, n in steps))]
+            yield tap, _spatial(padded, (slice(t * d, t * d + n * s, s) for t, d, s, n in steps))
 
 
 @dataclass(frozen=True)
@@ -95,15 +101,15 @@ class Conv(Windowed):
     def _correlate(self, out: Concrete, x: Array, weight: Array) -> Array:
         result = np.zeros(out.shape, out.dtype)
         for tap, view in self._taps(np.pad(x, ((0, 0), (0, 0), *self.padding)), weight.shape[3:], out.shape[2:]):
-            result += (np.ascontiguousarray(weight[(..., *tap)]) @ self._by_group(view)).reshape(out.shape)
+            result += (_spatial(weight, tap).copy() @ self._by_group(view)).reshape(out.shape)
         return result
 
     def _spread(self, out: Concrete, x: Array, weight: Array) -> Array:
         extents = list(zip(out.shape[2:], self.padding, strict=True))
         full = np.zeros((*out.shape[:2], *(n + sum(pad) for n, pad in extents)), out.dtype)
         for tap, view in self._taps(full, weight.shape[3:], x.shape[2:]):
-            view += (np.ascontiguousarray(weight[(..., *tap)]).swapaxes(1, 2) @ self._by_group(x)).reshape(view.shape)
-        return full[(..., *(slice(before, before + n) for n, (before, _) in extents))]
+            view += (_spatial(weight, tap).copy().swapaxes(1, 2) @ self._by_group(x)).reshape(view.shape)
+        return _spatial(full, (slice(before, before + n) for n, (before, _) in extents))
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ class Scatter(Op):
     def compute(self, out: Concrete, x: Array, indices: Array, updates: Array) -> Array:
         if not x.size:
             return x
-        places = list(np.indices(updates.shape, sparse=True))
+        places: list[Array] = list(np.indices(updates.shape, sparse=True))
         places[self.axis] = np.broadcast_to(indices.clip(0, x.shape[self.axis] - 1), updates.shape)
         flat, result = np.ravel_multi_index(tuple(places), x.shape).reshape(-1), x.flatten()
         if self.combine == "replace":

@@ -91,4 +91,4 @@ class Topk(Op):
             order = x.shape[self.axis] - 1 - np.flip(np.flip(x, self.axis).argsort(self.axis, "stable"), self.axis)
         else:
             order = x.argsort(self.axis, "stable")
-        return order[(slice(None),) * self.axis + (slice(self.k),)]
+        return np.asarray(order[(slice(None),) * self.axis + (slice(self.k),)])

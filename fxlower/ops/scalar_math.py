@@ -44,7 +44,6 @@ def _erf_table(dtype: np.dtype[np.floating]) -> Array:
     """Row n holds erf's nth derivative over n!, which is a Hermite polynomial times the Gaussian."""
     points = np.arange(_ERF_SATURATES * _ERF_POINTS_PER_UNIT + 1) / _ERF_POINTS_PER_UNIT
     gaussian = 2 / math.sqrt(math.pi) * np.exp(-points * points)
-    rows = [np.array([math.erf(point) for point in points])]
-    for n in range(_ERF_DEGREES[dtype]):
-        rows.append((-1) ** n * np.polynomial.Hermite.basis(n)(points) * gaussian / math.factorial(n + 1))
-    return np.array(rows, dtype)
+    hermites = (np.polynomial.Hermite.basis(n)(points) for n in range(_ERF_DEGREES[dtype]))
+    slopes = ((-1) ** n * hermite * gaussian / math.factorial(n + 1) for n, hermite in enumerate(hermites))
+    return np.array([[math.erf(point) for point in points], *slopes], dtype)

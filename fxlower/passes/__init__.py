@@ -4,8 +4,12 @@ from fxlower.passes import movement, pointwise, recognition
 from fxlower.passes.driver import Driver, Listener, Rewrite
 from fxlower.passes.rule import Rule
 
-REFINE: list[Rule] = [movement.drop_static_info_cast, recognition.recognise_rms_norm]
-"""Runs first, while the graph still has the shape in which the program was written."""
 SIMPLIFY: list[Rule] = [*movement.RULES, *pointwise.RULES, *recognition.RULES]
 
-__all__ = ["REFINE", "SIMPLIFY", "Driver", "Listener", "Rewrite", "Rule"]
+PASSES: dict[str, list[Rule]] = {
+    # Recognition comes first, while the graph still has the shape in which the program was written.
+    "refine": [movement.drop_static_info_cast, recognition.recognise_rms_norm],
+    "simplify": SIMPLIFY,
+}
+
+__all__ = ["PASSES", "SIMPLIFY", "Driver", "Listener", "Rewrite", "Rule"]

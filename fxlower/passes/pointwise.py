@@ -81,13 +81,11 @@ def sink_reshape(op: ops.Pointwise, *operands: Tensor) -> Tensor | Declined | No
     # Equal element counts are not enough: [2,3] and [3,2] would not pair the same elements, and [6,1] would broadcast.
     if any(other != inner_shape for other in others):
         return Declined("sources_share_a_shape")
-    moved = []
-    for at, x in enumerate(operands):
-        if at not in views and x.numel != 1:
-            # Another operand stays as it is, so it must mean the same against both shapes. A transposed one never does.
-            if x.rank > len(inner_shape) or shape[-x.rank :] != inner_shape[-x.rank :]:
-                return Declined("other_operands_span_kept_axes")
-        moved.append(views.get(at, x.reshape(()) if x.numel == 1 else x))
+    # Any other operand stays as it is, so it must mean the same against both shapes: a bias does, a residual does not.
+    staying = [x for at, x in enumerate(operands) if at not in views and x.numel != 1]
+    if any(shape[-x.rank :] != inner_shape[-x.rank :] for x in staying):
+        return Declined("other_operands_span_kept_axes")
+    moved = [views.get(at, x.reshape(()) if x.numel == 1 else x) for at, x in enumerate(operands)]
     return moved[0].apply(op, *moved[1:]).reshape(shape)
 
 

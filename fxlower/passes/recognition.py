@@ -75,7 +75,7 @@ def simplify_mask(op: ops.Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tens
     if not array.any():
         return q.apply(op, k, v)
     is_whole = mask.shape[2:] == (q.shape[2], k.shape[2])
-    if is_whole and (array == np.where(np.tri(*array.shape[2:], dtype=bool), 0, -np.inf)).all():
+    if is_whole and (array == np.where(np.tri(array.shape[2], array.shape[3]), 0, -np.inf)).all():
         return q.apply(replace(op, causal=True), k, v)
     return None
 

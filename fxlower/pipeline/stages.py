@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from fxlower import ops, passes
 from fxlower.executors import Executor, executor_named
 from fxlower.frontend import Lowered, capture, lower_captured
 from fxlower.frontend.arrays import to_array
-from fxlower.ir import DType, Graph, Value, verify
+from fxlower.ir import DType, Graph, Node, Value, verify
 from fxlower.options import Options
 from fxlower.pipeline.fallbacks import report_fallbacks
 from fxlower.pipeline.observer import Observer
@@ -20,19 +21,44 @@ from fxlower.runtime import Boundary, FrozenFunctions, Function, input_positions
 
 @dataclass
 class Compiled:
+    """One aten graph, taken as far as it goes without the values of its weights."""
+
     lowered: Lowered
     graph: Graph
     """After the passes that are the same for every executor."""
     executor: Executor
-    function: Function
-    observer: Observer
     options: Options
+    observer: Observer
+
+    @cached_property
+    def frozen_positions(self) -> list[int]:
+        """The arguments that `freeze` turns into constants."""
+        interface = self.lowered.interface
+        unwritten = interface.weights - {each.argument for each in interface.write_backs} if self.options.freeze else ()
+        types = {at: interface.arguments[at].type for at in sorted(unwritten)}
+        return [at for at, each in types.items() if each and each.is_static and each.dtype is not DType.OPAQUE]
+
+    def function(self) -> Function:
+        return FrozenFunctions(self.frozen_positions, self.build) if self.frozen_positions else self.build({})
+
+    def build(self, weights: Mapping[int, torch.Tensor], starts_step: Callable[[Node], bool] | None = None) -> Boundary:
+        graph = legalise(self.graph, self.executor, self.observer, self._as_constants(weights))
+        with self.observer.stage("generate"):
+            boundary = Boundary(graph, self.lowered.interface, self.executor, self.observer.dump, starts_step)
+        self.observer.steps = [step.name for step, _ in boundary.plan.program]
+        return boundary
+
+    def _as_constants(self, weights: Mapping[int, torch.Tensor]) -> dict[Value, ops.Constant]:
+        interface = self.lowered.interface
+        inputs = dict(zip(input_positions(interface), self.graph.inputs, strict=True))
+        orders = {at: interface.arguments[at].memory_order or tuple(range(each.dim())) for at, each in weights.items()}
+        return {inputs[at]: ops.Constant(to_array(each.permute(orders[at]))) for at, each in weights.items()}
 
 
 def compile_captured(
     module: GraphModule, examples: Sequence[Any], options: Options, finish: Callable[[Compiled], Function]
 ) -> Callable[..., Any]:
-    """Dynamo's graph gives one aten graph, or a forward and a backward one. `finish` may watch or wrap each."""
+    """Dynamo's graph gives one aten graph, or a forward and a backward one. `finish` makes a function of each."""
 
     def compile(aten: GraphModule, inputs: Sequence[Any], weights: frozenset[int]) -> Function:
         return finish(compile_graph(lambda: lower_captured(aten, inputs, weights), options))
@@ -48,21 +74,11 @@ def compile_graph(lower: Callable[[], Lowered], options: Options) -> Compiled:
         observer.dump("aten.py", lowered.module.print_readable(print_output=False))
     graph = optimise(observer.graph_after("interpret", lowered.graph), observer)
     report_fallbacks(graph, allowed=options.fallback)
-    executor, interface = executor_named(options.executor), lowered.interface
-
-    def build(weights: Mapping[int, torch.Tensor]) -> Function:
-        legal = legalise(graph, executor, observer, _as_constants(graph, lowered, weights))
-        with observer.stage("generate"):
-            return Boundary(legal, interface, executor, observer.dump)
-
-    frozen = _freezable(lowered) if options.freeze else []
-    return Compiled(
-        lowered, graph, executor, FrozenFunctions(frozen, build) if frozen else build({}), observer, options
-    )
+    return Compiled(lowered, graph, executor_named(options.executor), options, observer)
 
 
 def optimise(graph: Graph, observer: Observer) -> Graph:
-    for name, rules in (("refine", passes.REFINE), ("simplify", passes.SIMPLIFY)):
+    for name, rules in passes.PASSES.items():
         with observer.stage(name):
             graph = observer.graph_after(name, passes.Driver(rules, observer.rewrites.append).run(graph))
     return graph
@@ -77,16 +93,3 @@ def legalise(
         graph = driver.run(graph, constants)
         verify(graph)
     return observer.graph_after("legalise", graph)
-
-
-def _freezable(lowered: Lowered) -> list[int]:
-    interface = lowered.interface
-    unwritten = interface.weights - {each.argument for each in interface.write_backs}
-    types = {at: interface.arguments[at].type for at in sorted(unwritten)}
-    return [at for at, each in types.items() if each and each.is_static and each.dtype is not DType.OPAQUE]
-
-
-def _as_constants(graph: Graph, lowered: Lowered, weights: Mapping[int, torch.Tensor]) -> dict[Value, ops.Constant]:
-    inputs = dict(zip(input_positions(lowered.interface), graph.inputs, strict=True))
-    orders = {at: lowered.interface.arguments[at].memory_order or range(each.dim()) for at, each in weights.items()}
-    return {inputs[at]: ops.Constant(to_array(each.permute(tuple(orders[at])))) for at, each in weights.items()}

@@ -8,7 +8,7 @@ import torch
 from fxlower.executors import Dump, Executor
 from fxlower.frontend.interface import Interface, Result
 from fxlower.frontend.lowering import TORCH_DTYPES
-from fxlower.ir import Graph, Value, dims
+from fxlower.ir import Graph, Node, Value, dims
 from fxlower.runtime.binding import Binder
 from fxlower.runtime.plan import Plan
 
@@ -22,8 +22,15 @@ def input_positions(interface: Interface) -> list[int]:
 
 
 class Boundary:
-    def __init__(self, graph: Graph, interface: Interface, executor: Executor, dump: Dump | None = None) -> None:
-        self.plan = Plan(graph, executor, dump, interface.borrowed, _destinations(graph, interface))
+    def __init__(
+        self,
+        graph: Graph,
+        interface: Interface,
+        executor: Executor,
+        dump: Dump | None = None,
+        starts_step: Callable[[Node], bool] | None = None,
+    ) -> None:
+        self.plan = Plan(graph, executor, dump, interface.borrowed, _destinations(graph, interface), starts_step)
         self._bind = Binder(interface, graph.sizes)
         self._positions = input_positions(interface)
         entering = list(enumerate(interface.arguments[at] for at in self._positions))

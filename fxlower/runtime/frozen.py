@@ -34,7 +34,7 @@ class _Fingerprint:
         self._samples = self._sample()
 
     def _sample(self) -> bytes:
-        return self._memory.take(self._offsets).tobytes()
+        return bytes(self._memory.take(self._offsets))
 
     def matches(self, weights: Sequence[torch.Tensor]) -> bool:
         is_in_place = [weight.data_ptr() for weight in weights] == self._addresses

@@ -1,7 +1,7 @@
 """A core graph, compiled to steps."""
 
 import collections
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,11 +24,12 @@ class Plan:
         dump: Dump | None = None,
         borrowed: Collection[int] = (),
         destinations: Mapping[int, Value] | None = None,
+        starts_step: Callable[[Node], bool] | None = None,
     ) -> None:
-        """Outputs get memory of their own unless `borrowed`. `destinations` are inputs that outputs will be copied to."""
+        """Outputs get memory of their own unless `borrowed`; some will be copied to inputs, their `destinations`."""
         graph = _with_owned_outputs(graph, borrowed)
         overwrites = _safe_overwrites(graph, destinations or {})
-        scheduled = schedule(graph, executor)
+        scheduled = schedule(graph, executor, starts_step)
         values = [*graph.inputs, *(value for each in scheduled for value in _writes(each))]
         slot_of = {value: slot for slot, value in enumerate(values)}
 
@@ -46,22 +47,18 @@ class Plan:
             spent[at].append(slot_of[value])
 
         checks = _checks_by_time(graph.sizes.checks, scheduled)
-        self._program: list[tuple[Step, Sequence[int]]] = [(CheckSizes(checks[-1]), ())] if checks[-1] else []
+        self.program: list[tuple[Step, Sequence[int]]] = [(CheckSizes(checks[-1]), ())] if checks[-1] else []
         for at, each in enumerate(scheduled):
-            self._program.append((step(at, each), spent[at]))
+            self.program.append((step(at, each), spent[at]))
             if checks[at]:
-                self._program.append((CheckSizes(checks[at]), ()))
+                self.program.append((CheckSizes(checks[at]), ()))
         self._blank = [None] * (len(values) - len(graph.inputs))
         self._outputs = [slot_of[value] for value in graph.outputs]
-
-    @property
-    def steps(self) -> Iterator[Step]:
-        return (step for step, _ in self._program)
 
     def __call__(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
         slots = [*inputs, *self._blank]
         is_profiled = torch_private.profiler_is_on()
-        for step, spent in self._program:
+        for step, spent in self.program:
             if is_profiled:
                 with torch.profiler.record_function(step.name):
                     step(slots, sizes)
@@ -98,9 +95,9 @@ def _safe_overwrites(graph: Graph, destinations: Mapping[int, Value]) -> dict[Va
     for at, destination in destinations.items():
         owned = graph.outputs[at].node
         scatter = owned.inputs[0].node if owned and isinstance(owned.op, ops.Materialize) else None
-        if scatter and isinstance(scatter.op, ops.Scatter) and scatter.inputs[0] is destination:
-            if users[destination] == [scatter] and destination not in graph.outputs:
-                overwrites[graph.outputs[at]] = destination
+        is_update = scatter and isinstance(scatter.op, ops.Scatter) and scatter.inputs[0] is destination
+        if is_update and users[destination] == [scatter] and destination not in graph.outputs:
+            overwrites[graph.outputs[at]] = destination
     return overwrites
 
 

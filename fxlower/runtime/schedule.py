@@ -5,7 +5,7 @@ Time is counted in rounds. Each has three lanes, in order: host ops, a run of th
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fxlower import ops
@@ -28,9 +28,11 @@ class Run:
     """The whole graph's values for the run's inputs and outputs. A `materialize` result stands for its operand."""
 
 
-def schedule(graph: Graph, executor: Executor) -> list[Run | Node]:
-    times = _earliest_times(graph, executor)
-    _postpone(graph, times)
+def schedule(graph: Graph, executor: Executor, starts_step: Callable[[Node], bool] | None = None) -> list[Run | Node]:
+    """`starts_step` cuts the runs into more steps than are needed, so that each can be timed."""
+    times = _earliest_times(graph, executor, starts_step)
+    if starts_step is None:
+        _postpone(graph, times)
     wanted = set(graph.outputs)
     positions = {node: at for at, node in enumerate(graph.nodes)}
     steps: list[Run | Node] = []
@@ -52,12 +54,14 @@ def _is_host(node: Node) -> bool:
     return isinstance(node.op, ops.HostOp) and not isinstance(node.op, ops.Materialize)
 
 
-def _earliest_times(graph: Graph, executor: Executor) -> dict[Node, int]:
+def _earliest_times(graph: Graph, executor: Executor, starts_step: Callable[[Node], bool] | None) -> dict[Node, int]:
     times: dict[Node, int] = {}
     binders: dict[str, int] = {}
-    last_effect = 0
+    last_effect = start = 0
     for node in graph.nodes:
         ready = max((times[v.node] + isinstance(v.node.op, ops.Materialize) for v in node.inputs if v.node), default=0)
+        if starts_step and not isinstance(node.op, ops.Materialize):
+            ready = start = max(ready, start + _LANES * starts_step(node))
         if binders:
             uses = binders if isinstance(node.op, ops.Cond | ops.While) else _symbols(node) & binders.keys()
             ready = max([ready, *(binders[name] for name in uses)])

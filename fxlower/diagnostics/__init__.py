@@ -1,0 +1,1 @@
+"""Ways to see, check and ship what was compiled."""

@@ -1,0 +1,129 @@
+"""`fxlower.explain`: runs a function through the compiler once, and gathers what happened."""
+
+import collections
+import dataclasses
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fxlower import ops
+from fxlower.diagnostics.dot import to_dot
+from fxlower.diagnostics.reference import Call
+from fxlower.diagnostics.report import FallbackReport, GraphBreak, GraphReport, Report, StepTime
+from fxlower.diagnostics.verify import function_of
+from fxlower.frontend import torch_private
+from fxlower.frontend.calls import name_of
+from fxlower.ir import Node, dims, format_graph
+from fxlower.options import Options
+from fxlower.pipeline import Compiled, FallbackWarning, Observer, compile_captured, fallbacks_of
+from fxlower.runtime import Function
+from fxlower.runtime.steps import HostStep, RunStep, Sizes, Slots, Step
+
+_HEAVY = (ops.Matmul, ops.Conv, ops.Attention, ops.Pool)
+_TIMED_CALLS = 3
+
+
+def explain(fn: Callable[..., Any], **options: object) -> Callable[..., Report]:
+    """`explain(fn)(*args)` calls `fn` once, compiled with the options of the backend, and reports on that."""
+    chosen = Options.parse(options)
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        graphs: list[Compiled] = []
+        first_calls: dict[int, Call] = {}
+
+        def finish(compiled: Compiled) -> Function:
+            number, function = len(graphs), function_of(compiled)
+            graphs.append(compiled)
+
+            def remembering(inputs: Sequence[Any]) -> list[Any]:
+                if number not in first_calls:
+                    first_calls[number] = Call(compiled.lowered, inputs)
+                return function(inputs)
+
+            return remembering
+
+        def backend(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+            return compile_captured(module, examples, chosen, finish)
+
+        # Isolated, so that explaining does not use up the user's own limit of recompilations.
+        with warnings.catch_warnings(action="ignore", category=FallbackWarning), torch_private.graph_breaks() as breaks:
+            torch.compile(fn, backend=backend, isolate_recompiles=True)(*args, **kwargs)
+        # Dynamo keeps the compiled functions, which must not keep the user's tensors: hence `pop`.
+        reports = [_describe(compiled, first_calls.pop(number, None)) for number, compiled in enumerate(graphs)]
+        return Report(reports, [GraphBreak(*each) for each in dict.fromkeys(breaks)])
+
+    return run
+
+
+def _describe(compiled: Compiled, call: Call | None) -> GraphReport:
+    lowered, observer, interface = compiled.lowered, compiled.observer, compiled.lowered.interface
+    inputs = {
+        each.name: each.type.simplified(compiled.graph.sizes).spelled() if each.type else dims.show(each.dim)
+        for at, each in enumerate(interface.arguments)
+        if (each.type or each.dim is not None) and at not in interface.weights
+    }
+    returned = (each.payload for each in interface.results if each.kind in ("tensor", "number"))
+    aten_nodes = (node for node in lowered.module.graph.nodes if node.op == "call_function")
+    return GraphReport(
+        inputs=inputs,
+        weights=len(interface.weights),
+        outputs=[compiled.graph.outputs[at].type.spelled() for at in returned],
+        aten_ops=_count(name_of(node.target) for node in aten_nodes),
+        core_ops=_count(node.op.name for node in compiled.graph.nodes),
+        steps=_count(name.removeprefix("fxlower::") for name in observer.steps),
+        fallbacks=[
+            FallbackReport(each.op, each.reason, each.origin.module, each.origin.file, each.origin.line)
+            for each in fallbacks_of(compiled.graph)
+        ],
+        rewrites_applied=_count(each.rule for each in observer.rewrites if not each.declined),
+        # A sweep asks again what the last one declined.
+        rewrites_declined=_count(f"{each.rule}: {each.declined}" for each in set(observer.rewrites) if each.declined),
+        compile_seconds=dict(observer.seconds),
+        step_times=_time_steps(compiled, call) if call else [],
+        text=format_graph(compiled.graph),
+        dot=to_dot(compiled.graph),
+    )
+
+
+def _count(names: Iterable[str]) -> dict[str, int]:
+    return dict(collections.Counter(sorted(names)).most_common())
+
+
+class _Timed:
+    def __init__(self, step: Step) -> None:
+        self.step, self.name, self.seconds = step, step.name, float("inf")
+
+    def __call__(self, slots: Slots, sizes: Sizes) -> None:
+        start = time.perf_counter()
+        self.step(slots, sizes)
+        self.seconds = min(self.seconds, time.perf_counter() - start)
+
+
+def _time_steps(compiled: Compiled, call: Call) -> list[StepTime]:
+    """A whole model is often one step, so a second plan gives each heavy op, with what follows it, a step of its own."""
+    with call.again() as args:
+        weights = {at: args[at] for at in compiled.frozen_positions}
+        unobserved = dataclasses.replace(compiled, observer=Observer(dump=None))
+        boundary = unobserved.build(weights, starts_step=lambda node: isinstance(node.op, _HEAVY))
+    timed = [(_Timed(step), spent) for step, spent in boundary.plan.program]
+    boundary.plan.program[:] = timed
+    for _ in range(_TIMED_CALLS):
+        with call.again() as args:
+            boundary(args)
+    times = [
+        StepTime(node.origin.module, node.origin.op, each.name.removeprefix("fxlower::"), each.seconds)
+        for each, _ in timed
+        if (node := _main_node(each.step))
+    ]
+    return sorted(times, key=lambda each: -each.seconds)
+
+
+def _main_node(step: Step) -> Node | None:
+    if isinstance(step, RunStep):
+        nodes = step.run.graph.nodes
+        return next((node for node in nodes if isinstance(node.op, _HEAVY)), nodes[-1] if nodes else None)
+    return step.node if isinstance(step, HostStep) else None

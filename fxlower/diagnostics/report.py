@@ -1,0 +1,139 @@
+"""What `explain` returns: plain data that also reads well in a terminal and a notebook."""
+
+import dataclasses
+import html
+import io
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from fxlower.diagnostics.text import printable
+
+_WIDTH = 110
+_MOST_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    reason: str
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class FallbackReport:
+    op: str
+    reason: str
+    module: str
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class StepTime:
+    module: str
+    op: str
+    ran_on: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    inputs: dict[str, str]
+    weights: int
+    outputs: list[str]
+    aten_ops: dict[str, int]
+    core_ops: dict[str, int]
+    steps: dict[str, int]
+    fallbacks: list[FallbackReport]
+    rewrites_applied: dict[str, int]
+    rewrites_declined: dict[str, int]
+    compile_seconds: dict[str, float]
+    step_times: list[StepTime]
+    """Slowest first, with each heavy op run as a step of its own."""
+    text: str
+    dot: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    graphs: list[GraphReport]
+    graph_breaks: list[GraphBreak]
+
+    @property
+    def fallbacks(self) -> list[FallbackReport]:
+        return [each for graph in self.graphs for each in graph.fallbacks]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for `json.dumps`."""
+        return dataclasses.asdict(self)
+
+    def to_dot(self, graph: int = 0) -> str:
+        """One of the core graphs, for Graphviz."""
+        return self.graphs[graph].dot
+
+    def __rich__(self) -> RenderableType:
+        return Group(*_sections(self))
+
+    def __repr__(self) -> str:
+        page = io.StringIO()
+        Console(file=page, width=_WIDTH, color_system=None, force_jupyter=False).print(self)
+        return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"
+
+
+def _sections(report: Report) -> Iterator[RenderableType]:
+    counts = len(report.graphs), len(report.graph_breaks), len(report.fallbacks)
+    yield Text("{} graph(s), {} graph break(s), {} fallback(s)".format(*counts), style="bold")
+    breaks = [(f"{each.file}:{each.line}", each.reason) for each in report.graph_breaks]
+    yield from _table("Graph breaks", breaks)
+    for number, graph in enumerate(report.graphs):
+        yield from _table(f"Graph {number}", _summary(graph))
+        places = [(each.op, each.module, f"{each.file}:{each.line}", each.reason) for each in graph.fallbacks]
+        yield from _table("Left in PyTorch", places)
+        total = sum(each.seconds for each in graph.step_times)
+        slowest = [
+            (f"{each.seconds * 1e3:.3f} ms", f"{each.seconds / total:.0%}", each.module, each.op, each.ran_on)
+            for each in graph.step_times[:_MOST_SHOWN]
+        ]
+        yield from _table(
+            f"Slowest of {len(graph.step_times)} step(s), timed apart: {total * 1e3:.3f} ms in all", slowest
+        )
+
+
+def _summary(graph: GraphReport) -> list[tuple[str, str]]:
+    inputs = [f"{name}: {each}" for name, each in graph.inputs.items()]
+    return [
+        ("inputs", _listed(inputs) + (f" and {graph.weights} weight(s)" if graph.weights else "")),
+        ("outputs", _listed(graph.outputs)),
+        (f"{sum(graph.aten_ops.values())} aten ops", _counted(graph.aten_ops)),
+        (f"{sum(graph.core_ops.values())} core ops", _counted(graph.core_ops)),
+        ("steps", _counted(graph.steps)),
+        ("rewrites", _counted(graph.rewrites_applied)),
+        ("declined", _counted(graph.rewrites_declined)),
+        ("compile time", ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in graph.compile_seconds.items())),
+    ]
+
+
+def _counted(counts: Mapping[str, int]) -> str:
+    return _listed([f"{count} {name}" for name, count in counts.items()])
+
+
+def _listed(items: list[str]) -> str:
+    more = [f"{len(items) - _MOST_SHOWN} more"] if len(items) > _MOST_SHOWN else []
+    return ", ".join(items[:_MOST_SHOWN] + more) or "none"
+
+
+def _table(title: str, rows: Iterable[tuple[str, ...]]) -> Iterator[RenderableType]:
+    table = Table(box=None, show_header=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell), overflow="fold") for cell in row))
+    if table.rows:
+        yield Text(f"\n{title}", style="bold")
+        yield table
