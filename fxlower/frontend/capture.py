@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from fxlower.frontend import torch_private
+from fxlower.frontend.origins import name_inputs
 from fxlower.frontend.decompositions import BEFORE_CAPTURE
 
 Compile = Callable[[GraphModule, Sequence[Any], frozenset[int]], Callable[[list[Any]], Any]]
@@ -17,10 +18,14 @@ def capture(module: GraphModule, examples: Sequence[Any], compile: Compile) -> C
     """Almost nothing is decomposed here: the interpreter decomposes on demand, and so can keep an op whole instead."""
     _retarget_prims_squeeze(module)
 
+    names = [torch_private.source_text(node) for node in module.graph.find_nodes(op="placeholder")]
+
     def inference(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        name_inputs(graph, names)
         return torch_private.boxed(compile(graph, inputs, torch_private.static_input_positions()))
 
     def training(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        name_inputs(graph, names)
         return torch_private.boxed(compile(graph, inputs, frozenset()))
 
     return torch_private.functionalize_and_compile(module, examples, inference, training, BEFORE_CAPTURE)

@@ -42,6 +42,15 @@ class GraphContext(Context):
     def __init__(self, builder: Builder, fakes: Fakes) -> None:
         super().__init__(builder)
         self.fakes = fakes
+        self.operand_examples: dict[Any, Any] = {}
+        """What was traced for each operand of the op being lowered."""
+
+    def example_layout(self, x: Tensor) -> tuple[Sequence[int], Sequence[int]]:
+        example = self.operand_examples.get(x)
+        if example is None:
+            shape = tuple(size if isinstance(size, int) else 2 for size in x.shape)
+            return shape, dims.dense_strides(shape)
+        return torch_private.example_values(example.shape), torch_private.example_values(example.stride())
 
     def call(self, target: OpOverload, *args: Any, **kwargs: Any) -> Any:
         decomposition = DECOMPOSITIONS.get(target) or (target.decompose if torch_private.is_composite(target) else None)
@@ -124,6 +133,8 @@ class Interpreter(torch.fx.Interpreter):
     def _call_compiled(self, node: Node, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(target, OpOverload):
             self._refuse_opaque(node, args, kwargs)
+            operands = ((self.lowered[each], example_of(each)) for each in node.all_input_nodes)
+            self.ctx.operand_examples = {x: example for x, example in operands if isinstance(x, Tensor)}
             return self.ctx.call(target, *args, **kwargs)
         if lower := _CONTROL.get(torch_private.higher_order_name(target)):
             return lower(self.ctx, self._nested, *args)

@@ -97,6 +97,10 @@ class Context(ABC):
     ) -> Tensor:
         """Leave one part of an op in PyTorch, as an effect: a random draw, say. It counts as a fallback."""
 
+    @abstractmethod
+    def example_layout(self, x: Tensor) -> tuple[Sequence[int], Sequence[int]]:
+        """An operand's sizes and strides when it was traced, for the rare op whose meaning depends on their order."""
+
     def is_one(self, dim: Dim) -> bool:
         """Whether an axis broadcasts or is squeezed: provably, or as in the traced example, which is then required.
 

@@ -10,6 +10,7 @@ from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import graph_break_reasons
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
@@ -93,6 +94,18 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[..., Any]:
 
     call._boxed_call = True  # type: ignore[attr-defined]
     return call
+
+
+def source_text(placeholder: torch.fx.Node) -> str:
+    """How Dynamo reaches an input of its graph, such as `L['self']._modules['fc']._parameters['weight']`."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    return source.name if source else placeholder.name
+
+
+def position_in_dynamo_graph(placeholder: torch.fx.Node) -> int | None:
+    """For an input of an aten graph. None for one that AOTAutograd added."""
+    description = placeholder.meta.get("desc")
+    return description.idx if isinstance(description, PlainAOTInput) else None
 
 
 def static_input_positions() -> frozenset[int]:
@@ -186,6 +199,11 @@ def expression(number: torch.SymInt) -> sympy.Expr:
 def example_value(number: torch.SymInt) -> int | None:
     hint: int | None = number.node.hint
     return hint
+
+
+def example_values(numbers: Sequence[int | torch.SymInt]) -> list[int]:
+    """Where data decides a size, any that is not special will do."""
+    return [optimization_hint(number, fallback=2) for number in numbers]
 
 
 def guarded_range(number: torch.SymInt) -> tuple[float, float]:

@@ -1,13 +1,17 @@
 """Lowerings of aten ops, a file per family. Importing this package registers them all."""
 
-from fxlower.frontend.aten import (
+from fxlower.frontend.aten import (  # noqa: F401
     activations,
     assembly,
     binary,
     convolution,
     creation,
+    dropout,
+    embeddings,
+    grid_sampling,
     indexing,
     linear,
+    losses,
     norms,
     pooling,
     reductions,
@@ -16,8 +20,3 @@ from fxlower.frontend.aten import (
     unary,
     views,
 )
-
-__all__ = [
-    "activations", "assembly", "binary", "convolution", "creation", "indexing", "linear", "norms", "pooling",
-    "reductions", "resampling", "sorting", "unary", "views",
-]  # fmt: skip

@@ -18,7 +18,6 @@ from fxlower.frontend.promotion import (
     same_dtype,
 )
 from fxlower.ir import Dim, DType, Shape, ShapeError, dims
-from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Operand, Scan, Tensor, broadcast_shapes
 from fxlower.ops.indexing import Combine
 
@@ -65,25 +64,6 @@ def _reduce_at(
     rounding = None if x.dtype.is_float else "floor"
     mean: Tensor = ctx.call(aten.div.Tensor_mode, total, counts.map("maximum", 1).cast(x.dtype), rounding_mode=rounding)
     return mean
-
-
-@lowers(aten.embedding.default)
-def embedding(ctx: Context, table: Tensor, indices: Tensor, padding: Dim, by_frequency: bool, sparse: bool) -> Tensor:
-    require_rank(table, "the weight", 2)
-    return table.take(0, checked(indices, table.shape[0], IndexError, "self: an embedding table"))
-
-
-@lowers(aten.embedding_dense_backward.default)
-def embedding_backward(
-    ctx: Context, grad: Tensor, indices: Tensor, rows: Dim, padding: Dim, by_frequency: bool
-) -> Tensor:
-    dtype, grad, indices = accept(grad.dtype, FLOATS), grad.widened(), indices.cast(DType.I64)
-    if by_frequency:
-        counts = add_at(ctx, ctx.full(indices.shape, 1, grad.dtype), 0, indices, rows)
-        grad /= counts.unsqueeze(1).take(0, indices)
-    if padding != -1:
-        grad = indices.eq(padding).unsqueeze(indices.rank).where(0, grad)
-    return add_at(ctx, grad, 0, indices, rows).cast(dtype)
 
 
 def _index_vector(index: Tensor) -> Tensor:

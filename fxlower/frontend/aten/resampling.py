@@ -66,7 +66,7 @@ def _linear(axis: _Axis) -> Taps:
     return Taps(axis.inside(left + axis.ctx.iota(2).unsqueeze(1)), ops.concat([1 - share, share], 0))
 
 
-def _cubic_kernel(distance: Tensor, a: float) -> Tensor:
+def cubic_kernel(distance: Tensor, a: float) -> Tensor:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
     return (distance <= 1).where(near, (distance < 2).where(far, 0))
@@ -76,7 +76,7 @@ def _cubic(axis: _Axis) -> Taps:
     centres, offsets = axis.centres, (axis.ctx.iota(4) - 1).unsqueeze(1).cast(axis.dtype)
     left = centres.map("floor").map("minimum", axis.source - 1)
     share = floats.clip(centres - left, 0, 1)
-    return Taps(axis.inside(left + offsets), _cubic_kernel((offsets - share).map("abs"), -0.75))
+    return Taps(axis.inside(left + offsets), cubic_kernel((offsets - share).map("abs"), -0.75))
 
 
 def _antialiased(radius: int, kernel: Callable[[Tensor], Tensor], axis: _Axis) -> Taps:
@@ -168,7 +168,7 @@ _SAMPLERS: dict[str, tuple[Sampler, int]] = {
     "upsample_trilinear3d": (_linear, 3),
     "upsample_bicubic2d": (_cubic, 2),
     "_upsample_bilinear2d_aa": (partial(_antialiased, 1, lambda distance: (1 - distance).map("maximum", 0)), 2),
-    "_upsample_bicubic2d_aa": (partial(_antialiased, 2, partial(_cubic_kernel, a=-0.5)), 2),
+    "_upsample_bicubic2d_aa": (partial(_antialiased, 2, partial(cubic_kernel, a=-0.5)), 2),
 }
 for _name, (_sampler, _count) in _SAMPLERS.items():
     lowers(getattr(aten, _name).default)(partial(_resample, _sampler, _count))

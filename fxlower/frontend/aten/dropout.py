@@ -1,0 +1,50 @@
+"""Dropout. PyTorch draws the mask, so that seeds match; the draw reads no data, so it need not split a compiled run."""
+
+import torch
+
+from fxlower.frontend.aten.arguments import aten, static_float
+from fxlower.frontend.aten.assembly import inverse_permutation
+from fxlower.frontend.lowering import Context, lowers
+from fxlower.frontend.promotion import accept, convert
+from fxlower.frontend.torch_private import real_tensors
+from fxlower.ir import DType, TensorType
+from fxlower.ir.dtypes import FLOATS
+from fxlower.ops import Operand, Tensor
+
+
+def _draw(shape: list[int], keep: float) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.bool, device="cpu").bernoulli_(keep)
+
+
+def _drawing_order(ctx: Context, x: Tensor) -> list[int]:
+    """Eager fills an `empty_like` of the input in the order of its memory."""
+    with real_tensors():
+        strides = torch.empty_like(torch.empty_strided(*ctx.example_layout(x), device="meta")).stride()
+    return sorted(range(x.rank), key=lambda axis: -strides[axis])
+
+
+@lowers(aten.native_dropout.default)
+def dropout(ctx: Context, x: Tensor, chance: Operand, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x, ctx.full(x.shape, True, DType.BOOL)
+    dtype, keep = accept(x.dtype, FLOATS), 1 - static_float(chance)
+    if not 0 <= keep <= 1:
+        raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {chance}")
+    if keep == 0:
+        return (x.widened() * 0).cast(dtype), ctx.full(x.shape, False, DType.BOOL)
+    order = _drawing_order(ctx, x)
+    drawn = TensorType(DType.BOOL, tuple(x.shape[axis] for axis in order))
+    reason = "it draws from PyTorch's random generator"
+    mask = ctx.call_torch("aten.bernoulli.p", _draw, [list(drawn.shape), keep], drawn, reason)
+    mask = mask.transpose(inverse_permutation(order))
+    return _masked(x, mask, 1 / ctx.scalar(keep, dtype.widened)), mask
+
+
+@lowers(aten.native_dropout_backward.default)
+def dropout_backward(ctx: Context, grad: Tensor, mask: Tensor, scale: Operand) -> Tensor:
+    return _masked(grad, mask, convert(ctx, scale, accept(grad.dtype, FLOATS).widened))
+
+
+def _masked(x: Tensor, mask: Tensor, scale: Tensor) -> Tensor:
+    """Multiplies, as eager does: a dropped NaN stays NaN."""
+    return (x.widened() * (mask.cast(scale.dtype) * scale.cast(x.dtype).widened())).cast(x.dtype)

@@ -1,0 +1,206 @@
+"""Runs samples of PyTorch's OpInfo database against eager.
+
+Dynamo and AOTAutograd cost far more than a small op's compilation, so by default a sample is traced once, straight to
+the functional aten graph that they would give, and every executor compiles that. `Mode.DYNAMO` takes the whole way.
+"""
+
+import contextlib
+import enum
+import functools
+import random
+import warnings
+from dataclasses import dataclass, field
+
+import torch
+from torch._subclasses.functional_tensor import dispatch_functionalize
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_flatten, tree_leaves
+
+from fxlower.frontend import lower_captured, torch_private
+from fxlower.frontend.decompositions import BEFORE_CAPTURE
+from fxlower.frontend.lowering import CORE_DTYPES
+from fxlower.options import Options
+from fxlower.pipeline import compile_graph, fallbacks_of
+from tests.conformance.comparison import difference
+from tests.support import Compiled, clone_inputs
+
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in CORE_DTYPES}
+_SEED = 42
+"""The one that OpInfo's random ops set for themselves, which a traced graph does not do."""
+
+
+class Mode(enum.StrEnum):
+    FORWARD = "forward"
+    DYNAMIC = "dynamic"
+    """Every size above 1 is a symbol."""
+    BACKWARD = "backward"
+    """The gradients of all float inputs."""
+    ERRORS = "errors"
+    """OpInfo's bad inputs, and dtypes that eager refuses."""
+    DYNAMO = "dynamo"
+
+
+@dataclass
+class Outcome:
+    """Of one entry, in one dtype and mode."""
+
+    samples: int = 0
+    """Those that were compiled. One that cannot be traced never reaches a backend."""
+    untraceable: int = 0
+    excused: int = 0
+    """Those on which `aot_eager` differs from eager too."""
+    fallbacks: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+
+
+@functools.cache
+def entries():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db}
+
+
+def _samples(op, dtype, mode):
+    torch.manual_seed(0)
+    if mode is not Mode.ERRORS:
+        is_run = op.supports_dtype(dtype, "cpu") and (mode is not Mode.BACKWARD or op.supports_autograd)
+        return list(op.sample_inputs("cpu", dtype)) if is_run else []
+    if dtype is torch.float32:
+        return [each.sample_input for each in op.error_inputs("cpu")] if op.error_inputs_func else []
+    # OpInfo need not be able to make samples in a dtype that the op refuses.
+    with contextlib.suppress(Exception):
+        return [] if op.supports_dtype(dtype, "cpu") else list(op.sample_inputs("cpu", dtype))
+    return []
+
+
+def _as_function(op, sample):
+    """The sample as a function of its tensors."""
+    leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs), lambda x: isinstance(x, torch.Size))
+    places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    constants, call = [None if at in places else leaf for at, leaf in enumerate(leaves)], op.op
+
+    def function(*tensors):
+        filled = list(constants)
+        for at, tensor in zip(places, tensors, strict=True):
+            filled[at] = tensor
+        first, args, kwargs = torch.utils._pytree.tree_unflatten(filled, structure)
+        return tree_leaves(call(first, *args, **kwargs))
+
+    return function, [leaves[at].detach() for at in places]
+
+
+def _gradients(function, differentiable):
+    def gradients(*tensors):
+        with torch.enable_grad():
+            tensors = [t.detach().requires_grad_(wish) for t, wish in zip(tensors, differentiable, strict=True)]
+            results = [each for each in function(*tensors) if getattr(each, "requires_grad", False)]
+            weights = [(torch.arange(y.numel()) % 7 - 2.5).to(y.dtype).reshape(y.shape) for y in results]
+            grads = torch.autograd.grad(results, [t for t in tensors if t.requires_grad], weights, allow_unused=True)
+        return [grad for grad in grads if grad is not None]
+
+    return gradients
+
+
+def _trace(function, tensors, mode):
+    fake_mode = torch_private.new_fake_mode()
+    fakes = [fake_mode.from_tensor(tensor, static_shapes=mode is not Mode.DYNAMIC) for tensor in tensors]
+    sizes = {str(n): n for fake in fakes for n in (*fake.shape, *fake.stride(), fake.storage_offset())}
+    symbols = [n for n in sizes.values() if isinstance(n, torch.SymInt) and n.node.expr.is_Symbol]
+    trace = functools.partial(make_fx, decomposition_table=BEFORE_CAPTURE, _allow_fake_constant=True)
+    with torch_private.faking(fake_mode):
+        module = trace(lambda *inputs: function(*inputs[: len(fakes)]))(*fakes, *symbols)
+        if any(torch_private.is_mutating(node.target) for node in module.graph.nodes):
+            module = trace(dispatch_functionalize(module, propagate_input_mutations=True))(*fakes, *symbols)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return module, [*fakes, *symbols], [torch_private.example_value(n) for n in symbols]
+
+
+def _observe(function, tensors):
+    """The results and then the inputs, or the error."""
+    tensors = clone_inputs(tensors)
+    torch.manual_seed(_SEED)
+    try:
+        return [*function(*tensors), *tensors]
+    except Exception as error:
+        return error
+
+
+def _traced_candidates(function, tensors, mode, executors, fallbacks):
+    module, examples, integers = _trace(function, tensors, mode)
+
+    def run(executor, *tensors):
+        compiled = compile_graph(lambda: lower_captured(module, examples, frozenset()), Options(executor))
+        fallbacks.update(f"{each.op}: {each.reason}" for each in fallbacks_of(compiled.graph))
+        return compiled.function()([*tensors, *integers])
+
+    return lambda *tensors: module(*tensors, *integers), {name: functools.partial(run, name) for name in executors}
+
+
+def _dynamo_candidates(function, tensors, mode, executors, fallbacks):
+    def reference(*tensors):
+        torch.compiler.reset()
+        return torch.compile(function, backend="aot_eager", fullgraph=True)(*tensors)
+
+    def run(executor, *tensors):
+        torch.compiler.reset()
+        compiled = Compiled(function, executor, fallback=True)
+        results = compiled(*tensors)
+        fallbacks.update(f"{each.op}: {each.reason}" for g in compiled.graphs for each in fallbacks_of(g.graph))
+        return results
+
+    return reference, {name: functools.partial(run, name) for name in executors}
+
+
+def run_entry(name, dtype, mode, executors, limit=None, seed=0, only=None):
+    """Runs all of an entry's samples, or a seeded choice of `limit`, or `only` the one with that number."""
+    outcome, fallbacks, op = Outcome(), set(), entries()[name]
+    with warnings.catch_warnings(action="ignore"):
+        numbered = list(enumerate(_samples(op, DTYPES[dtype], mode)))
+        if only is not None:
+            numbered = [numbered[only]]
+        elif limit and len(numbered) > limit:
+            numbered = sorted(random.Random(f"{seed} {name} {dtype}").sample(numbered, limit), key=lambda x: x[0])
+        for number, sample in numbered:
+            faults = _run_sample(name, sample, mode, executors, outcome, fallbacks)
+            outcome.faults += [f"sample {number} on {fault}" for fault in faults]
+    outcome.fallbacks = sorted(fallbacks)
+    return outcome
+
+
+def _run_sample(name, sample, mode, executors, outcome, fallbacks):
+    function, tensors = _as_function(entries()[name], sample)
+    if mode is Mode.BACKWARD:
+        function = _gradients(function, [t.is_floating_point() and not _is_statistic(name, t, sample) for t in tensors])
+    want = _observe(function, tensors)
+    if isinstance(want, Exception) != (mode is Mode.ERRORS):
+        return []
+    try:
+        make = _dynamo_candidates if mode is Mode.DYNAMO else _traced_candidates
+        reference, candidates = make(function, clone_inputs(tensors), mode, executors, fallbacks)
+    except Exception:  # Only torch has run so far.
+        outcome.untraceable += 1
+        return []
+
+    @functools.cache
+    def exact():
+        return _observe(function, [t.double() if t.is_floating_point() else t for t in tensors])
+
+    def differs(candidate):
+        return difference(name, sample, _observe(candidate, tensors), want, exact)
+
+    outcome.samples += 1
+    faults = [f"{executor}: {found}" for executor, candidate in candidates.items() if (found := differs(candidate))]
+    if faults and differs(reference):
+        outcome.excused += 1
+        return []
+    return faults
+
+
+def _is_statistic(name, tensor, sample):
+    """Autograd refuses running statistics that ask for a gradient."""
+    if "batch_norm" not in name and "instance_norm" not in name:
+        return False
+    first = 0 if name.startswith("nn.") else 2
+    statistics = [*sample.args[first : first + 2], sample.kwargs.get("running_mean"), sample.kwargs.get("running_var")]
+    return any(isinstance(each, torch.Tensor) and each.data_ptr() == tensor.data_ptr() for each in statistics)
