@@ -7,8 +7,8 @@ import torch
 from torch.fx import GraphModule
 
 from fxlower.frontend import torch_private
-from fxlower.frontend.origins import name_inputs
 from fxlower.frontend.decompositions import BEFORE_CAPTURE
+from fxlower.frontend.origins import name_inputs
 
 Compile = Callable[[GraphModule, Sequence[Any], frozenset[int]], Callable[[list[Any]], Any]]
 """Takes an aten graph, its example inputs, and the positions of those that may be frozen."""

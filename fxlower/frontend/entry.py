@@ -14,7 +14,7 @@ from fxlower.frontend.fakes import Fakes, is_symbolic
 from fxlower.frontend.interface import Argument, Interface, Lowered, Result, WriteBack
 from fxlower.frontend.interpreter import GraphContext, Interpreter
 from fxlower.frontend.lowering import Scalar
-from fxlower.frontend.origins import origin_of
+from fxlower.frontend.origins import input_name, origin_of
 from fxlower.frontend.sources import Source
 from fxlower.frontend.torch_private import pytree
 from fxlower.ir import OPAQUE, Builder, DType, TensorType, Value, dims, parse_type
@@ -38,7 +38,8 @@ def lower_captured(module: GraphModule, examples: Sequence[Any], weights: frozen
         if dims.is_symbol(dim := declarations.guarded_input(size)):
             fakes.share(dim, size)
     arguments = [
-        _guarded_argument(node.name, each, declarations) for node, each in zip(placeholders, examples, strict=True)
+        _guarded_argument(input_name(node), each, declarations)
+        for node, each in zip(placeholders, examples, strict=True)
     ]
     interface = Interface(arguments, is_guarded=True, weights=weights)
     return _GraphInterpreter(module, GraphContext(builder, fakes), declarations, interface).lower(examples)
@@ -131,12 +132,12 @@ class _GraphInterpreter(Interpreter):
             return argument.constant if argument.dim is None else argument.dim
         builder, order = self.ctx.builder, argument.memory_order
         if order is None:
-            x = (Scalar if argument.is_number else Tensor)(builder, builder.input(argument.type, node.name))
+            x = (Scalar if argument.is_number else Tensor)(builder, builder.input(argument.type, argument.name))
             self.ctx.fakes.remember(x, example)
             self.layout.real[node] = x
             return x
         base = Tensor(
-            builder, builder.input(argument.type.with_shape(argument.type.shape[a] for a in order), node.name)
+            builder, builder.input(argument.type.with_shape(argument.type.shape[a] for a in order), argument.name)
         )
         back = [order.index(axis) for axis in range(len(order))]
         (self.layout.real[node],) = emit_call(

@@ -2,17 +2,20 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from fxlower.frontend import torch_private
 from fxlower.frontend.calls import name_of
 from fxlower.ir import Origin
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
-_ROOT = re.compile(r"^[LG]\['\w+'\]\.?")
-_CHILD = re.compile(r"(?:\._modules)?\[(?:'([^']*)'|(\d+))\]")
+_SCOPE = re.compile(r"^[LG](?=\[)|\._(?:modules|parameters|buffers)(?=\[)")
+_SUBSCRIPT = re.compile(r"\[(?:'([^']*)'|(\d+))\]")
+_INPUT_NAME = "fxlower_input_name"
 
 
 def origin_of(node: torch.fx.Node) -> Origin:
@@ -21,12 +24,26 @@ def origin_of(node: torch.fx.Node) -> Origin:
     return Origin(node.name, name_of(node.target), module, *_innermost_user_frame(node.stack_trace or ""))
 
 
+def name_inputs(module: torch.fx.GraphModule, sources: Sequence[str]) -> None:
+    """AOTAutograd calls its inputs `arg0_1` and so on; note what the user calls them."""
+    for node in module.graph.find_nodes(op="placeholder"):
+        if (position := torch_private.position_in_dynamo_graph(node)) is not None:
+            node.meta[_INPUT_NAME] = _dotted(sources[position]).removeprefix("self.")
+
+
+def input_name(placeholder: torch.fx.Node) -> str:
+    return str(placeholder.meta.get(_INPUT_NAME, placeholder.name))
+
+
+def _dotted(source: str) -> str:
+    """`L['self']._modules['layers'][0].norm` becomes `self.layers.0.norm`."""
+    return _SUBSCRIPT.sub(lambda found: f".{found[1] or found[2]}", _SCOPE.sub("", source)).lstrip(".")
+
+
 @functools.lru_cache(4096)
 def _module_path(source: str) -> str:
-    """`L['self'].layers[0].norm` becomes `layers.0.norm`."""
-    return (
-        _CHILD.sub(lambda found: f".{found[1] or found[2]}", _ROOT.sub(".", source)).replace("._modules", "").strip(".")
-    )
+    """From the compiled model down. Dynamo's paths start with the variable that holds it."""
+    return _dotted(source).partition(".")[2] if _SCOPE.match(source) else source
 
 
 @functools.lru_cache(4096)

@@ -13,6 +13,7 @@ from torch._dynamo.utils import graph_break_reasons
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -25,7 +26,7 @@ from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
     ShapeEnv,
     free_unbacked_symbols,
-    statically_known_true,
+    optimization_hint,
 )
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
@@ -187,9 +188,9 @@ def has_data_dependent_size(example: Any) -> bool:
     return any(free_unbacked_symbols(leaf) for leaf in pytree.tree_leaves(example) if isinstance(leaf, symbolic))
 
 
-def is_provably(condition: bool | torch.SymBool) -> bool:
-    """Adds no guard."""
-    return statically_known_true(condition)
+def memory_format(tensor: torch.Tensor) -> torch.memory_format:
+    """The one that eager's kernels take it to have."""
+    return suggest_memory_format(tensor)
 
 
 def expression(number: torch.SymInt) -> sympy.Expr:

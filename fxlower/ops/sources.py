@@ -23,6 +23,14 @@ class Constant(Op):
         return self.array
 
     @cached_property
+    def uniform_value(self) -> float | None:
+        """The value that all elements have, bit for bit. A large constant is not searched for one."""
+        if not 0 < self.array.nbytes <= _MOST_BYTES_COMPARED:
+            return None
+        first = self.array.reshape(-1)[:1]
+        return first.item() if self.array.tobytes() == first.tobytes() * self.array.size else None
+
+    @cached_property
     def _key(self) -> object:
         # By bytes, since 0.0 == -0.0 and NaN != NaN.
         content = self.array.tobytes() if self.array.nbytes <= _MOST_BYTES_COMPARED else id(self.array)

@@ -1,10 +1,10 @@
 """Rewrites of the core graph."""
 
-from fxlower.passes import movement, pointwise, recognition
+from fxlower.passes import movement, pointwise, ranges, recognition
 from fxlower.passes.driver import Driver, Listener, Rewrite
 from fxlower.passes.rule import Rule
 
-SIMPLIFY: list[Rule] = [*movement.RULES, *pointwise.RULES, *recognition.RULES]
+SIMPLIFY: list[Rule] = [*movement.RULES, *ranges.RULES, *pointwise.RULES, *recognition.RULES]
 
 PASSES: dict[str, list[Rule]] = {
     # Recognition comes first, while the graph still has the shape in which the program was written.

@@ -29,8 +29,10 @@ def fold(node: Node) -> ops.Constant | None:
 
 def is_passed_check(node: Node) -> bool:
     """A check that fails is left to fail when it runs."""
-    operands = _constant_operands(node)
-    return operands is not None and bool(operands[0].all())
+    condition = node.inputs[0].node
+    if condition and isinstance(condition.op, ops.Broadcast):
+        condition = condition.inputs[0].node
+    return condition is not None and isinstance(condition.op, ops.Constant) and bool(condition.op.array.all())
 
 
 def _constant_operands(node: Node) -> list[Array] | None:

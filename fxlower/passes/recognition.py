@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fxlower import ops
-from fxlower.ir import dims
+from fxlower.ir import Shape, dims
 from fxlower.ops import Elementwise, Tensor
 from fxlower.passes.rule import Declined, made_by, operands_of, rule, uniform_value
 
@@ -69,15 +69,30 @@ def simplify_mask(op: ops.Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tens
     if stretched := made_by(mask, ops.Broadcast):
         (source,) = stretched[1]
         return q.apply(op, k, v, source.reshape((1,) * (4 - source.rank) + source.shape))
-    if not (constant := made_by(mask, ops.Constant)):
-        return None
-    array = constant[0].array
-    if not array.any():
+    if (constant := made_by(mask, ops.Constant)) and not constant[0].array.any():
         return q.apply(op, k, v)
     is_whole = mask.shape[2:] == (q.shape[2], k.shape[2])
-    if is_whole and (array == np.where(np.tri(array.shape[2], array.shape[3]), 0, -np.inf)).all():
-        return q.apply(replace(op, causal=True), k, v)
-    return None
+    return q.apply(replace(op, causal=True), k, v) if is_whole and _is_causal(mask) else None
+
+
+def _is_causal(mask: Tensor) -> bool:
+    """0 where column <= row and -inf elsewhere: folded, or still as that comparison."""
+    if constant := made_by(mask, ops.Constant):
+        array = constant[0].array
+        return bool((array == np.where(np.tri(array.shape[2], array.shape[3]), 0, -np.inf)).all())
+    if not (choice := operands_of(mask, ops.Where())) or list(map(uniform_value, choice[1:])) != [0, -np.inf]:
+        return False
+    sides = operands_of(choice[0], Elementwise("le"))
+    return sides is not None and _counts(sides[0], mask.shape[3:]) and _counts(sides[1], (mask.shape[2], 1))
+
+
+def _counts(x: Tensor, last_axes: Shape) -> bool:
+    """Whether `x` is 0, 1, 2 ... in the given shape, after any leading 1s."""
+    if x.shape != (1,) * (x.rank - len(last_axes)) + last_axes:
+        return False
+    if constant := made_by(x, ops.Constant):
+        return np.array_equal(constant[0].array.reshape(-1), np.arange(x.numel))
+    return made_by(reshaped[1][0] if (reshaped := made_by(x, ops.Reshape)) else x, ops.Iota) is not None
 
 
 RULES = [group_repeated_heads, simplify_mask]

@@ -49,8 +49,8 @@ def operands_of(x: Tensor, op: Op) -> list[Tensor] | None:
 
 
 def uniform_value(x: Tensor) -> float | None:
-    """The value of every element, if `x` is one constant element, perhaps broadcast."""
+    """The value of every element, if `x` is a small constant of one value, perhaps broadcast."""
     if found := made_by(x, Broadcast):
         x = found[1][0]
     constant = made_by(x, Constant)
-    return constant[0].array.item() if constant and constant[0].array.size == 1 else None
+    return constant[0].uniform_value if constant else None
