@@ -1,16 +1,17 @@
 """The ops that are lowered through torch's own decompositions, and those that are rewritten while being captured."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from fxlower.frontend.aten.arguments import aten
-from fxlower.frontend.torch_private import OpOverload, decomposition_of, is_provably
+from fxlower.frontend.torch_private import OpOverload, decomposition_of, memory_format
 
 _EXACT_IN_TORCH = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _chunk_cat _euclidean_dist
-    _fused_rms_norm_backward _prelu_kernel_backward _unsafe_masked_index _unsafe_masked_index_put_accumulate
+    _fused_rms_norm_backward _prelu_kernel_backward
     _weight_norm_interface addr affine_grid_generator batch_norm_backward binary_cross_entropy_backward
     binary_cross_entropy_with_logits block_diag channel_shuffle dist elu_backward glu_backward hann_window
     hann_window.periodic hardshrink hardsigmoid_backward hardswish_backward heaviside huber_loss huber_loss_backward
@@ -33,15 +34,22 @@ DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
 }
 
 
-def _roll(x: torch.Tensor, shifts: Sequence[int], axes: Sequence[int] = ()) -> Any:
-    """Eager concatenates, and so keeps channels_last."""
-    if x.dim() not in (4, 5) or not is_provably(x.stride(1) == 1) or len(shifts) != len(axes):
+def _keeping_format(target: OpOverload, x: torch.Tensor, *args: Any) -> Any:
+    layout = memory_format(x)
+    if layout is torch.contiguous_format:
         return NotImplemented
-    for shift, axis in zip(shifts, axes, strict=True):
-        cut = -shift % torch.sym_max(x.shape[axis], 1)
-        x = torch.cat([x.narrow(axis, cut, x.shape[axis] - cut), x.narrow(axis, 0, cut)], axis)
-    return x
+    return target(x.clone(memory_format=torch.contiguous_format), *args).contiguous(memory_format=layout)
 
 
-BEFORE_CAPTURE: dict[OpOverload, Callable[..., Any]] = {aten.roll.default: _roll}
-"""Fake tensors give these ops other strides than eager does, and it is the fake strides that fxlower reproduces."""
+def _roll(x: torch.Tensor, shifts: Sequence[int], axes: Sequence[int] = ()) -> Any:
+    return _keeping_format(aten.roll.default, x, shifts, axes) if axes else NotImplemented
+
+
+BEFORE_CAPTURE: dict[OpOverload, Callable[..., Any]] = {
+    aten.roll.default: _roll,
+    aten.max_unpool2d.default: partial(_keeping_format, aten.max_unpool2d.default),
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+    aten.as_strided_copy.default: lambda *args: aten.as_strided(*args).clone(memory_format=torch.contiguous_format),
+}
+"""fxlower reproduces the strides and aliasing of fake tensors, which for these ops are not eager's."""

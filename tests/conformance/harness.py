@@ -12,7 +12,6 @@ import warnings
 from dataclasses import dataclass, field
 
 import torch
-from torch._subclasses.functional_tensor import dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves
 
@@ -20,9 +19,9 @@ from fxlower.frontend import lower_captured, torch_private
 from fxlower.frontend.decompositions import BEFORE_CAPTURE
 from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.options import Options
-from fxlower.pipeline import compile_graph, fallbacks_of
+from fxlower.pipeline import compile_captured, compile_graph, fallbacks_of
 from tests.conformance.comparison import difference
-from tests.support import Compiled, clone_inputs
+from tests.support import clone_inputs
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in CORE_DTYPES}
 _SEED = 42
@@ -109,8 +108,6 @@ def _trace(function, tensors, mode):
     trace = functools.partial(make_fx, decomposition_table=BEFORE_CAPTURE, _allow_fake_constant=True)
     with torch_private.faking(fake_mode):
         module = trace(lambda *inputs: function(*inputs[: len(fakes)]))(*fakes, *symbols)
-        if any(torch_private.is_mutating(node.target) for node in module.graph.nodes):
-            module = trace(dispatch_functionalize(module, propagate_input_mutations=True))(*fakes, *symbols)
     module.graph.eliminate_dead_code()
     module.recompile()
     return module, [*fakes, *symbols], [torch_private.example_value(n) for n in symbols]
@@ -126,30 +123,33 @@ def _observe(function, tensors):
         return error
 
 
-def _traced_candidates(function, tensors, mode, executors, fallbacks):
+def _traced_candidates(function, tensors, mode, finish):
     module, examples, integers = _trace(function, tensors, mode)
+    mutates = any(torch_private.is_mutating(node.target) for node in module.graph.nodes)
 
     def run(executor, *tensors):
+        if mutates:
+            return compile_captured(module, examples, Options(executor), finish)(*tensors, *integers)
         compiled = compile_graph(lambda: lower_captured(module, examples, frozenset()), Options(executor))
-        fallbacks.update(f"{each.op}: {each.reason}" for each in fallbacks_of(compiled.graph))
-        return compiled.function()([*tensors, *integers])
+        return finish(compiled)([*tensors, *integers])
 
-    return lambda *tensors: module(*tensors, *integers), {name: functools.partial(run, name) for name in executors}
+    return lambda *tensors: module(*tensors, *integers), run
 
 
-def _dynamo_candidates(function, tensors, mode, executors, fallbacks):
-    def reference(*tensors):
-        torch.compiler.reset()
-        return torch.compile(function, backend="aot_eager", fullgraph=True)(*tensors)
+def _dynamo_candidates(function, tensors, mode, finish):
+    graphs = []
+    torch.compiler.reset()
+    torch.compile(function, backend=lambda module, _: graphs.append(module) or module, fullgraph=True)(*tensors)
+    (_,) = graphs
 
     def run(executor, *tensors):
-        torch.compiler.reset()
-        compiled = Compiled(function, executor, fallback=True)
-        results = compiled(*tensors)
-        fallbacks.update(f"{each.op}: {each.reason}" for g in compiled.graphs for each in fallbacks_of(g.graph))
-        return results
+        def backend(module, examples):
+            return compile_captured(module, examples, Options(executor), finish)
 
-    return reference, {name: functools.partial(run, name) for name in executors}
+        torch.compiler.reset()
+        return torch.compile(function, backend=backend if executor else "aot_eager", fullgraph=True)(*tensors)
+
+    return functools.partial(run, None), run
 
 
 def run_entry(name, dtype, mode, executors, limit=None, seed=0, only=None):
@@ -170,14 +170,22 @@ def run_entry(name, dtype, mode, executors, limit=None, seed=0, only=None):
 
 def _run_sample(name, sample, mode, executors, outcome, fallbacks):
     function, tensors = _as_function(entries()[name], sample)
+    if any(tensor.layout is not torch.strided for tensor in tensors):
+        outcome.untraceable += 1  # Dynamo runs a frame with a sparse input in eager.
+        return []
     if mode is Mode.BACKWARD:
         function = _gradients(function, [t.is_floating_point() and not _is_statistic(name, t, sample) for t in tensors])
     want = _observe(function, tensors)
     if isinstance(want, Exception) != (mode is Mode.ERRORS):
         return []
+
+    def finish(compiled):
+        fallbacks.update(f"{each.op}: {each.reason}" for each in fallbacks_of(compiled.graph))
+        return compiled.function()
+
     try:
         make = _dynamo_candidates if mode is Mode.DYNAMO else _traced_candidates
-        reference, candidates = make(function, clone_inputs(tensors), mode, executors, fallbacks)
+        reference, run = make(function, clone_inputs(tensors), mode, finish)
     except Exception:  # Only torch has run so far.
         outcome.untraceable += 1
         return []
@@ -190,7 +198,7 @@ def _run_sample(name, sample, mode, executors, outcome, fallbacks):
         return difference(name, sample, _observe(candidate, tensors), want, exact)
 
     outcome.samples += 1
-    faults = [f"{executor}: {found}" for executor, candidate in candidates.items() if (found := differs(candidate))]
+    faults = [f"{executor}: {found}" for executor in executors if (found := differs(functools.partial(run, executor)))]
     if faults and differs(reference):
         outcome.excused += 1
         return []

@@ -306,6 +306,25 @@ def index_put(
     return written.reshape(x.shape[each] for each in order).transpose(inverse_permutation(order))
 
 
+def _clamped(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    pairs = zip(indices, x.shape, strict=False)
+    return [
+        None if i is None else i.cast(DType.I64).map("maximum", -size).map("minimum", size - 1) for i, size in pairs
+    ]
+
+
+@lowers(aten._unsafe_masked_index.default)
+def masked_index(ctx: Context, x: Tensor, mask: Tensor, indices: Sequence[Tensor | None], fill: Operand) -> Tensor:
+    return mask.cast(DType.BOOL).where(_index(True, ctx, x, _clamped(x, indices)), convert_checked(ctx, fill, x.dtype))
+
+
+@lowers(aten._unsafe_masked_index_put_accumulate.default)
+def masked_accumulate(
+    ctx: Context, x: Tensor, mask: Tensor, indices: Sequence[Tensor | None], values: Tensor
+) -> Tensor:
+    return x if x.numel == 0 else index_put(ctx, x, _clamped(x, indices), mask.cast(DType.BOOL).where(values, 0), True)
+
+
 @lowers(aten.nonzero.default)
 def nonzero(ctx: Context, x: Tensor) -> Tensor:
     return ctx.nonzero(x.cast(DType.BOOL))
