@@ -45,6 +45,7 @@ def _from_exported(program: ExportedProgram) -> Source:
     # As AOTAutograd does: remove mutation, and expand just the ops that torch itself defines by others.
     table = torch.export.default_decompositions()
     program = program.run_decompositions({op: rule for op, rule in table.items() if torch_private.is_composite(op)})
+    program = torch_private.without_effect_tokens(program)
     module, signature = _editable_copy(program.graph_module), program.graph_signature
     graph, state = module.graph, {**program.state_dict, **program.constants}
     inputs = list(zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True))

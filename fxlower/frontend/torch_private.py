@@ -21,6 +21,7 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
 )
 from torch._subclasses.functional_tensor import dispatch_functionalize
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
@@ -132,6 +133,11 @@ def autocast_disabled() -> contextlib.AbstractContextManager[None]:
 
 def profiler_is_on() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
+
+
+def without_effect_tokens(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """Calls each op that has effects directly, where functionalization threaded a token through them."""
+    return _remove_effect_tokens(program)
 
 
 def is_mutating(target: object) -> bool:

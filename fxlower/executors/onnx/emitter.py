@@ -18,17 +18,12 @@ OPSET = 23
 """The one opset at which ONNX Runtime has a kernel for Attention; later ones expand it, at a third of the speed."""
 LATER_OPS = {"BitCast": 26, "CumProd": 26}
 IR_VERSION = 11
+LARGEST_SMALL_CONSTANT = 1024
+"""In bytes."""
 
 
 def onnx_dtype(dtype: DType) -> ir.DataType:
     return ir.DataType.from_numpy(dtype.numpy)
-
-
-def typed(value: ir.Value, type: TensorType) -> ir.Value:
-    """ONNX Runtime reuses the buffers of values whose shapes are spelled alike, and cannot infer symbolic ones."""
-    value.dtype = onnx_dtype(type.dtype)
-    value.shape = ir.Shape([dim if isinstance(dim, int) else dims.show(dim) for dim in type.shape])
-    return value
 
 
 @singledispatch
@@ -42,10 +37,11 @@ class Emitter:
 
     def __init__(self) -> None:
         self.sizes = Sizes()
-        self.initializers: dict[Constant, ir.Value] = {}
+        self.types: dict[ir.Value, TensorType] = {}
         self.magnified: set[Value] = set()
         """The values whose relative error a later op turns into an absolute one."""
         self._numbers = itertools.count()
+        self._initializers: dict[Hashable, ir.Value] = {}
         self._readers: Counter[Value] = Counter()
         self._values: dict[Value, ir.Value] = {}
         self._shared: ChainMap[Hashable, ir.Value] = ChainMap()
@@ -69,7 +65,7 @@ class Emitter:
         return self._values[value]
 
     def __setitem__(self, value: Value, emitted: ir.Value) -> None:
-        self._values[value] = emitted if emitted.shape is not None else typed(emitted, value.type)
+        self._values[value] = emitted if emitted.shape is not None else self.typed(emitted, value.type)
 
     # Translating core nodes
 
@@ -109,8 +105,15 @@ class Emitter:
         """ONNX wants names to be unique across nested scopes."""
         return f"{hint}:{next(self._numbers)}"
 
+    def typed(self, value: ir.Value, type: TensorType) -> ir.Value:
+        """ONNX Runtime reuses the buffers of values whose shapes are spelled alike, and cannot infer symbolic ones."""
+        value.dtype = onnx_dtype(type.dtype)
+        value.shape = ir.Shape([dim if isinstance(dim, int) else dims.show(dim) for dim in type.shape])
+        self.types[value] = type
+        return value
+
     def placeholder(self, type: TensorType, name: str = "") -> ir.Value:
-        return typed(ir.Value(name=name or self.name("input")), type)
+        return self.typed(ir.Value(name=name or self.name("input")), type)
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.op_with_results(1, op_type, *inputs, **attributes)[0]
@@ -118,6 +121,8 @@ class Emitter:
     def op_with_results(self, count: int, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> list[ir.Value]:
         names = [self.name(op_type) for _ in range(count)]
         attributes.setdefault("_name", names[0])
+        while inputs and inputs[-1] is None:  # ONNX Runtime's fusions take an omitted last input for a present one.
+            inputs = inputs[:-1]
         results = self._tape.op(op_type, *inputs, _outputs=names, **attributes)
         return [results] if isinstance(results, ir.Value) else list(results)
 
@@ -128,12 +133,14 @@ class Emitter:
         return self._shared[key]
 
     def constant(self, array: Array) -> ir.Value:
-        key = Constant(array)
-        if key not in self.initializers:
+        # Large arrays are told apart by their memory, so that a tied weight is stored once.
+        content = array.tobytes() if array.nbytes <= LARGEST_SMALL_CONSTANT else (array.ctypes.data, array.strides)
+        key = array.dtype, array.shape, content
+        if key not in self._initializers:
             value = self.placeholder(TensorType(DType.of(array), array.shape), self.name("constant"))
             value.const_value = ir.Tensor(array, name=value.name)
-            self.initializers[key] = value
-        return self.initializers[key]
+            self._initializers[key] = value
+        return self._initializers[key]
 
     def scalar(self, number: float, dtype: DType) -> ir.Value:
         return self.constant(np.array(number, dtype.numpy))
@@ -149,12 +156,10 @@ class Emitter:
         return self.op("ConstantOfShape", self.shape(type.shape), value=ir.Tensor(np.array([number], type.dtype.numpy)))
 
     def reshape(self, value: ir.Value, shape: Shape) -> ir.Value:
-        while (source := value.producer()) and source.op_type == "Reshape" and source.inputs[0]:
-            value = source.inputs[0]
         known = [dim for dim in shape if isinstance(dim, int)]
         if len(known) == len(shape) - 1 and all(known):
             shape = tuple(dim if isinstance(dim, int) else -1 for dim in shape)
-        return self.op("Reshape", value, self.shape(shape), allowzero=1)
+        return self.op("Reshape", unreshaped(value), self.shape(shape), allowzero=1)
 
     # Sizes
 
@@ -216,7 +221,7 @@ class Emitter:
         available = {value for node in self._tape.nodes for value in node.outputs}
         outputs = []
         for value, type in zip(values, types, strict=True):
-            outputs.append(typed(value if value in available else self.op("Identity", value), type))
+            outputs.append(self.typed(value if value in available else self.op("Identity", value), type))
             available.discard(value)
         return outputs
 
@@ -232,11 +237,16 @@ class Emitter:
         return ir.Graph(inputs, outputs, nodes=live[::-1], name=self.name("graph"))
 
     def model(self, graph: ir.Graph) -> ir.Model:
-        for value in self.initializers.values():
+        for value in self._initializers.values():
             if value.uses():
                 graph.register_initializer(value)
         graph.opset_imports[""] = max((LATER_OPS.get(node.op_type, OPSET) for node in graph.all_nodes()), default=OPSET)
         return ir.Model(graph, ir_version=IR_VERSION, producer_name="fxlower")
+
+
+def unreshaped(value: ir.Value) -> ir.Value:
+    source = value.producer()
+    return (source.inputs[0] if source and source.op_type == "Reshape" else None) or value
 
 
 def producer(value: Value, op_type: type[Op]) -> Node | None:

@@ -10,13 +10,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from fxlower.executors.onnx import support
-from fxlower.executors.onnx.emitter import Emitter, onnx_dtype
+from fxlower.executors.onnx.emitter import LARGEST_SMALL_CONSTANT, Emitter, onnx_dtype, unreshaped
 from fxlower.executors.onnx.session import open_session
 from fxlower.executors.protocol import Dump, Executable
 from fxlower.ir import Array, Bindings, DType, Graph, Node, TensorType, dims
-
-_LARGEST_INLINE_BYTES = 1024
-"""Larger constants reach the session beside the model, which spares copies and protobuf's limit of 2 GiB."""
 
 
 class OnnxExecutor:
@@ -52,7 +49,9 @@ class OnnxExecutable:
         for symbol, value in symbols.items():
             e.bind(symbol, value)
         inputs = [e.placeholder(value.type) for value in graph.inputs]
-        outputs = e.outputs(e.graph(graph, inputs), [value.type for value in graph.outputs])
+        # A last Reshape would copy, and the caller's dense memory can be given any shape.
+        results = [source if (source := unreshaped(each)) in e.types else each for each in e.graph(graph, inputs)]
+        outputs = e.outputs(results, [e.types[result] for result in results])
         self.checks = [check for check, _ in e.checks]
         # The first entry gives even a graph without checks or outputs something to compute.
         counts = e.op("Concat", e.constant(np.zeros(1, np.int32)), *(count for _, count in e.checks), axis=0)
@@ -64,8 +63,8 @@ class OnnxExecutable:
         self.is_static = not symbols
         self.symbols = {symbol: str(value.name) for symbol, value in symbols.items() if value.uses()}
         self.failures = str(failures.name)
-        self.inputs = [_port(i, value, graph.inputs[i].type) for i, value in enumerate(inputs) if value.uses()]
-        self.outputs = [_port(i, value, graph.outputs[i].type) for i, value in enumerate(outputs)]
+        self.inputs = [_port(i, value, e.types[value]) for i, value in enumerate(inputs) if value.uses()]
+        self.outputs = [_port(i, value, e.types[value]) for i, value in enumerate(outputs)]
         self._weights = _move_out_weights(model)
         self._model: bytes = ir.to_proto(model).SerializeToString()
         if dump:
@@ -95,9 +94,10 @@ class OnnxExecutable:
 
 
 def _move_out_weights(model: ir.Model) -> dict[str, Array]:
+    """Large constants reach the session beside the model, which spares copies and protobuf's limit of 2 GiB."""
     weights = {}
     for name, value in model.graph.initializers.items():
-        if (tensor := value.const_value) is not None and tensor.nbytes > _LARGEST_INLINE_BYTES:
+        if (tensor := value.const_value) is not None and tensor.nbytes > LARGEST_SMALL_CONSTANT:
             weights[name] = tensor.numpy()
             value.const_value = ir.ExternalTensor(
                 "weights", 0, tensor.nbytes, tensor.dtype, shape=ir.Shape(weights[name].shape), name=name

@@ -31,9 +31,9 @@ def unexportable(graph: Graph) -> Iterator[Node]:
                 yield from unexportable(attribute)
 
 
-def save(graph: Graph, path: Path, input_names: Sequence[str], output_names: Sequence[str]) -> None:
+def save(graph: Graph, path: Path, output_names: Sequence[str]) -> None:
     """Write `path`, and `path`.data if the weights are large. On an error, what was there before stays."""
-    model = _model(graph, input_names, output_names)
+    model = _model(graph, output_names)
     weights = (value.const_value for value in model.graph.initializers.values())
     is_large = sum(weight.nbytes for weight in weights if weight is not None) > LARGEST_SINGLE_FILE
     data = path.with_name(f"{path.name}.data")
@@ -43,13 +43,17 @@ def save(graph: Graph, path: Path, input_names: Sequence[str], output_names: Seq
             os.replace(Path(folder, written.name), written)
 
 
-def _model(graph: Graph, input_names: Sequence[str], output_names: Sequence[str]) -> ir.Model:
+def _model(graph: Graph, output_names: Sequence[str]) -> ir.Model:
     e = Emitter()
-    inputs = [e.placeholder(value.type, name) for value, name in zip(graph.inputs, input_names, strict=True)]
+    inputs = [e.placeholder(value.type, value.name) for value in graph.inputs]
     _read_sizes(e, {emitted: value.type for value, emitted in zip(graph.inputs, inputs, strict=True)})
     outputs = e.outputs(_body(e, graph, inputs), [value.type for value in graph.outputs])
+    taken = {value.name for value in inputs}
     for value, name in zip(outputs, output_names, strict=True):
+        while name in taken:
+            name += "_out"
         value.name = name
+        taken.add(name)
     return e.model(e.finish(inputs, outputs))
 
 

@@ -35,8 +35,10 @@ def linear(e: Emitter, matmul: Node, bias: ir.Value | None) -> ir.Value:
     if x.type.rank == 2:
         left, left_transposed = _matrix(e, x)
         return e.op("Gemm", left, right, bias, transA=left_transposed, transB=transposed)
-    rows = e.shared(("rows", x), lambda: e.reshape(e.widened(x), (dims.product(x.type.shape[:-1]), x.type.shape[-1])))
-    return e.reshape(e.op("Gemm", rows, right, bias, transB=transposed), matmul.output.type.shape)
+    out, count = matmul.output.type, dims.product(x.type.shape[:-1])
+    rows = e.shared(("rows", x), lambda: e.reshape(e.widened(x), (count, x.type.shape[-1])))
+    result = e.op("Gemm", rows, right, bias, transB=transposed)
+    return e.reshape(e.typed(result, out.with_shape((count, out.shape[-1]))), out.shape)
 
 
 def _matrix(e: Emitter, value: Value) -> tuple[ir.Value, int]:
@@ -44,7 +46,7 @@ def _matrix(e: Emitter, value: Value) -> tuple[ir.Value, int]:
     if value.node and value.node.op == Transpose((1, 0)):
         return e.widened(value.node.inputs[0]), 1
     if (array := constant_of(value)) is not None and array.flags.fnc and not value.type.dtype.is_half:
-        return e.shared(("transposed", value), lambda: e.constant(array.T)), 1
+        return e.constant(array.T), 1
     return e.widened(value), 0
 
 

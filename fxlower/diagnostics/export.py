@@ -1,0 +1,152 @@
+"""`fxlower.export`: a model as an ONNX file, by way of the same core graph that `torch.compile` runs."""
+
+import inspect
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxlower import ops
+from fxlower.executors import executor_named
+from fxlower.frontend import Lowered, lower_typed, source_of, torch_private
+from fxlower.frontend.arrays import to_array
+from fxlower.frontend.torch_private import pytree
+from fxlower.ir import Graph, Node, Origin, dims
+from fxlower.pipeline import Observer, legalise, optimise
+
+
+class ExportError(RuntimeError):
+    """The model does something that an ONNX file cannot."""
+
+
+def export(
+    model: torch.nn.Module, args: tuple[Any, ...], path: str | os.PathLike[str], dynamic_shapes: Any = None
+) -> None:
+    """Write `model` as an ONNX file that needs neither torch nor fxlower.
+
+    `args` and `dynamic_shapes` are those of `torch.export.export`. Weights over 1 GiB go to `path` + ".data".
+    """
+    from fxlower.executors.onnx import standalone  # Slow to load, which `import fxlower` should not be.
+
+    if not (path := Path(path)).parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    with torch.no_grad():
+        program = torch.export.export(model, args, dynamic_shapes=dynamic_shapes)
+    source = source_of(program)
+    inputs = source.module.graph.find_nodes(op="placeholder")[: -len(source.weights) or None]
+    source.size_names = _size_names(inputs, _size_specs(args, _per_argument(dynamic_shapes, model, args)))
+    lowered = lower_typed(source, ())
+    _require_traced_ranges(lowered, inputs)
+
+    observer = Observer()
+    graph = legalise(optimise(_with_weights_inside(lowered), observer), executor_named("onnx"), observer)
+    if problems := dict.fromkeys([*_interface_problems(lowered), *map(_problem, standalone.unexportable(graph))]):
+        raise ExportError("this model cannot be exported to ONNX:" + "".join(f"\n  {each}" for each in problems))
+    names = zip(lowered.interface.results, _leaf_names(program.call_spec.out_spec), strict=True)
+    standalone.save(graph, path, [name for result, name in names if result.payload is not None])
+
+
+def _per_argument(dynamic_shapes: Any, model: torch.nn.Module, args: tuple[Any, ...]) -> Any:
+    """`dynamic_shapes` in the form of `args`, from any form that torch takes."""
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args)
+    if not dynamic_shapes:
+        return None
+    bound = inspect.signature(model.forward).bind(*args)
+    specs = [dynamic_shapes[name] for name in bound.arguments] if isinstance(dynamic_shapes, dict) else dynamic_shapes
+    per_argument = []
+    for (name, given), spec in zip(bound.arguments.items(), specs, strict=True):
+        is_variadic = bound.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+        per_argument += (spec or [None] * len(given)) if is_variadic else [spec]
+    return per_argument
+
+
+def _size_specs(argument: Any, spec: Any) -> Iterator[Mapping[int, Any]]:
+    """For each leaf of `argument`, what `spec` says of its axes."""
+    children = pytree.tree_leaves(argument, is_leaf=lambda child: child is not argument)
+    if len(children) == 1 and children[0] is argument:
+        yield spec if isinstance(spec, dict) else dict(enumerate(spec if isinstance(spec, list | tuple) else ()))
+        return
+    specs = [spec[key] for key in argument] if isinstance(spec, dict) else spec or [None] * len(children)
+    for child, child_spec in zip(children, specs, strict=True):
+        yield from _size_specs(child, child_spec)
+
+
+def _size_names(inputs: Sequence[torch.fx.Node], specs: Iterator[Mapping[int, Any]]) -> dict[str, str]:
+    """The name of the `Dim` behind each of torch's symbols, or else that of the first axis that has it."""
+    named: dict[str, str] = {}
+    unnamed: dict[str, str] = {}
+    for node, spec in zip(inputs, specs, strict=True):
+        for axis, size in _symbolic_sizes(node):
+            for symbol in torch_private.expression(size).free_symbols:
+                unnamed.setdefault(symbol.name, f"{node.name}_{axis}")
+                if isinstance(dim := spec.get(axis), torch.export.Dim):
+                    named.setdefault(symbol.name, getattr(dim, "root", dim).__name__)
+    return unnamed | named
+
+
+def _symbolic_sizes(node: torch.fx.Node) -> list[tuple[int, torch.SymInt]]:
+    shape = getattr(node.meta.get("val"), "shape", ())
+    return [(axis, size) for axis, size in enumerate(shape) if isinstance(size, torch.SymInt)]
+
+
+def _require_traced_ranges(lowered: Lowered, inputs: Sequence[torch.fx.Node]) -> None:
+    """The trace holds only for these sizes. torch reports a lower bound of 2 where it knows none, and admits 1 too."""
+    for node, argument in zip(inputs, lowered.interface.arguments, strict=False):
+        for axis, size in _symbolic_sizes(node):
+            assert argument.type is not None
+            dim, (low, high) = argument.type.shape[axis], torch_private.guarded_range(size)
+            message = f"axis {axis} of {node.name} is out of the exported range"
+            lowered.graph.sizes.require(dim, ">=", int(low) if low > 2 and dims.is_symbol(dim) else 1, message)
+            if math.isfinite(high):
+                lowered.graph.sizes.require(int(high), ">=", dim, message)
+
+
+def _with_weights_inside(lowered: Lowered) -> Graph:
+    """The weights are the graph's last inputs. Make them constants."""
+    graph, weights = lowered.graph, lowered.interface.held
+    count = len(graph.inputs) - len(weights)
+    distinct = {id(weight): weight for weight in weights}  # A tied weight is stored once.
+    constants = {key: ops.Constant(to_array(weight)) for key, weight in distinct.items()}
+    nodes = []
+    for value, weight in zip(graph.inputs[count:], weights, strict=True):
+        value.node = Node(constants[id(weight)], (), (value,), Origin())
+        nodes.append(value.node)
+    return Graph(graph.inputs[:count], nodes + graph.nodes, graph.outputs, graph.sizes)
+
+
+def _interface_problems(lowered: Lowered) -> Iterator[str]:
+    interface = lowered.interface
+    for each in interface.write_backs:
+        yield f"{interface.arguments[each.argument].name} is updated in place (is the model in eval mode?)"
+    for argument in interface.arguments:
+        if argument.dim is not None and not isinstance(argument.dim, int):
+            yield f"the input {argument.name} is a varying Python integer: pass a tensor"
+    for position, result in enumerate(interface.results):
+        if result.kind in ("size", "constant") and result.payload is not None:
+            yield f"output {position} is a Python value: return a tensor"
+
+
+def _problem(node: Node) -> str:
+    types = ", ".join(str(value.type) for value in node.inputs)
+    place = f" at {node.origin.source}" if node.origin.source else ""
+    reason = f"ONNX Runtime has no {node.op.name} for these types"
+    if isinstance(node.op, ops.TorchCall):
+        reason = node.op.reason or "it needs PyTorch or Python"
+    return f"{node.origin.op}({types}){place}: {reason}"
+
+
+def _leaf_names(structure: pytree.TreeSpec, prefix: str = "") -> list[str]:
+    """Outputs are named by their keys or fields, and otherwise numbered."""
+    if structure.is_leaf():
+        return [prefix or "output"]
+    keys = getattr(structure.context, "_fields", structure.context)
+    if not (
+        isinstance(keys, list | tuple) and len(keys) == structure.num_children and all(type(k) is str for k in keys)
+    ):
+        keys, prefix = range(structure.num_children), prefix or "output"
+    children = zip(keys, structure.children(), strict=True)
+    return [name for key, child in children for name in _leaf_names(child, f"{prefix}_{key}" if prefix else key)]
