@@ -243,6 +243,15 @@ for _name, _lowering in _TABLE.items():
     lowers(getattr(aten, _name))(_lowering)
 
 
+@lowers(aten.ldexp.Tensor)
+def ldexp(ctx: Context, x: Tensor, exponent: Tensor) -> Tensor:
+    """In two halves, so that the power itself need not be finite."""
+    dtype = floating(result_type(x, exponent))
+    x, exponent = promote(ctx, DType.F64, x, exponent)
+    half = floats.is_inf(exponent).where(0, (exponent / 2).map("floor"))
+    return (x * x.like(2).map("pow", half) * x.like(2).map("pow", exponent - half)).cast(dtype)
+
+
 @lowers(aten.clamp.default, aten.clamp.Tensor)
 def clamp(ctx: Context, x: Tensor, low: "Operand | None" = None, high: "Operand | None" = None) -> Tensor:
     bounds = {function: bound for function, bound in (("maximum", low), ("minimum", high)) if bound is not None}

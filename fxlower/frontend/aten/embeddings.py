@@ -102,3 +102,49 @@ def _embedding_bag(
 
 lowers(aten._embedding_bag.default)(partial(_embedding_bag, True))
 lowers(aten._embedding_bag_forward_only.default)(partial(_embedding_bag, False))
+
+
+@lowers(aten._embedding_bag_backward.default)
+def embedding_bag_backward(
+    ctx: Context,
+    grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    owner: Tensor,
+    sizes: Tensor,
+    winners: Tensor,
+    rows: Dim,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    weights: Tensor | None,
+    padding: Dim,
+) -> Tensor:
+    if by_frequency:
+        raise Unsupported("eager counts the frequencies of a bag's indices in a way of its own")
+    dtype, grad = accept(grad.dtype, FLOATS), grad.widened()
+    sizes = sizes.slice(0, 0, grad.shape[0]).unsqueeze(1)
+    if mode == _MAX:
+        zeros = ctx.full([rows, grad.shape[1]], 0, grad.dtype)
+        return zeros.scatter(0, winners.cast(DType.I64), (sizes > 0).where(grad, 0), "add").cast(dtype)
+    if mode == _MEAN:
+        grad /= sizes.map("maximum", 1).cast(grad.dtype)
+    shares = _gradient_of_each(ctx, grad, indices, offsets)
+    if weights is not None:
+        shares *= weights.widened().unsqueeze(1)
+    return embedding_backward(ctx, shares, indices, rows, padding, False).cast(dtype)
+
+
+def _gradient_of_each(ctx: Context, grad: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
+    bag = _bag_of_each(ctx, offsets, indices.numel)
+    return (bag < grad.shape[0]).unsqueeze(1).where(grad.take(0, bag), 0)
+
+
+@lowers(aten._embedding_bag_per_sample_weights_backward.default)
+def sample_weights_backward(
+    ctx: Context, grad: Tensor, table: Tensor, indices: Tensor, offsets: Tensor, owner: Tensor, mode: int, padding: Dim
+) -> Tensor:
+    products = (
+        _gradient_of_each(ctx, grad.widened(), indices, offsets) * table.take(0, indices.cast(DType.I64)).widened()
+    )
+    return indices.eq(padding).where(0, products.reduce("sum", [1]).squeeze(1)).cast(grad.dtype)

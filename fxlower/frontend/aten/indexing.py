@@ -18,7 +18,7 @@ from fxlower.frontend.promotion import (
     same_dtype,
 )
 from fxlower.ir import Dim, DType, Shape, ShapeError, dims
-from fxlower.ops import Operand, Scan, Tensor, broadcast_shapes
+from fxlower.ops import Operand, Scan, Tensor, broadcast_shapes, concat
 from fxlower.ops.indexing import Combine
 
 INDEX_DTYPES = (DType.I64, DType.I32)
@@ -328,6 +328,16 @@ def masked_accumulate(
 @lowers(aten.nonzero.default)
 def nonzero(ctx: Context, x: Tensor) -> Tensor:
     return ctx.nonzero(x.cast(DType.BOOL))
+
+
+@lowers(aten.nonzero_static.default)
+def nonzero_static(ctx: Context, x: Tensor, *, size: Dim, fill_value: Dim = -1) -> Tensor:
+    found = x.cast(DType.BOOL).reshape([x.numel])
+    rows = found.where(found.cast(DType.I64).apply(Scan("sum", 0)) - 1, size)
+    # The last row takes all that is false or does not fit, and is dropped.
+    flat = ctx.full([size + 1], -1, DType.I64).scatter(0, rows, ctx.iota(x.numel)).slice(0, 0, size).unsqueeze(1)
+    columns = [(flat / dims.product(x.shape[axis + 1 :])).map("rem", x.shape[axis]) for axis in range(x.rank)]
+    return (flat < 0).where(fill_value, concat(columns, 1) if columns else flat.slice(1, 0, 0))
 
 
 @lowers(aten.masked_select.default)

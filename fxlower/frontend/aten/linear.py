@@ -1,10 +1,13 @@
 """Matrix products and attention. 16-bit operands stay 16-bit; the f32 result gets its bias and is rounded once."""
 
+import functools
 import math
+from typing import Any
 
 from fxlower import ops
 from fxlower.frontend.aten import floats
-from fxlower.frontend.aten.arguments import aten, require_rank, static_float
+from fxlower.frontend.aten.arguments import aten, require_rank, static_float, wrap_axes
+from fxlower.frontend.aten.assembly import inverse_permutation
 from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.promotion import ARITHMETIC, accept, convert, expand, same_dtype
 from fxlower.frontend.torch_private import OpOverload
@@ -162,3 +165,36 @@ def attention_backward(
         (score_grad.swap_axes(2, 3) @ by_group(q)).cast(dtype),
         (weights.swap_axes(2, 3) @ grad).cast(dtype),
     )
+
+
+@lowers(aten._trilinear.default)
+def trilinear(ctx: Context, *args: Any) -> Tensor:
+    """`F.bilinear` and its gradients: three factors, each with axes to insert, and then the axes to sum over."""
+    factors, insertions, summed = args[:3], args[3:6], args[6]
+    dtype, rank = same_dtype(*factors, accepted=ARITHMETIC), factors[0].rank + len(insertions[0])
+    a, b, c = (
+        functools.reduce(Tensor.unsqueeze, sorted(wrap_axes(axes, rank)), factor.widened())
+        for factor, axes in zip(factors, insertions, strict=True)
+    )
+    axes = wrap_axes(summed, rank)
+    early = [axis for axis in axes if c.shape[axis] == 1]
+    return _contract(_contract(a, b, early), c, [axis for axis in axes if axis not in early]).squeeze(*axes).cast(dtype)
+
+
+def _contract(a: Tensor, b: Tensor, axes: list[int]) -> Tensor:
+    """The sum of `a * b` over axes that are kept, as one matrix product."""
+    a = a.reduce("sum", [axis for axis in axes if b.shape[axis] == 1])
+    b = b.reduce("sum", [axis for axis in axes if a.shape[axis] == 1])
+    kept = [axis for axis in range(a.rank) if axis not in axes]
+    rows = [axis for axis in kept if b.shape[axis] == 1]
+    columns = [axis for axis in kept if a.shape[axis] == 1 and axis not in rows]
+    batch = [axis for axis in kept if axis not in rows + columns]
+
+    def matrices(x: Tensor, *groups: list[int]) -> Tensor:
+        moved = x.transpose(axis for group in groups for axis in group)
+        return moved.reshape(dims.product(x.shape[axis] for axis in group) for group in groups)
+
+    product = matrices(a, batch, rows + columns, axes) @ matrices(b, batch, axes, rows + columns)
+    order = batch + rows + columns + axes
+    shape = [1 if axis in axes else (b if axis in columns else a).shape[axis] for axis in order]
+    return product.reshape(shape).transpose(inverse_permutation(order))

@@ -143,23 +143,24 @@ def batch_norm(
     momentum: Operand,
     eps: Operand,
 ) -> Results:
-    """The result, the batch's mean and inverse deviation, and the two new running statistics."""
+    """The result, the batch's mean and inverse deviation, and the two new running statistics, which are never 16-bit."""
     dtype, wide = _parameter_dtype(x, weight, bias, running_mean, running_variance), x.widened()
     weight, bias, old_mean, old_variance = _per_channel(x, weight, bias, running_mean, running_variance)
+
+    def vector(statistic: Tensor) -> Tensor:
+        return statistic.reshape(x.shape[1:2])
+
     if not training:
         if old_mean is None or old_variance is None:
             raise Unsupported("evaluation needs running statistics")
         scale = _affine(floats.rsqrt(old_variance + convert(ctx, eps, wide.dtype)), weight, None)
         shift = -old_mean * scale if bias is None else bias - old_mean * scale
         nothing = ctx.full([0], 0, x.dtype)
-        return (wide * scale + shift).cast(x.dtype), nothing, nothing, running_mean, running_variance
-
-    def vector(statistic: Tensor) -> Tensor:
-        return statistic.reshape(x.shape[1:2])
+        return (wide * scale + shift).cast(x.dtype), nothing, nothing, vector(old_mean), vector(old_variance)
 
     def updated(old: Tensor | None, new: Tensor) -> Tensor | None:
         share = convert(ctx, momentum, new.dtype)
-        return None if old is None else vector(share * new + (1 - share) * old).cast(dtype)
+        return None if old is None else vector(share * new + (1 - share) * old).cast(dtype).widened()
 
     count = dims.product(x.shape[axis] for axis in _beside_channels(x))
     ctx.sizes.require(x.numel, ">=", 1, "input tensor must have at least one element")

@@ -115,3 +115,16 @@ def bucketize(
     if boundaries.rank != 1:
         raise ShapeError(f"boundaries tensor must be 1 dimension, but got {boundaries.type}")
     return searchsorted(ctx, boundaries, values, out_int32=out_int32, right=right)
+
+
+@lowers(aten.mode.default)
+def mode(ctx: Context, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The smallest of the commonest values: the first of the longest runs in sorted order."""
+    line, axis = _line(ctx, x, dim)
+    order, place = _order(line, axis, line.shape[axis]), ctx.iota(line.shape[axis])
+    values = line.widened().gather(axis, order)
+    runs = values.ne(values.take(axis, place - 1)).cast(DType.I64).apply(ops.Scan("sum", axis))
+    runs -= runs.slice(axis, 0, 1)
+    lengths = ctx.full(line.shape, 0, DType.I64).scatter(axis, runs, ctx.full(line.shape, 1, DType.I64), "add")
+    last = lengths.apply(ops.Scan("sum", axis)).gather(axis, lengths.apply(ops.ArgReduce("max", axis))) - 1
+    return _picked(x, axis, order.gather(axis, last), keepdim)

@@ -1,0 +1,103 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.frontend.aten.checks import EXACT, INF, NAN, assert_each_like_eager, ramp
+from tests.support import assert_like_eager
+
+
+@pytest.mark.parametrize("hidden", [False, -INF, torch.finfo(torch.float32).min])
+def test_a_query_that_may_see_no_key(executor, hidden):
+    def fn(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    visible = torch.ones(5, 5, dtype=torch.bool).tril(-2)
+    mask = visible if hidden is False else torch.where(visible, 0, hidden)
+    assert_like_eager(fn, torch.randn(2, 4, 5, 8), *torch.randn(2, 2, 2, 5, 8), mask, executor=executor)
+
+
+def test_layers_reach_the_executor_whole():
+    def fn(x, weight):
+        x = F.gelu(F.layer_norm(F.linear(x, weight), [8]))
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True).softmax(-1)
+
+    names = assert_like_eager(fn, torch.randn(1, 2, 3, 8), torch.randn(8, 8)).op_names
+    assert [name for name in names if name not in ("reshape", "transpose", "constant", "broadcast", "materialize")] == [
+        "matmul", "layer_norm", "gelu", "attention", "softmax",
+    ]  # fmt: skip
+
+
+def test_a_bias_scaled_by_zero_is_not_read(executor):
+    def fn(bias, x):
+        return torch.addmm(bias, x, x, beta=0, alpha=2), x[:, :0] @ x[:0]
+
+    assert_like_eager(fn, torch.full((3,), NAN), ramp(3, 3), executor=executor)
+
+
+def test_a_bfloat16_product_and_its_bias_round_once(executor):
+    x, weight, bias = (ramp(*shape).bfloat16() for shape in ((5, 9), (7, 9), (7,)))
+    assert_like_eager(lambda *args: F.linear(*args).relu(), x, weight, bias, executor=executor, **EXACT)
+
+
+def test_autocast(executor):
+    model = nn.Sequential(nn.Conv1d(3, 4, 3), nn.BatchNorm1d(4), nn.Linear(6, 8), nn.LayerNorm(8)).eval()
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert_like_eager(model, torch.randn(2, 3, 8), executor=executor, rtol=0.02, atol=0.02)
+
+
+def test_float64_layers_stay_float64(executor):
+    model = nn.Sequential(nn.Conv2d(2, 4, 2), nn.GroupNorm(2, 4), nn.GELU(), nn.AvgPool2d(2), nn.Softplus()).double()
+    with torch.no_grad():
+        assert_like_eager(model, torch.randn(1, 2, 5, 5).double(), executor=executor, rtol=1e-12, atol=1e-13)
+
+
+@pytest.mark.parametrize("padding", [0, 1, 3])
+def test_output_padding_of_a_transposed_convolution(executor, padding):
+    layer = nn.ConvTranspose1d(4, 6, 4, stride=3, padding=padding, output_padding=2, groups=2).requires_grad_(False)
+    assert_each_like_eager(layer, [(torch.randn(2, 4, n),) for n in (5, 8)], executor)
+
+
+def test_windows_that_overhang(executor):
+    def fn(x):
+        averages = [F.avg_pool2d(x, 4, 3, 1, ceil_mode=True, count_include_pad=counted) for counted in (True, False)]
+        return averages, F.max_pool2d(x, 2, 3, 1, ceil_mode=True, return_indices=True), F.adaptive_avg_pool2d(x, (4, 3))
+
+    assert_each_like_eager(fn, [(ramp(1, 2, n, n + 1),) for n in (6, 7, 8)], executor, dynamic=True)
+
+
+def test_max_pooling_with_nan_ties_and_minus_infinity(executor):
+    def fn(x):
+        return F.max_pool2d(x, 3, 2, 1, return_indices=True), F.adaptive_max_pool2d(x, 4, return_indices=True)
+
+    x = ramp(2, 2, 7, 7) % 4
+    x[0, 0, 1, 1:3], x[1, 1, :4, :4] = NAN, -INF
+    assert_like_eager(fn, x, executor=executor)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_nearest_reads_eagers_pixels_at_every_size(executor, mode):
+    def fn(x, like):
+        return F.interpolate(x, like.shape, mode=mode)
+
+    calls = [
+        (ramp(1, 1, source), torch.empty(target))
+        for source in range(2, 30)
+        for target in range(2, 30)
+        if source != target
+    ]
+    assert_each_like_eager(fn, calls[::3], executor, dynamic=True, **EXACT)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_interpolation(executor, mode):
+    def fn(x):
+        ways = (
+            {"size": (3, 1)},
+            {"scale_factor": 1.5},
+            {"size": (3, 14), "antialias": True},
+            {"size": 5, "align_corners": True},
+        )
+        return [F.interpolate(x, mode=mode, **way) for way in ways]
+
+    assert_each_like_eager(fn, [(torch.rand(1, 2, 8, 11),), (torch.rand(1, 2, 10, 7),)], executor)
