@@ -13,10 +13,11 @@ from fxlower.executors.native.expr import Expr, Load
 from fxlower.executors.native.index import Index, Var
 from fxlower.executors.native.jit import Routine
 from fxlower.executors.native.kernel import Kernel, Worker
-from fxlower.executors.native.packing import CHUNK_ROWS, Block, Epilogue, Packer, Panels
+from fxlower.executors.native.lookahead import Lookahead
+from fxlower.executors.native.packing import Block, Epilogue, Packer, Panels
 from fxlower.executors.native.product import Matrix
 from fxlower.executors.native.target import Target
-from fxlower.executors.native.tiles import Combine, Dot, Multiply, Transpose
+from fxlower.executors.native.tiles import CHUNK_ROWS, Combine, Dot, Transpose
 from fxlower.executors.native.vector_math import softmax_weight
 
 _KEY_BLOCK = 128
@@ -59,7 +60,7 @@ class TiledAttention(Kernel):
         return (self.heads.features + self.heads.value_features + _KEY_BLOCK + 3 * _SLACK + 2) * (4 * _WIDEST_PANEL)
 
     def helpers(self, target: Target) -> Sequence[Routine]:
-        return [Transpose(), Multiply(self.heads.key.scalars)]
+        return [Transpose(), self.heads.key.multiply(), self.heads.value.multiply()]
 
     def emit_body(self, em: Emitter, worker: Worker) -> None:
         fn, target, queries = em.fn, em.fn.target, em.index(self.heads.queries)
@@ -87,7 +88,7 @@ class TiledAttention(Kernel):
         ) -> None:
             strides = em.index(matrix.row_stride), em.index(matrix.depth_stride)
             corner = em.address(matrix.first) + skip
-            Multiply(matrix.scalars).call(fn, corner, *strides, rows, panel, pitch, vectors, depth, *out)
+            matrix.multiply().call(fn, corner, *strides, rows, panel, pitch, vectors, depth, *out, *Lookahead(fn).arguments())
 
         self.query.pack(em, Block(fn.integer(0), features), queries, Panels(packed, pitch, features))
         with fn.loop(0, pitch, lanes) as lane:

@@ -283,7 +283,7 @@ def _(op: ops.Conv, out: Tensor, point: Point, x: Tensor, weight: Tensor) -> Exp
 
 
 def _per_group(channels: Index, groups: int) -> Index:
-    return ix.size(dims.floor_div(channels.as_dim, groups)) if groups > 1 else channels
+    return ix.size(dims.floor_div(channels.as_dim(), groups)) if groups > 1 else channels
 
 
 @define.register

@@ -31,7 +31,7 @@ class NativeExecutable:
             if value not in given and value.node and isinstance(value.node.op, ops.Constant)
         }
         arena = plan_arena(steps, given | set(constants))
-        sizes = list(dict.fromkeys(size for step in steps for size in step.kernel.sizes))
+        sizes = list(dict.fromkeys(step.sizes[size] for step in steps for size in step.kernel.sizes))
         order = [*constants, *sizes, *range(len(arena.slot_bytes)), *inputs, *schedule.outputs]
         slots: dict[object, int] = {thing: driver.HEADER_WORDS + n for n, thing in enumerate(order)}
         slots |= {value: slots[slot] for value, slot in arena.slot_of.items()}
@@ -40,7 +40,7 @@ class NativeExecutable:
         calls = []
         for step, code in zip(steps, self._codes, strict=True):
             buffers, writes = [slots[value] for value in step.buffers], step.check is None
-            arguments = [slots[size] for size in step.kernel.sizes], buffers[:writes], buffers[writes:]
+            arguments = [slots[step.sizes[size]] for size in step.kernel.sizes], buffers[:writes], buffers[writes:]
             calls.append(driver.Call(code.address, step.kernel.is_serial, *arguments))
         self._program = array("q", driver.encode(calls))
         self._is_serial = all(call.is_serial for call in calls)
@@ -49,8 +49,8 @@ class NativeExecutable:
         self._constants = list(constants.values())
         self._header = array("q", [0] * driver.HEADER_WORDS + [constant.ctypes.data for constant in self._constants])
         self._header[driver.PROGRAM], self._header[driver.FAILED_STEP] = self._program.buffer_info()[0], -1
-        scratch = without_dominated({kernel.scratch_bytes.as_dim for kernel in {step.kernel for step in steps}})
-        self._sizes = dims.evaluator(tuple(size.dim for size in sizes))
+        scratch = without_dominated({step.kernel.scratch_bytes.as_dim(step.sizes) for step in steps})
+        self._sizes = dims.evaluator(tuple(sizes))
         self._needs = [dims.evaluator(needs) for needs in (*arena.slot_bytes, scratch)]
         self._last_layout: tuple[tuple[tuple[str, int], ...] | None, list[int], list[int]] = None, [], []
         self._arenas = ArenaPool.shared()

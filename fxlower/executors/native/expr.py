@@ -167,7 +167,7 @@ class Fold(Expr):
         return f"{self.kind}({parts[0]} for {', '.join(parts[1:])})"
 
     def rebuild(self, parts: Sequence[Any]) -> Expr:
-        return Fold(self.kind, self.axes, parts[0])
+        return Fold(self.kind, parts[1:], parts[0])
 
 
 class Row(Term):
@@ -182,7 +182,7 @@ class Row(Term):
         return f"row({parts[0]} for {parts[1]})"
 
     def rebuild(self, parts: Sequence[Any]) -> Row:
-        return Row(self.axis, parts[0])
+        return Row(parts[1], parts[0])
 
     def __getitem__(self, index: Index) -> Expr:
         return substitute(self.body, self.axis, index) if isinstance(self.body, Load) else Recall(self, index)

@@ -7,7 +7,7 @@ by its inverse, or by a dense load, leaves no division behind.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
@@ -63,6 +63,9 @@ class Var(Atom):
 
     def spell(self, parts: Sequence[str]) -> str:
         return f"{self.name}<{parts[0]}>"
+
+    def rebuild(self, parts: Sequence[Index]) -> Var:
+        return Var(self.name, parts[0])
 
     @property
     def largest(self) -> Index:
@@ -156,11 +159,15 @@ class Index(Term):
     def constant(self) -> int | None:
         return None if self.parts else self.terms.get((), 0)
 
-    @property
-    def as_dim(self) -> Dim:
-        """For an index that holds only sizes."""
-        magnitudes = {atom: dims.maximum(atom.dim, -atom.dim) for atom in self.parts if isinstance(atom, Size)}
-        return dims.normal(sum(times * math.prod(map(magnitudes.get, m)) for m, times in self.terms.items()))  # type: ignore[arg-type]
+    def as_dim(self, meanings: Mapping[Size, Dim] | None = None) -> Dim:
+        """For an index that holds only sizes, which may stand for other dims than their own."""
+
+        def magnitude(atom: Atom) -> Dim:
+            assert isinstance(atom, Size)
+            dim = atom.dim if meanings is None else meanings[atom]
+            return dims.maximum(dim, -dim)
+
+        return dims.normal(sum(times * math.prod(map(magnitude, atoms)) for atoms, times in self.terms.items()))
 
     @cached_property
     def non_negative(self) -> bool:

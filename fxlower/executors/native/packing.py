@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from fxlower.executors.native.builder import Integer, Pointer, Value
 from fxlower.executors.native.emitter import Emitter
 from fxlower.executors.native.expr import Accumulator, Apply, Expr, Load, contiguity, split_axis, substitute
-from fxlower.executors.native.index import ONE, Var, product, variable
+from fxlower.executors.native.index import ONE, Lookup, Var, product, variable
+from fxlower.executors.native.lookahead import Lookahead
 from fxlower.executors.native.terms import find
-from fxlower.executors.native.tiles import Transpose
+from fxlower.executors.native.tiles import CHUNK_ROWS, Transpose
 from fxlower.ir import DType
 
-CHUNK_ROWS = 48
-"""Rows of a result that are finished at a time: whole tiles and whole vectors, and few enough to stay in L1."""
 _STAGED_WORDS = 256
 _STAGED_PITCH = _STAGED_WORDS + 16
 _LONGEST_WINDOW = 512
@@ -44,6 +43,12 @@ class Panels:
         target = column.fn.target
         full = target.lanes * target.tile_vectors
         return self.start + (column & -full) * self.depth + (column & full - 1)
+
+    def unpack(self, columns: Block, out: Pointer) -> None:
+        """Copy columns to rows of `depth` words."""
+        fn = self.depth.fn
+        with fn.loop(0, columns.length) as n, fn.loop(0, self.depth) as k:
+            (out + n * self.depth + k).store((self.column(columns.start + n) + k * self.pitch).load())
 
 
 @dataclass(frozen=True)
@@ -104,10 +109,19 @@ class Packer:
         # Spare lanes are computed and dropped, but stale bits in them could be denormals, which are slow.
         with fn.when((columns.length % lanes).ne(0)), fn.loop(0, depth.length) as k:
             (panels.column(columns.length & -lanes) + k * panels.pitch).store(fn.constant(0, "float", lanes))
-        if len(self.depth_axes) == len(self.column_axes) == 1:
+        if self.reads_rows:
             self._pack_rows(em, depth, columns, panels)
         else:
             self._pack_windows(em, depth, columns, panels)
+
+    @property
+    def reads_rows(self) -> bool:
+        return not self.along_depth and len(self.depth_axes) == len(self.column_axes) == 1
+
+    def announce(self, em: Emitter, ahead: Lookahead, depth: Block, columns: Block) -> None:
+        """List what packing a block will read."""
+        if self.reads_rows:
+            _announce(em, ahead, [self.value], self.depth_axes[0], depth, self.column_axes[0], columns)
 
     def _element(self, em: Emitter) -> Value:
         value = em(self.value)
@@ -198,6 +212,12 @@ class Epilogue:
             lines = Block(columns.start + first, width)
             self._store_lines(em, lines, rows, _choose(narrow, sums, staged), fn.select(narrow, pitch, CHUNK_ROWS))
 
+    def announce(self, em: Emitter, ahead: Lookahead, rows: Block, columns: Block) -> None:
+        """List what storing a chunk will read and write."""
+        if len(self.axes) == 1:
+            lines, along = (columns, rows) if self.transposed else (rows, columns)
+            _announce(em, ahead, [self.value, self.out], self.line, lines, self.axes[0], along)
+
     def _store_lines(self, em: Emitter, lines: Block, along: Block, sums: Pointer, pitch: Integer) -> None:
         terms = [self.out.offset, self.value]
         with (
@@ -209,6 +229,16 @@ class Epilogue:
             result = (sums + n * pitch + (position - along.start)).load(em.fn.target.lanes)
             with em.bind(dict.fromkeys(find(Accumulator, terms), result)):
                 em.store(self.out, em(self.value))
+
+
+def _announce(
+    em: Emitter, ahead: Lookahead, terms: list[Expr], line: Var, lines: Block, axis: Var, along: Block
+) -> None:
+    loads = [load for load in find(Load, terms) if line in load.variables and load.offset.stride(axis) == ONE]
+    loads = [load for load in loads if not find(Lookup, [load])]
+    with em.fn.loop(lines.start, lines.stop) as number, em.bind({line: number, axis: along.start}):
+        for load in loads:
+            ahead.add(em.address(load), along.length * load.dtype.itemsize)
 
 
 def _choose(condition: Value, if_true: Pointer, if_false: Pointer) -> Pointer:

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fxlower.executors.native.builder import Pointer, Value, Variable
 from fxlower.executors.native.emitter import Emitter
@@ -19,22 +20,30 @@ from fxlower.executors.native.expr import Load, substitute
 from fxlower.executors.native.index import ONE, ZERO, Index, Var, number
 from fxlower.executors.native.jit import Routine
 from fxlower.executors.native.kernel import Kernel, Worker, share
-from fxlower.executors.native.packing import CHUNK_ROWS, Block, Epilogue, Packer, Panels
+from fxlower.executors.native.lookahead import Lookahead
+from fxlower.executors.native.packing import Block, Epilogue, Packer, Panels
 from fxlower.executors.native.target import Target
-from fxlower.executors.native.tiles import DOT_COLUMNS, Combine, Dot, Multiply, Scalars, Transpose
+from fxlower.executors.native.tiles import CHUNK_ROWS, DOT_COLUMNS, Combine, Dot, Multiply, Scalars, Stragglers, Transpose, most_stragglers
 from fxlower.ir import DType
 
-_MOST_PANEL_WORDS = 1 << 18
-_MOST_BLOCK_COLUMNS = 256
+_MOST_PANEL_WORDS = 1 << 17
+_MOST_BLOCK_COLUMNS = 128
+_SHALLOWEST_BLOCK = 128
 _MOST_PENDING_ROWS = 16 * CHUNK_ROWS
 """Rows whose partial sums are kept between blocks of the depth."""
 _NARROW_ROWS = 64 * CHUNK_ROWS
 _NARROW_DEPTH = 1 << 14
-_SLACK_WORDS = 1 << 11
-"""Transposes and the matrix-vector forms round their work up to whole vectors."""
+
+# Scratch memory, in words. Rounding a block up to whole panels and windows can more than double it.
+_STRAGGLERS_AT = 3 * _MOST_PANEL_WORDS
+_SUMS_AT = _STRAGGLERS_AT + _MOST_PANEL_WORDS
+_SCRATCH_WORDS = _SUMS_AT + (_MOST_PENDING_ROWS + CHUNK_ROWS) * (_MOST_BLOCK_COLUMNS + 16)
+
 _SMALLEST_SHARED_WORK = 1 << 14
-_PACKING_COST = 12
+_PACKING_COST = 32
 """Packing a column takes about as long as multiplying it with this many rows."""
+_STREAMING_COST = 2
+"""Fetching a row takes about as long as multiplying it with this many columns."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,9 @@ class Matrix:
     @property
     def scalars(self) -> Scalars:
         return {DType.F32: Scalars.F32, DType.F16: Scalars.F16, DType.BF16: Scalars.BF16}[self.first.dtype]
+
+    def multiply(self, scalars: Scalars | None = None) -> Multiply:
+        return Multiply(scalars or self.scalars, unit_depth=self.depth_stride == ONE)
 
     def few_columns(self, scalars: Scalars) -> Dot | Combine | None:
         """The matrix-vector routine that suits the strides."""
@@ -104,7 +116,7 @@ class Product(Kernel):
 
     @property
     def scratch_bytes(self) -> Index:
-        return number(4 * (_MOST_PANEL_WORDS + _MOST_PENDING_ROWS * _MOST_BLOCK_COLUMNS + 2 * _SLACK_WORDS))
+        return number(4 * _SCRATCH_WORDS)
 
     @property
     def _few_columns(self) -> Dot | Combine | None:
@@ -117,47 +129,65 @@ class Product(Kernel):
     def _is_always_narrow(self) -> bool:
         return self._few_columns is not None and self.columns.constant is not None
 
-    def helpers(self, target: Target) -> Sequence[Routine]:
-        wide = [] if self._is_always_narrow else [Multiply(self.scalars)]
-        return [Transpose(), *wide, *filter(None, [self._few_columns])]
-
-    def emit_body(self, em: Emitter, worker: Worker) -> None:
-        fn, target = em.fn, em.fn.target
-        rows, columns = em.index(self.rows), em.index(self.columns)
-        depth = em.index(self.depth) // self._per_word
-        narrow = (columns <= DOT_COLUMNS) & int(self._few_columns is not None)
-
-        # A block of panels takes half of L2, and is at least two panels wide.
-        panel_words = min(target.l2_bytes // 8, _MOST_PANEL_WORDS // 2)
-        deepest = fn.select(narrow, _NARROW_DEPTH, panel_words // (2 * target.tile_vectors * target.lanes))
-        depth_step = depth.ceil_div(depth.ceil_div(deepest).max(1)).max(1).round_up(self.packer.depth_granule)
-        panel_count = fn.integer(panel_words) // (depth_step * (target.tile_vectors * target.lanes))
-        widest = (panel_count.max(1) * target.tile_vectors).min(_MOST_BLOCK_COLUMNS // target.lanes)
-
-        vectors = columns.ceil_div(target.lanes)
-        (first, last), (top, bottom) = self._divide(worker, em.index(self.batch.extent) * vectors, rows)
-        with fn.when(top < bottom), fn.advance(first, last) as unit:
-            batch, vector = unit.get() // vectors, unit.get() % vectors
-            remaining = (last - unit.get()).min(vectors - vector)
-            taken = remaining.ceil_div(remaining.ceil_div(widest))
-            start = vector * target.lanes
-            block = Block(start, (taken * target.lanes).min(columns - start))
-            row_step = fn.select(narrow, _NARROW_ROWS, fn.select(depth > depth_step, _MOST_PENDING_ROWS, rows))
-            with em.bind({self.batch: batch}), fn.blocks(top, bottom, row_step) as row_block:
-                self._emit_block(em, worker.scratch, Block(*row_block), block, depth, depth_step, narrow)
-            unit.set(unit.get() + taken)
-
     @property
     def _per_word(self) -> int:
         return 2 if self.scalars is Scalars.BF16_PAIRS else 1
 
+    def _stragglers(self, target: Target) -> Stragglers | None:
+        """The routine for a few columns past the last whole vector, if there can be any."""
+        columns = self.columns.constant
+        is_possible = columns is None or (columns > target.lanes and 0 < columns % target.lanes <= most_stragglers(target))
+        return Stragglers(self.scalars) if is_possible and self.matrix.depth_stride == ONE else None
+
+    def helpers(self, target: Target) -> Sequence[Routine]:
+        wide = None if self._is_always_narrow else self.matrix.multiply(self.scalars)
+        return [Transpose(), *filter(None, [wide, self._few_columns, self._stragglers(target)])]
+
+    def emit_body(self, em: Emitter, worker: Worker) -> None:
+        fn, lanes = em.fn, em.fn.target.lanes
+        rows, columns = em.index(self.rows), em.index(self.columns)
+        blocking = self._choose_blocking(em, rows, columns)
+        vectors = (columns - blocking.stragglers).ceil_div(lanes)
+        (first, last), (top, bottom) = self._divide(worker, em.index(self.batch.extent) * vectors, rows)
+        with fn.when(top < bottom), fn.advance(first, last) as unit:
+            batch, vector = unit.get() // vectors, unit.get() % vectors
+            remaining = (last - unit.get()).min(vectors - vector)
+            taken = remaining.ceil_div(remaining.ceil_div(blocking.vectors))
+            is_last = (vector + taken).eq(vectors)
+            block = Block(vector * lanes, fn.select(is_last, columns - vector * lanes, taken * lanes))
+            blocking_here = blocking._replace(stragglers=fn.select(is_last, blocking.stragglers, 0))
+            with em.bind({self.batch: batch}), fn.blocks(top, bottom, blocking.rows) as row_block:
+                self._emit_block(em, worker.scratch, Block(*row_block), block, blocking_here)
+            unit.set(unit.get() + taken)
+
+    def _choose_blocking(self, em: Emitter, rows: Value, columns: Value) -> _Blocking:
+        fn, target = em.fn, em.fn.target
+        depth, panel_columns = em.index(self.depth) // self._per_word, target.tile_vectors * target.lanes
+        narrow = (columns <= DOT_COLUMNS) & int(self._few_columns is not None)
+
+        # A block of panels takes half of L2, and is two panels wide if there are that many.
+        panel_words = fn.integer(min(target.l2_bytes // 8, _MOST_PANEL_WORDS))
+        deepest = panel_words // columns.max(1).round_up(target.lanes).min(2 * panel_columns)
+        if self.packer.reads_rows:  # Few rows give little time to fetch the next block, so it had better be small.
+            deepest = deepest.min(rows.max(_SHALLOWEST_BLOCK))
+        deepest = fn.select(narrow, _NARROW_DEPTH, deepest)
+        step = depth.ceil_div(depth.ceil_div(deepest).max(1)).max(1).round_up(self.packer.depth_granule)
+        widest = ((panel_words // (step * panel_columns)).max(1) * panel_columns).min(_MOST_BLOCK_COLUMNS)
+
+        spare = columns % target.lanes
+        is_straggling = (columns > target.lanes) & (spare <= most_stragglers(target)) & (step >= _SHALLOWEST_BLOCK)
+        stragglers = fn.select(is_straggling & int(self._stragglers(target) is not None), spare, 0)
+        most_rows = fn.select(narrow, _NARROW_ROWS, fn.select(depth > step, _MOST_PENDING_ROWS, rows))
+        return _Blocking(narrow, depth, step, most_rows, widest // target.lanes, stragglers)
+
     def _divide(self, worker: Worker, units: Value, rows: Value) -> tuple[tuple[Value, Value], tuple[Value, Value]]:
         """This thread's vectors of columns and its rows, in the grid of threads whose slowest one finishes first."""
-        fn = units.fn
-        granule = fn.target.lanes if self.epilogue.transposed else 2
+        fn, lanes = units.fn, units.fn.target.lanes
+        granule = lanes if self.epilogue.transposed else 2
         best, least = Variable(fn.integer(1)), Variable(fn.integer(2**62))
         with fn.loop(1, worker.count + 1) as parts:
-            cost = units.ceil_div(parts) * (rows.ceil_div(worker.count // parts).round_up(granule) + _PACKING_COST)
+            width, height = units.ceil_div(parts) * lanes, rows.ceil_div(worker.count // parts).round_up(granule)
+            cost = width * (height + _PACKING_COST) + height * _STREAMING_COST
             with fn.when((worker.count % parts).eq(0) & (cost < least.get())):
                 best.set(parts)
                 least.set(cost)
@@ -167,31 +197,60 @@ class Product(Kernel):
             share(rows, worker.number // parts, worker.count // parts, granule),
         )
 
-    def _emit_block(
-        self, em: Emitter, scratch: Pointer, rows: Block, columns: Block, depth: Value, depth_step: Value, narrow: Value
-    ) -> None:
-        fn, target = em.fn, em.fn.target
-        vectors = columns.length.ceil_div(target.lanes)
-        sums_pitch = fn.select(narrow, _NARROW_ROWS + target.lanes, vectors * target.lanes)
-        row_stride, depth_stride = (
-            em.index(self.matrix.row_stride) // self._per_word,
-            em.index(self.matrix.depth_stride),
-        )
+    def _emit_block(self, em: Emitter, scratch: Pointer, rows: Block, columns: Block, blocking: _Blocking) -> None:
+        fn, target, narrow = em.fn, em.fn.target, blocking.narrow
+        width = columns.length.round_up(target.lanes)
+        pitch = fn.select(narrow, _NARROW_ROWS + target.lanes, width)
+        strides = em.index(self.matrix.row_stride) // self._per_word, em.index(self.matrix.depth_stride)
         matrix = em.address(self.matrix.first).to(self.scalars.element)
-        with fn.loop(0, depth.max(1), depth_step) as k:  # Even an empty sum has a result to store.
-            length = (depth - k).min(depth_step)
-            panels = Panels(scratch, vectors.min(target.tile_vectors) * target.lanes, length)
-            self.packer.pack(em, Block(k, length), columns, panels, narrow)
+        stragglers, spare = self._stragglers(target), scratch + _STRAGGLERS_AT
+        tiled = columns.length - blocking.stragglers
+
+        with fn.loop(0, blocking.depth.max(1), blocking.step) as k:  # Even an empty sum has a result to store.
+            depth = Block(k, (blocking.depth - k).min(blocking.step))
+            is_last = k + blocking.step >= blocking.depth
+            panels = Panels(scratch, width.min(target.tile_vectors * target.lanes), depth.length)
+            self.packer.pack(em, depth, columns, panels, narrow)
+            if stragglers is not None:
+                panels.unpack(Block(tiled, blocking.stragglers), spare)
             with fn.blocks(rows.start, rows.stop, fn.select(narrow, _NARROW_ROWS, CHUNK_ROWS)) as (row, height):
-                pending = fn.select(depth > depth_step, row - rows.start, 0)
-                sums = scratch + (_MOST_PANEL_WORDS + _SLACK_WORDS) + pending * sums_pitch
-                corner = matrix + row * row_stride + k * depth_stride
-                operands = (corner, row_stride, depth_stride, height, scratch)
+                chunk = Block(row, height)
+                sums = scratch + _SUMS_AT + fn.select(blocking.depth > blocking.step, row - rows.start, 0) * pitch
+                left = matrix + row * strides[0] + k * strides[1], *strides, height
                 if self._few_columns is not None:
                     with fn.when(narrow):
-                        self._few_columns.call(fn, *operands, length, columns.length, length, sums, sums_pitch, k)
+                        right = scratch, depth.length, columns.length, depth.length
+                        self._few_columns.call(fn, *left, *right, sums, pitch, k)
                 if not self._is_always_narrow:
                     with fn.when(~narrow):
-                        Multiply(self.scalars).call(fn, *operands, panels.pitch, vectors, length, sums, sums_pitch, k)
-                with fn.when(k + depth_step >= depth):
-                    self.epilogue.store(em, Block(row, height), columns, sums, sums_pitch, narrow)
+                        ahead = self._look_ahead(em, rows, chunk, columns, depth, is_last).arguments()
+                        right = scratch, panels.pitch, tiled.ceil_div(target.lanes), depth.length
+                        self.matrix.multiply(self.scalars).call(fn, *left, *right, sums, pitch, k, *ahead)
+                if stragglers is not None:
+                    stragglers.call(fn, *left, spare, blocking.stragglers, depth.length, sums + tiled, pitch, k)
+                with fn.when(is_last):
+                    self.epilogue.store(em, chunk, columns, sums, pitch, narrow)
+
+    def _look_ahead(
+        self, em: Emitter, rows: Block, chunk: Block, columns: Block, depth: Block, is_last: Value
+    ) -> Lookahead:
+        """What the chunk's epilogue will touch, and the chunk's share of the next block to be packed."""
+        fn, ahead = em.fn, Lookahead(em.fn)
+        with fn.when(is_last):
+            self.epilogue.announce(em, ahead, chunk, columns)
+        first, last = (depth.length * (row - rows.start) // rows.length for row in (chunk.start, chunk.stop))
+        next_depth = Block(fn.select(is_last, 0, depth.stop) + first, last - first)
+        next_columns = Block(fn.select(is_last, columns.stop, columns.start), columns.length)
+        self.packer.announce(em, ahead, next_depth, next_columns)
+        return ahead
+
+
+class _Blocking(NamedTuple):
+    narrow: Value
+    """There are so few columns that the matrix-vector form is used."""
+    depth: Value
+    step: Value
+    """Along the depth. Both count words."""
+    rows: Value
+    vectors: Value
+    stragglers: Value

@@ -19,13 +19,13 @@ from fxlower.executors.native import index as ix
 from fxlower.executors.native import templates
 from fxlower.executors.native.definitions import Tensor, define
 from fxlower.executors.native.expr import Expr, Literal, Load, Read
-from fxlower.executors.native.index import ONE, ZERO, Index, Var
+from fxlower.executors.native.index import ONE, ZERO, Index, Size, Var
 from fxlower.executors.native.kernel import Kernel
 from fxlower.executors.native.loops import Loop
 from fxlower.executors.native.target import Target
 from fxlower.executors.native.templates import Sketch
 from fxlower.executors.native.terms import Rewriter, Term, find
-from fxlower.ir import Graph, Node, Value
+from fxlower.ir import Dim, Graph, Node, Value, dims
 
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice)
 _ROW_OPS = (ops.Softmax, ops.LayerNorm, ops.RmsNorm)
@@ -60,6 +60,8 @@ class Step:
     kernel: Kernel
     buffers: tuple[Value, ...]
     """The one that is written comes first; a check writes none."""
+    sizes: dict[Size, Dim]
+    """What the kernel's sizes stand for. It numbers them, like its buffers, so that other steps can share it."""
     nodes: tuple[Node, ...]
     """Those that it computes, in order."""
 
@@ -164,9 +166,9 @@ class _Scheduler:
     def _cost(self, node: Node) -> float:
         """An estimate of the work to compute one element from values that are stored in any case."""
         op = node.op
-        if templates.is_contraction(node):
-            return math.inf  # What follows a product belongs in its epilogue, and so is done only once.
-        if isinstance(op, _ROW_OPS + _FOLDING_OPS + _OWN_KERNELS):
+        if templates.is_contraction(node) or isinstance(op, _ROW_OPS):
+            return math.inf  # What follows is best done once, in the same kernel.
+        if isinstance(op, _FOLDING_OPS + _OWN_KERNELS):
             return 0
         is_free = not node.inputs or isinstance(op, (*_VIEWS, ops.Cast, ops.Bitcast))
         is_cheap = isinstance(op, ops.Where | ops.Pad) or op.name in _CHEAP_FUNCTIONS
@@ -284,8 +286,13 @@ class _Scheduler:
 
     def _finish(self, group: _Group) -> Step:
         buffers = [] if group.out is None else [group.out]
+        sizes: dict[Size, Dim] = {}
 
         def resolve(term: Term) -> Term | None:
+            if isinstance(term, Size):
+                numbered = Size(dims.symbol(f"n{len(sizes)}"))
+                sizes[numbered] = term.dim
+                return numbered
             if not isinstance(term, Read):
                 return None
             if term in group.inlined:
@@ -305,7 +312,7 @@ class _Scheduler:
             out = templates.result(group.element.dtype, group.var.index)
             sketch = Sketch(Loop.over, (group.var, out, group.element, None, group.row))
         arguments = [rewrite(argument) if isinstance(argument, Term) else argument for argument in sketch.arguments]
-        return Step(_build(sketch.build, *arguments), tuple(buffers), tuple(reversed(group.nodes)))
+        return Step(_build(sketch.build, *arguments), tuple(buffers), sizes, tuple(reversed(group.nodes)))
 
 
 @functools.lru_cache(1024)

@@ -197,7 +197,7 @@ def scatter(op: ops.Scatter, out: Tensor, data: Tensor, indices: Tensor, updates
         return [copy]
     # The extra axis has no steps if the data's axis is empty, since there is then nowhere to write.
     extent = out.shape[op.axis]
-    is_open = ix.size(dims.minimum(extent.as_dim, 1))
+    is_open = ix.size(dims.minimum(extent.as_dim(), 1))
     var, offset = ix.variable("i", is_open * updates.numel)
     point = ix.unflatten(offset, (is_open, *updates.shape))[1:]
     target = ix.flatten(replaced(point, op.axis, Lookup(indices[point], extent).index), out.shape)

@@ -4,15 +4,25 @@ A product has two operands. The *scalars* are read where they lie, with any stri
 is why weights need no packing. The *vectors* are packed into panels, laid out [panel][depth][pitch].
 """
 
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
 from fxlower.executors.native.builder import BITS, Function, Pointer, Value, Variable
 from fxlower.executors.native.jit import Routine
+from fxlower.executors.native.target import Target
 
 TILE_ROWS = 6
+CHUNK_ROWS = 48
+"""Rows of a result that are finished at a time: whole tiles and whole vectors, and few enough to stay in L1."""
 DOT_ROWS = 4
 DOT_COLUMNS = 4
+_PACE_BITS = 16
+_DOT_LOOKAHEAD_BYTES = 16384
+_HEIGHTS = (2, 4, TILE_ROWS)
 _COMBINED = 4
 
 
@@ -48,6 +58,12 @@ class Multiply(Routine):
     """out[row, column] (+)= sum over k of scalars[row, k] * panels[k, column], for whole vectors of columns."""
 
     scalars: Scalars
+    unit_depth: bool
+    """The depth stride is known to be 1, which frees registers."""
+
+    def helpers(self, target: Target) -> Sequence[Tile]:
+        widths = range(1, target.tile_vectors + 1)
+        return [Tile(self.scalars, self.unit_depth, height, width) for height in _HEIGHTS for width in widths]
 
     def emit(self, fn: Function) -> None:
         scalars = fn.pointer_parameter(self.scalars.element)
@@ -56,59 +72,70 @@ class Multiply(Routine):
         pitch, vectors, depth = (fn.integer_parameter() for _ in range(3))
         out = fn.pointer_parameter("float")
         out_pitch, accumulate = fn.integer_parameter(), fn.integer_parameter()
+        wanted, wanted_count = fn.pointer_parameter("ptr"), fn.integer_parameter()
 
         lanes, widest = fn.target.lanes, fn.target.tile_vectors
+        # The wanted lines are spread evenly over the steps of the tiles that have time for them.
+        steps = rows.ceil_div(TILE_ROWS) * (vectors - 1).ceil_div(widest) * depth
+        pace = ((wanted_count << _PACE_BITS) // steps.max(1)).min(1 << _PACE_BITS)
+        fetched = Variable(fn.integer(0))
         with fn.blocks(0, rows, TILE_ROWS) as (row, height), fn.blocks(0, vectors, widest) as (vector, width):
-            # An odd row out is computed twice, which halves the number of tile shapes.
-            steps = [height.min(n + 1) - 1 for n in range(TILE_ROWS)]
-            tile = _Tile(
-                self.scalars,
-                rows=[scalars + (row + step) * row_stride for step in steps],
-                upcoming=scalars + (row + TILE_ROWS) * row_stride,
-                row_stride=row_stride,
-                depth_stride=depth_stride,
-                panel=panels + vector * lanes * depth,
-                pitch=pitch,
-                depth=depth,
-                outs=[out + (row + step) * out_pitch + vector * lanes for step in steps],
-                accumulate=accumulate.ne(0),
-            )
-            for tile_rows in range(TILE_ROWS, 0, -2):
-                with fn.when(height.round_up(2).eq(tile_rows)):
-                    for tile_vectors in range(widest, 0, -1):
-                        with fn.when(width.eq(tile_vectors)):
-                            tile.emit(fn, tile_rows, tile_vectors)
+            matrix = scalars + row * row_stride, row_stride, depth_stride, height
+            panel = panels + vector * lanes * depth, pitch, depth
+            sums = out + row * out_pitch + vector * lanes, out_pitch, accumulate
+            for tile in reversed(self.helpers(fn.target)):
+                with fn.when(height.round_up(2).eq(tile.height) & width.eq(tile.width)):
+                    tile.call(fn, *matrix, *panel, *sums, wanted, fetched.get(), pace)
+            fetched.set(fetched.get() + fn.select(width > 1, depth * pace, 0))
 
 
 @dataclass(frozen=True)
-class _Tile:
-    scalars: Scalars
-    rows: list[Pointer]
-    upcoming: Pointer
-    row_stride: Value
-    depth_stride: Value
-    panel: Pointer
-    pitch: Value
-    depth: Value
-    outs: list[Pointer]
-    accumulate: Value
+class Tile(Routine):
+    """A part of `Multiply` that is held in registers. It takes `height` rows, or one fewer and does the last twice."""
 
-    def emit(self, fn: Function, height: int, width: int) -> None:
+    scalars: Scalars
+    unit_depth: bool
+    height: int
+    width: int
+
+    def emit(self, fn: Function) -> None:
+        scalars = fn.pointer_parameter(self.scalars.element)
+        row_stride, depth_stride, rows = (fn.integer_parameter() for _ in range(3))
+        panel, pitch, depth = fn.pointer_parameter("float"), fn.integer_parameter(), fn.integer_parameter()
+        out, out_pitch, accumulate = fn.pointer_parameter("float"), fn.integer_parameter(), fn.integer_parameter()
+        wanted, fetched, pace = fn.pointer_parameter("ptr"), fn.integer_parameter(), fn.integer_parameter()
+
         lanes = fn.target.lanes
-        places = [[self.outs[row] + n * lanes for n in range(width)] for row in range(height)]
-        totals = [[Variable(fn.constant(0, "float", lanes)) for _ in row] for row in places]
-        cells = [cell for row in zip(places, totals, strict=True) for cell in zip(*row, strict=True)]
-        with fn.when(self.accumulate):
-            for place, total in cells:
-                total.set(place.load(lanes))
-        with fn.loop(0, self.depth) as k:
-            # Each step asks for a part of the next tile's rows, so that weights stream in behind the arithmetic.
-            (self.upcoming + (k & 7) * self.row_stride + k * self.depth_stride).prefetch(locality=2)
-            vectors = [(self.panel + k * self.pitch + n * lanes).load(lanes) for n in range(width)]
-            for row, row_totals in zip(self.rows, totals, strict=False):
-                scalar = self.scalars.widen((row + k * self.depth_stride).load().splat(lanes))
+        depth_stride = fn.integer(1) if self.unit_depth else depth_stride
+        row_numbers = [*map(fn.integer, range(self.height - 1)), rows - 1]
+        starts = [scalars + row * row_stride for row in row_numbers]
+        totals = [[Variable(fn.constant(0, "float", lanes)) for _ in range(self.width)] for _ in starts]
+
+        def step(k: Value) -> None:
+            vectors = [(panel + k * pitch + n * lanes).load(lanes) for n in range(self.width)]
+            for start, row_totals in zip(starts, totals, strict=True):
+                scalar = self.scalars.widen((start + k * depth_stride).load().splat(lanes))
                 for vector, total in zip(vectors, row_totals, strict=True):
                     total.set(self.scalars.multiply_add(scalar, vector, total.get()))
+
+        upcoming = scalars + row_stride * TILE_ROWS
+        with fn.loop(0, depth - 1, 2) as k:
+            if self.unit_depth:  # A line of the next tile's rows, so that weights stream in behind the arithmetic.
+                (upcoming + (k >> 1 & 7) * row_stride + k).prefetch(locality=2)
+            if self.width > 1:
+                entry = wanted + (fetched + k * pace >> _PACE_BITS)
+                for n in range(2):
+                    Pointer((entry + n).load(), "i8").prefetch(locality=2)
+            step(k)
+            step(k + 1)
+        with fn.when((depth & 1).ne(0)):
+            step(depth - 1)
+
+        places = [out + row * out_pitch + n * lanes for row in row_numbers for n in range(self.width)]
+        cells = list(zip(places, itertools.chain(*totals), strict=True))
+        with fn.when(accumulate.ne(0)):
+            for place, total in cells:
+                total.set(total.get() + place.load(lanes))
         for place, total in cells:
             place.store(total.get())
 
@@ -132,15 +159,18 @@ class Dot(Routine):
 
         lanes = fn.target.lanes
         row_bytes = depth * (BITS[self.scalars.element] // 8)
-        ahead = fn.integer(4096).ceil_div(row_bytes.max(1)).round_up(DOT_ROWS) * row_stride
+        ahead = fn.integer(_DOT_LOOKAHEAD_BYTES).ceil_div(row_bytes.max(1)).round_up(DOT_ROWS) * row_stride
+        # Memory is fastest in plain ascending order, so rows that follow each other are fetched as one stream.
+        is_dense = row_stride.eq(depth)
+        speed, spacing = fn.select(is_dense, DOT_ROWS, 1), fn.select(is_dense, lanes, row_stride)
         whole = depth // lanes * lanes
         for width in range(1, DOT_COLUMNS + 1):
             with fn.when(columns.eq(width)), fn.blocks(0, rows, DOT_ROWS) as (row, height):
                 starts = [scalars + (row + height.min(n + 1) - 1) * row_stride for n in range(DOT_ROWS)]
                 totals = [[Variable(fn.constant(0, "float", lanes)) for _ in starts] for _ in range(width)]
                 with fn.loop(0, whole, lanes) as k:
-                    for start in starts:
-                        (start + k + ahead).prefetch()
+                    for n in range(DOT_ROWS):
+                        (starts[0] + ahead + k * speed + spacing * n).prefetch(locality=2)
                     self._step([start + k for start in starts], vectors + k, pitch, totals, None)
                 with fn.when(whole < depth):
                     mask = fn.first_lanes(depth - whole)
@@ -190,6 +220,34 @@ class Combine(Routine):
                         (source + depth_stride * _COMBINED).prefetch()
                         total = weight.fma(self.scalars.widen(source.load(lanes, mask)), total)
                     place.store(total)
+
+
+def most_stragglers(target: Target) -> int:
+    return target.lanes * 3 // 8
+
+
+@dataclass(frozen=True)
+class Stragglers(Routine):
+    """`Multiply` for a chunk's last few columns, which would waste most of a vector. They are given as rows."""
+
+    scalars: Scalars
+
+    def helpers(self, target: Target) -> Sequence[Routine]:
+        return [Dot(self.scalars)]
+
+    def emit(self, fn: Function) -> None:
+        scalars = fn.pointer_parameter(self.scalars.element)
+        row_stride, depth_stride, rows = (fn.integer_parameter() for _ in range(3))
+        vectors, columns, depth = fn.pointer_parameter("float"), fn.integer_parameter(), fn.integer_parameter()
+        out, out_pitch, accumulate = fn.pointer_parameter("float"), fn.integer_parameter(), fn.integer_parameter()
+
+        sums = fn.allocate("float", DOT_COLUMNS * CHUNK_ROWS)
+        with fn.blocks(0, columns, columns.ceil_div(columns.ceil_div(DOT_COLUMNS).max(1))) as (first, width):
+            right = vectors + first * depth, depth, width, depth
+            Dot(self.scalars).call(fn, scalars, row_stride, depth_stride, rows, *right, sums, CHUNK_ROWS, 0)
+            with fn.loop(0, width) as column, fn.loop(0, rows) as row:
+                place = out + row * out_pitch + first + column
+                place.store((sums + column * CHUNK_ROWS + row).load() + fn.select(accumulate.ne(0), place.load(), 0))
 
 
 def _sum_each(vectors: list[Value]) -> Value:
