@@ -142,14 +142,14 @@ def test_large_weights_lie_beside_the_model_and_tied_ones_once(path, monkeypatch
 
 
 def test_every_obstacle_is_listed_and_the_old_file_stays(path):
-    def function(x):
+    def forward(x):
         inverse = torch.linalg.inv(x)
         return inverse, x.double().erf(), torch.rand(2), x.add_(1)
 
     path.write_text("before")
     with pytest.raises(fxlower.ExportError) as raised:
-        fxlower.export(Function(function), (torch.eye(2),), path)
-    line, message = function.__code__.co_firstlineno, str(raised.value)
+        fxlower.export(Function(forward), (torch.eye(2),), path)
+    line, message = forward.__code__.co_firstlineno, str(raised.value)
     assert f"aten.linalg_inv_ex.default(f32[2,2]) at {__file__}:{line + 1}" in message
     assert f"aten.erf.default(f64[2,2]) at {__file__}:{line + 2}" in message
     assert "aten.rand" in message

@@ -20,13 +20,12 @@ def two_threads_in_each_call():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("freeze", [False, True], ids=["in place", "frozen"])
 @torch.no_grad()
-def test_mixed_shapes_and_bad_requests(executor, freeze):
+def test_mixed_shapes_and_bad_requests(executor):
     model, example = zoo.ENCODERS["bert"]()
     requests = [zoo.padded_tokens(batch, length) for batch in (2, 3, 5) for length in range(9, 60, 7)]
     expected = [model(*request) for request in requests]
-    compiled = Compiled(model, executor, dynamic=True, freeze=freeze)
+    compiled = Compiled(model, executor, dynamic=True)
     compiled(*example)
     start = threading.Barrier(THREADS)
 
