@@ -1,9 +1,17 @@
+import logging
 import os
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
 from tests.support import EXECUTORS
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+# pytest gives its handlers to loggers that do not propagate, and with a handler Dynamo writes out a costly trace.
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(scope="session", autouse=True)

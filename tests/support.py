@@ -7,9 +7,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
 
 from fxlower.diagnostics.verify import function_of
-from fxlower.executors import native
+from fxlower.executors import executor_named, native
+from fxlower.ir import Builder, parse_type
+from fxlower.ops import Tensor
 from fxlower.options import Options
+from fxlower.passes import Driver
 from fxlower.pipeline import compile_captured, fallbacks_of
+from fxlower.runtime import Plan
 
 EXECUTORS = ["numpy", "onnx", *(["native"] if native.available() else [])]
 
@@ -92,3 +96,26 @@ def aten_graph(fn, *examples, metadata=False):
         for node in module.graph.nodes:
             node.meta.clear()
     return module
+
+
+def fx_graph(build):
+    """A graph without metadata, of the aten ops that `build` calls on its arguments."""
+    return torch.fx.symbolic_trace(build)
+
+
+def core_graph(build, *types):
+    """The core graph that `build` makes of one `ops.Tensor` for each type."""
+    builder = Builder()
+    inputs = [Tensor(builder, builder.input(parse_type(text, builder.sizes), f"x{n}")) for n, text in enumerate(types)]
+    return builder.finish(each.value for each in tree_leaves(build(*inputs)))
+
+
+def run_core(graph, *tensors, executor="numpy", **sizes):
+    """Runs a core graph with no rewrites: composites are expanded where they must be, and that is all."""
+    chosen = executor_named(executor)
+    legal = Driver(expands=lambda composite: not chosen.supports(composite), fuel=0).run(graph)
+    return Plan(legal, chosen)(tensors, sizes)
+
+
+def op_names(graph):
+    return [node.op.name for node in graph.nodes if node.op.name != "constant"]

@@ -19,7 +19,7 @@ from fxlower.frontend.fakes import Fakes
 from fxlower.frontend.layout import EagerLayout
 from fxlower.frontend.lowering import LOWERINGS, Context, Scalar, Unsupported
 from fxlower.frontend.origins import origin_of
-from fxlower.frontend.torch_private import OpOverload, pytree
+from fxlower.frontend.torch_private import OpOverload, OpOverloadPacket, pytree
 from fxlower.ir import Builder, DType, ShapeError, TensorType, dims
 from fxlower.ops import Tensor, TensorStaticInfoCast
 
@@ -70,6 +70,8 @@ class GraphContext(Context):
 
     def trace(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         module, inputs = self.fakes.trace(function, args, kwargs)
+        if any(getattr(node.target, "decompose", None) == function for node in module.graph.nodes):
+            raise Unsupported("it has no lowering, and torch decomposes it into itself")
         with self.builder.undone_on_error():
             return DecompositionInterpreter(module, self, self.fakes.declarations).run(*inputs)
 
@@ -131,6 +133,8 @@ class Interpreter(torch.fx.Interpreter):
             return self.fall_back(node, str(refusal))
 
     def _call_compiled(self, node: Node, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(target, OpOverloadPacket) and target.overloads() == ["default"]:
+            target = target.default
         if isinstance(target, OpOverload):
             self._refuse_opaque(node, args, kwargs)
             operands = ((self.lowered[each], example_of(each)) for each in node.all_input_nodes)
@@ -140,7 +144,11 @@ class Interpreter(torch.fx.Interpreter):
             return lower(self.ctx, self._nested, *args)
         if not kwargs and args and all(map(scalars.is_number, pytree.tree_leaves(args))):
             return scalars.lower_python(self.ctx, target, args, example_of(node))
-        raise Unsupported("it has no lowering")
+        if torch_private.higher_order_name(target):
+            raise Unsupported("it has no lowering")
+        # In a graph built by hand: an op without its overload, or a Python operator on tensors.
+        self._refuse_opaque(node, args, kwargs)
+        return self.ctx.trace(target, *args, **kwargs)
 
     def _refuse_opaque(self, node: Node, args: Any, kwargs: Any) -> None:
         leaves = [*_leaves(example_of(node))]

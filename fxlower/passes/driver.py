@@ -1,7 +1,8 @@
 """The one rewrite driver: it rebuilds a graph in order, folding, merging and rewriting each node as it is added.
 
-It ends because each rewrite lowers a cost: the replaced value's (depth, weight, operand count), where depth is the
-longest path from a source. The new nodes all cost less than the one they replace, and nothing after them gets deeper.
+It ends because each rewrite must lower a cost. A value's height is its longest path from a source and then, to break
+ties, the weight of its op; its cost is its height, and then its operands' heights. So a node is only ever replaced by
+cheaper ones, and nothing after it gets dearer.
 """
 
 import dataclasses
@@ -137,7 +138,11 @@ class _Sweep:
         self._depths.update(dict.fromkeys(node.outputs, depth))
         return node
 
-    def _cost(self, value: Value) -> tuple[int, int, int]:
+    def _cost(self, value: Value) -> tuple[int, int]:
+        operands = value.node.inputs if value.node else ()
+        return self._height(value), sum(self._height(operand) + 1 for operand in operands)
+
+    def _height(self, value: Value) -> int:
         if value.node is None:
-            return 0, 0, 0
-        return self._depths[value], _WEIGHTS.get(type(value.node.op), _HEAVIEST), len(value.node.inputs)
+            return 0
+        return self._depths[value] * (_HEAVIEST + 1) + _WEIGHTS.get(type(value.node.op), _HEAVIEST)

@@ -66,11 +66,11 @@ def simplify_mask(op: ops.Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tens
     """Attention broadcasts its mask itself, and can skip what a causal one hides."""
     if mask is None:
         return None
+    if uniform_value(mask) == 0:
+        return q.apply(op, k, v)
     if stretched := made_by(mask, ops.Broadcast):
         (source,) = stretched[1]
         return q.apply(op, k, v, source.reshape((1,) * (4 - source.rank) + source.shape))
-    if (constant := made_by(mask, ops.Constant)) and not constant[0].array.any():
-        return q.apply(op, k, v)
     is_whole = mask.shape[2:] == (q.shape[2], k.shape[2])
     return q.apply(replace(op, causal=True), k, v) if is_whole and _is_causal(mask) else None
 

@@ -1,5 +1,6 @@
 """Reads the size symbols off a call's arguments and, unless Dynamo has, checks the arguments against their types."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -59,7 +60,7 @@ def _places(at: int, argument: Argument) -> Iterator[tuple[Dim, _Reader]]:
         return lambda args: args[at].shape[axis]
 
     if argument.dim is not None:
-        yield argument.dim, lambda args: args[at]
+        yield argument.dim, operator.itemgetter(at)
     elif argument.type is not None and not argument.type.ranked:
         yield argument.type.numel, lambda args: args[at].numel()
     elif argument.type is not None and not argument.type.is_static:

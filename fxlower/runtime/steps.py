@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,6 +21,7 @@ Subplan = Callable[[Sequence[Any], Sizes], list[Any]]
 
 _RELATIONS = {"==": operator.eq, ">=": operator.ge, "!=": operator.ne}
 _CPU = torch.device("cpu")
+_address = torch.Tensor.data_ptr
 
 
 class Step(Protocol):
@@ -32,11 +34,19 @@ class CheckSizes:
     name = "fxlower::check_sizes"
 
     def __init__(self, checks: Sequence[SizeCheck]) -> None:
-        self._checks = [(c, dims.evaluator((c.left, c.right)), _RELATIONS[c.relation]) for c in checks]
+        self._checks = checks
+        self._relations = [_RELATIONS[check.relation] for check in checks]
+        self._lefts = dims.evaluator(tuple(check.left for check in checks))
+        self._rights = dims.evaluator(tuple(check.right for check in checks))
 
     def __call__(self, slots: Slots, sizes: Sizes) -> None:
-        for check, sides, holds in self._checks:
-            left, right = sides(sizes)
+        try:
+            if all(map(operator.call, self._relations, self._lefts(sizes), self._rights(sizes))):
+                return
+        except ZeroDivisionError:
+            pass  # An earlier check forbids that divisor; going one by one reaches it first.
+        for check, holds in zip(self._checks, self._relations, strict=True):
+            left, right = dims.evaluate(check.left, sizes), dims.evaluate(check.right, sizes)
             if not holds(left, right):
                 raise check.error(f"{check.origin}: {check.message}: needs {check}, but got {left} and {right}")
 
@@ -52,10 +62,11 @@ class RunStep:
         self._executable = run.executor.compile(run.graph, dump)
         self._reads = [slot_of[value] for value in run.reads]
         self._writes = [slot_of[value] for value in run.writes]
-        self._layouts = [
-            (dims.evaluator(value.type.shape), dims.evaluator(_strides(value)), TORCH_DTYPES[value.type.dtype])
-            for value in run.writes
-        ]
+        # Repeated layers give many outputs of one layout, which is then evaluated once a call.
+        layouts = [(value.type.shape, _strides(value), TORCH_DTYPES[value.type.dtype]) for value in run.writes]
+        distinct = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
+        self._layouts = [(dims.evaluator(shape), dims.evaluator(strides), dtype) for shape, strides, dtype in distinct]
+        self._layout_numbers = [distinct[layout] for layout in layouts]
         self._in_place = {
             at: run.reads.index(overwrites[value])
             for at, value in enumerate(run.writes)
@@ -68,14 +79,15 @@ class RunStep:
         for at, value in self._unvouched:
             inputs[at] = _vouched(inputs[at], value, sizes)
         in_place = self._in_place
-        outputs = [
-            inputs[in_place[at]]
-            if at in in_place
-            else torch.empty_strided(shape(sizes), strides(sizes), dtype=dtype, device=_CPU)
-            for at, (shape, strides, dtype) in enumerate(self._layouts)
+        allocators = [
+            partial(torch.empty_strided, shape(sizes), strides(sizes), dtype=dtype, device=_CPU)
+            for shape, strides, dtype in self._layouts
         ]
-        addresses = [tensor.data_ptr() for tensor in inputs], [tensor.data_ptr() for tensor in outputs]
-        self._executable(sizes, *addresses, torch.get_num_threads())
+        outputs = [
+            inputs[in_place[at]] if at in in_place else allocators[number]()
+            for at, number in enumerate(self._layout_numbers)
+        ]
+        self._executable(sizes, [*map(_address, inputs)], [*map(_address, outputs)], torch.get_num_threads())
         for slot, tensor in zip(self._writes, outputs, strict=True):
             slots[slot] = tensor
 

@@ -1,0 +1,72 @@
+import pytest
+import torch
+from torch._higher_order_ops import while_loop
+
+from tests.support import Compiled, assert_like_eager
+
+
+def compare(fn, calls, executor, **how):
+    """Eager's cond is itself compiled, so the reference is written in plain Python."""
+    compiled = Compiled(lambda *args: fn(torch.cond, while_loop, *args), executor, **how)
+
+    def cond(predicate, then, otherwise, operands):
+        return (then if predicate else otherwise)(*operands)
+
+    def loop(condition, body, carried):
+        while condition(*carried):
+            carried = body(*carried)
+        return carried
+
+    for args in calls:
+        assert_like_eager(lambda *args: fn(cond, loop, *args), *args, compiled=compiled)
+    return compiled
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_cond_on_data(executor, dynamic):
+    def fn(cond, loop, x, y):
+        return cond(x.sum() > 0, lambda x: (x @ y).sin(), lambda x: x.cos() + x.shape[0], (x,)) * 2
+
+    compiled = compare(
+        fn, [(torch.rand(2, 3) * sign, torch.randn(3, 3)) for sign in (1, -1)], executor, dynamic=dynamic
+    )
+    assert compiled.op_names.count("cond") == 1
+
+
+def test_cond_on_a_size_with_branches_of_different_sizes(executor):
+    def fn(cond, loop, x):
+        return cond(x.shape[0] > 3, lambda x: x[:2] + 1, lambda x: torch.cat([x, x]), (x,)).exp()
+
+    compare(fn, [(torch.randn(n),) for n in (5, 3)], executor, dynamic=True)
+
+
+def test_only_the_branch_taken_can_fail(executor):
+    def fn(cond, loop, x, index):
+        return cond(index.max() < x.shape[0], lambda x, i: x[i], lambda x, i: i.float(), (x, index))
+
+    compare(fn, [(torch.randn(3), torch.tensor([0, last])) for last in (2, 7)], executor)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_while_loop(executor, dynamic):
+    def fn(cond, loop, x, limit):
+        def body(count, x):
+            return count + 1, cond(count % 2 == 0, lambda x: x * 2, lambda x: x - 1, (x,))
+
+        return loop(lambda count, x: count < limit, body, (torch.tensor(0), x + 1))
+
+    compiled = compare(fn, [(torch.randn(2, 3), torch.tensor(n)) for n in (3, 0)], executor, dynamic=dynamic)
+    assert "while" in compiled.op_names
+
+
+def test_while_loop_carries_python_integers(executor):
+    def fn(cond, loop, x):
+        return loop(lambda count, x: count < x.shape[0], lambda count, x: (count + 1, x + count), (0, x))
+
+    compare(fn, [(torch.randn(4),)], executor)
+
+
+def test_gradients_flow_through_cond(executor):
+    x = torch.rand(3, requires_grad=True)
+    Compiled(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), executor)(x).sum().backward()
+    torch.testing.assert_close(x.grad, x.cos())

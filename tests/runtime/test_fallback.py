@@ -1,0 +1,123 @@
+import inspect
+import warnings
+
+import pytest
+import torch
+
+import fxlower
+from fxlower.frontend.lowering import LOWERINGS
+from tests.support import Compiled, assert_like_eager
+
+pytestmark = pytest.mark.filterwarnings("ignore::fxlower.FallbackWarning")
+
+
+@torch.library.custom_op("fxlower_runtime_test::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+@torch.library.custom_op("fxlower_runtime_test::liar", mutates_args=())
+def liar(x: torch.Tensor) -> torch.Tensor:
+    return x[:1].clone()
+
+
+@torch.library.custom_op("fxlower_runtime_test::bump", mutates_args=["x"])
+def bump(x: torch.Tensor) -> None:
+    x.add_(1)
+
+
+twice.register_fake(torch.empty_like)
+liar.register_fake(torch.empty_like)
+
+
+def with_a_gap(x):
+    y = x.sin()
+    z = twice(y)
+    return z + twice(y.cos()) + y
+
+
+def steps(compiled):
+    return [name.removeprefix("fxlower::") for name in compiled.graphs[0].observer.steps]
+
+
+def test_one_warning_says_what_and_why(executor):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        compiled = assert_like_eager(with_a_gap, torch.randn(3), executor=executor, fallback=True)
+    (warning,) = (each for each in caught if each.category is fxlower.FallbackWarning)
+    assert "twice.default(f32[3])" in str(warning.message)
+    assert "no lowering" in str(warning.message)
+    assert steps(compiled) == [executor, *["fxlower_runtime_test.twice.default"] * 2, executor]
+
+
+def test_without_fallback_the_error_names_the_op_and_the_line():
+    line = inspect.getsourcelines(with_a_gap)[1] + 2
+    with pytest.raises(RuntimeError, match=rf"twice.default\(f32\[3\]\) at .*test_fallback.py:{line}:"):
+        torch.compile(with_a_gap, backend="fxlower", options={"fallback": False})(torch.randn(3))
+
+
+def test_a_bug_in_a_lowering_is_an_error(monkeypatch):
+    monkeypatch.setitem(LOWERINGS, torch.ops.aten.sin.default, lambda ctx, x: {}["missing"])
+    with pytest.raises(RuntimeError, match="KeyError"):
+        Compiled(torch.sin, fallback=True)(torch.randn(3))
+
+
+def test_a_wrong_fake_implementation_cannot_overrun_memory(executor):
+    with pytest.raises(RuntimeError, match=r"liar.* returned torch.float32\[1\].* declares f32\[100000\]"):
+        Compiled(lambda x: liar(x) + 1, executor, fallback=True)(torch.randn(100_000))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: torch.view_as_real(torch.fft.fft(x * 2) * 1j).sum(-1).exp(),
+        lambda x: torch.complex(x, x).conj().imag + 1,
+        lambda x: (x.to(torch.float8_e4m3fn).float() + 1, x.to("meta").sin().shape[0]),
+        lambda x: torch.linalg.qr(x.t() + 1),
+        lambda x: torch.unique((x * 2).round()).exp(),
+        lambda x: (bump(x), x * 2)[1],
+        lambda x: (torch.rand_like(x.t() * 2) + torch.randn(x.shape[0]), torch.rand(2)),
+    ],
+)
+def test_what_stays_in_pytorch_is_right(fn, dynamic, executor):
+    assert assert_like_eager(fn, torch.randn(3, 4), executor=executor, dynamic=dynamic, fallback=True).fallbacks
+
+
+def test_other_devices_stay_in_pytorch():
+    compiled = Compiled(lambda x, y: (x.sin() + 1, y.cos()), fallback=True)
+    far, near = compiled(torch.empty(2, device="meta"), torch.zeros(2))
+    assert (far.device.type, near.tolist()) == ("meta", [1, 1])
+    assert compiled.fallbacks == ["aten.sin.default", "aten.add.Tensor"]
+
+
+def test_a_weight_is_not_written_out_for_a_later_run(executor):
+    def fn(x, weight):
+        return twice(x @ weight.t()) @ weight.t()
+
+    compiled = assert_like_eager(fn, torch.randn(2, 3), torch.randn(3, 3), executor=executor, fallback=True)
+    runs = [step.run for step, _ in compiled.graphs[0].build({}).plan.program if hasattr(step, "run")]
+    assert [[str(value.type) for value in run.writes] for run in runs] == [["f32[2,3]"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ({"options": {"executer": "onnx"}}, "unknown fxlower option 'executer': use one of executor, fallback"),
+        ({"options": {"executor": "gpu"}}, "use one of 'auto', 'numpy', 'onnx', 'native'"),
+        ({"options": {"freeze": 1}}, "use one of True, False"),
+        ({"mode": "fastest"}, "use one of 'default', 'reduce-overhead'"),
+    ],
+)
+def test_bad_options_list_the_good_ones(how, message):
+    with pytest.raises(RuntimeError, match=message):
+        torch.compile(torch.sin, backend="fxlower", **how)(torch.ones(2))
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"])
+def test_modes_are_accepted_and_steps_show_in_the_profiler(mode):
+    compiled, x = torch.compile(lambda x: x.sin() + 1, backend="fxlower", mode=mode), torch.randn(3)
+    first = compiled(x)
+    with torch.profiler.profile() as profile:
+        compiled(-x)
+    torch.testing.assert_close(first, x.sin() + 1)
+    assert any(event.name in ("fxlower::native", "fxlower::onnx") for event in profile.events())

@@ -1,0 +1,48 @@
+"""The examples run as a user would run them, on their pretrained models, and compile with no fallback."""
+
+import io
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from fxlower.runtime.plan import Plan
+
+pytestmark = pytest.mark.filterwarnings("error::fxlower.FallbackWarning")
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    calls, original = [], Plan.__call__
+    monkeypatch.setattr(Plan, "__call__", lambda *args: calls.append(None) or original(*args))
+
+    def run(name, *arguments, typed=""):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        assert calls, "fxlower did not run"
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_demo(run):
+    assert float(re.search(r"largest difference\s+(\S+)", run("demo.py"))[1]) < 1e-4
+
+
+def test_embeddings(run):
+    assert "Tomato" in run("embeddings.py", "What grows in a garden?").splitlines()[0]
+
+
+def test_classify(run, tmp_path):
+    Image.effect_mandelbrot((300, 200), (-2, -1, 1, 1), 50).save(tmp_path / "picture.png")
+    assert len(re.findall(r"\d\.\d%  \w", run("classify.py", tmp_path / "picture.png"))) == 3
+
+
+def test_chat(run):
+    assert "Paris" in run("chat.py", typed="What is the capital of France? Answer in one sentence.\n")
