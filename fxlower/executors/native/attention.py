@@ -12,7 +12,7 @@ from fxlower.executors.native.emitter import Emitter, horizontal
 from fxlower.executors.native.expr import Expr, Load
 from fxlower.executors.native.index import Index, Var
 from fxlower.executors.native.jit import Routine
-from fxlower.executors.native.kernel import Kernel, Worker
+from fxlower.executors.native.kernel import Kernel, Worker, blocks_of_vectors
 from fxlower.executors.native.lookahead import Lookahead
 from fxlower.executors.native.packing import Block, Epilogue, Packer, Panels
 from fxlower.executors.native.product import Matrix
@@ -63,17 +63,13 @@ class TiledAttention(Kernel):
         return [Transpose(), self.heads.key.multiply(), self.heads.value.multiply()]
 
     def emit_body(self, em: Emitter, worker: Worker) -> None:
-        fn, target, queries = em.fn, em.fn.target, em.index(self.heads.queries)
+        target, queries = em.fn.target, em.index(self.heads.queries)
         vectors = queries.ceil_div(target.lanes)
         first, last = worker.share(em.index(self.heads.head.extent) * vectors)
-        with fn.advance(first, last) as unit:
-            vector = unit.get() % vectors
-            remaining = (last - unit.get()).min(vectors - vector)
-            taken = remaining.ceil_div(remaining.ceil_div(target.tile_vectors))
+        with blocks_of_vectors(first, last, vectors, target.tile_vectors) as (head, vector, taken):
             start = vector * target.lanes
-            with em.bind({self.heads.head: unit.get() // vectors}):
+            with em.bind({self.heads.head: head}):
                 self._emit_panel(em, worker.scratch, Block(start, (taken * target.lanes).min(queries - start)), taken)
-            unit.set(unit.get() + taken)
 
     def _emit_panel(self, em: Emitter, scratch: Pointer, queries: Block, vectors: Value) -> None:
         fn, lanes, heads = em.fn, em.fn.target.lanes, self.heads
@@ -88,7 +84,9 @@ class TiledAttention(Kernel):
         ) -> None:
             strides = em.index(matrix.row_stride), em.index(matrix.depth_stride)
             corner = em.address(matrix.first) + skip
-            matrix.multiply().call(fn, corner, *strides, rows, panel, pitch, vectors, depth, *out, *Lookahead(fn).arguments())
+            matrix.multiply().call(
+                fn, corner, *strides, rows, panel, pitch, vectors, depth, *out, *Lookahead(fn).arguments()
+            )
 
         self.query.pack(em, Block(fn.integer(0), features), queries, Panels(packed, pitch, features))
         with fn.loop(0, pitch, lanes) as lane:

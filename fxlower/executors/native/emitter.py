@@ -106,13 +106,22 @@ class Emitter:
 
     @contextmanager
     def vectors(self, span: Span, *, aligned: bool = True) -> Iterator[Value]:
-        """A vector loop with a masked tail. `aligned` promises that the nest's range starts and ends on whole vectors."""
-        lanes, outer = self.fn.target.lanes, (self._vector_axis, self.mask)
-        extent = span.axis.extent.constant
-        with self.fn.loop(span.start, span.stop, lanes) as step, self.bind({span.axis: step}):
-            is_full = aligned and extent is not None and extent % lanes == 0
-            self._vector_axis, self.mask = span.axis, None if is_full else self.fn.first_lanes(span.stop - step)
+        """A vector loop with a masked tail. `aligned` promises that the nest's range is cut at whole vectors."""
+        lanes, extent = self.fn.target.lanes, span.axis.extent.constant
+        is_full = aligned and extent is not None and extent % lanes == 0
+        with (
+            self.fn.loop(span.start, span.stop, lanes) as step,
+            self.vector(span.axis, step, None if is_full else self.fn.first_lanes(span.stop - step)),
+        ):
             yield span.origin + step
+
+    @contextmanager
+    def vector(self, axis: Var, first: Value, mask: Value | None) -> Iterator[None]:
+        """A scope in which the lanes hold consecutive steps of an axis."""
+        outer = self._vector_axis, self.mask
+        with self.bind({axis: first}):
+            self._vector_axis, self.mask = axis, mask
+            yield
         self._vector_axis, self.mask = outer
 
     def address(self, place: Load) -> Pointer:

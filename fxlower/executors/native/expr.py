@@ -252,6 +252,6 @@ def split_folds(term: T) -> T:
 
 
 def contiguity(term: Term, var: Var) -> int:
-    """How well the loads suit vectors along `var`: consecutive ones count for it, and gathered ones far more against."""
+    """How well the loads suit vectors along `var`: consecutive ones count for it, gathered ones far more against."""
     strides = [load.offset.stride(var) for load in find(Load, [term]) if var in load.variables]
     return sum(1 if stride is not None and stride.constant in (1, -1, 2) else -8 for stride in strides)

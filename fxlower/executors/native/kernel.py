@@ -6,9 +6,10 @@ import dataclasses
 import functools
 from abc import abstractmethod
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from fxlower.executors.native.builder import Function, Pointer, Value
+from fxlower.executors.native.builder import Function, Integer, Pointer, Value, Variable
 from fxlower.executors.native.emitter import Emitter
 from fxlower.executors.native.expr import Load
 from fxlower.executors.native.index import ZERO, Index, Size
@@ -27,10 +28,44 @@ class Worker:
     """A check that fails stores 1 here."""
 
     def share(self, total: Value, granule: int = 1) -> tuple[Value, Value]:
-        return share(total, self.number, self.count, granule)
+        return _share(total, self.number, self.count, granule)
+
+    def share_grid(
+        self, vectors: Value, rows: Value, granule: int, column_cost: int, row_cost: int, stragglers: Value
+    ) -> tuple[tuple[Value, Value], tuple[Value, Value]]:
+        """This thread's vectors of columns and its rows, in the grid of threads whose slowest one finishes first.
+
+        Preparing a column costs as much as multiplying it with `column_cost` rows, and a row likewise.
+        """
+        fn = rows.fn
+        best, least = Variable(fn.integer(1)), Variable(fn.integer(2**62))
+        with fn.loop(1, self.count + 1) as parts:
+            width = vectors.ceil_div(parts) * fn.target.lanes + stragglers * 2
+            height = rows.ceil_div(self.count // parts).round_up(granule)
+            cost = width * (height + column_cost) + height * row_cost
+            with fn.when((self.count % parts).eq(0) & (cost < least.get())):
+                best.set(parts)
+                least.set(cost)
+        parts = best.get()
+        return _share(vectors, self.number % parts, parts), _share(
+            rows, self.number // parts, self.count // parts, granule
+        )
 
 
-def share(total: Value, part: Value, parts: Value, granule: int = 1) -> tuple[Value, Value]:
+@contextmanager
+def blocks_of_vectors(
+    first: Value, last: Value, per_batch: Value, widest: Integer
+) -> Iterator[tuple[Value, Value, Value]]:
+    """Cut a range of all batches' vectors into even blocks, each within a batch: (batch, first vector, vectors)."""
+    with first.fn.advance(first, last) as unit:
+        vector = unit.get() % per_batch
+        remaining = (last - unit.get()).min(per_batch - vector)
+        taken = remaining.ceil_div(remaining.ceil_div(widest))
+        yield unit.get() // per_batch, vector, taken
+        unit.set(unit.get() + taken)
+
+
+def _share(total: Value, part: Value, parts: Value, granule: int = 1) -> tuple[Value, Value]:
     """The range of one of several equal parts, cut at multiples of `granule`."""
     granules = total.ceil_div(granule)
     return (granules * part // parts * granule).min(total), (granules * (part + 1) // parts * granule).min(total)

@@ -14,16 +14,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fxlower.executors.native.builder import Pointer, Value, Variable
+from fxlower.executors.native.builder import Pointer, Value
 from fxlower.executors.native.emitter import Emitter
 from fxlower.executors.native.expr import Load, substitute
 from fxlower.executors.native.index import ONE, ZERO, Index, Var, number
 from fxlower.executors.native.jit import Routine
-from fxlower.executors.native.kernel import Kernel, Worker, share
+from fxlower.executors.native.kernel import Kernel, Worker, blocks_of_vectors
 from fxlower.executors.native.lookahead import Lookahead
 from fxlower.executors.native.packing import Block, Epilogue, Packer, Panels
 from fxlower.executors.native.target import Target
-from fxlower.executors.native.tiles import CHUNK_ROWS, DOT_COLUMNS, Combine, Dot, Multiply, Scalars, Stragglers, Transpose, most_stragglers
+from fxlower.executors.native.tiles import (
+    CHUNK_ROWS,
+    DOT_COLUMNS,
+    Combine,
+    Dot,
+    Multiply,
+    Scalars,
+    Stragglers,
+    Transpose,
+    most_stragglers,
+)
 from fxlower.ir import DType
 
 _MOST_PANEL_WORDS = 1 << 17
@@ -40,10 +50,6 @@ _SUMS_AT = _STRAGGLERS_AT + _MOST_PANEL_WORDS
 _SCRATCH_WORDS = _SUMS_AT + (_MOST_PENDING_ROWS + CHUNK_ROWS) * (_MOST_BLOCK_COLUMNS + 16)
 
 _SMALLEST_SHARED_WORK = 1 << 14
-_PACKING_COST = 32
-"""Packing a column takes about as long as multiplying it with this many rows."""
-_STREAMING_COST = 2
-"""Fetching a row takes about as long as multiplying it with this many columns."""
 
 
 @dataclass(frozen=True)
@@ -136,7 +142,9 @@ class Product(Kernel):
     def _stragglers(self, target: Target) -> Stragglers | None:
         """The routine for a few columns past the last whole vector, if there can be any."""
         columns = self.columns.constant
-        is_possible = columns is None or (columns > target.lanes and 0 < columns % target.lanes <= most_stragglers(target))
+        is_possible = columns is None or (
+            columns > target.lanes and 0 < columns % target.lanes <= most_stragglers(target)
+        )
         return Stragglers(self.scalars) if is_possible and self.matrix.depth_stride == ONE else None
 
     def helpers(self, target: Target) -> Sequence[Routine]:
@@ -148,17 +156,20 @@ class Product(Kernel):
         rows, columns = em.index(self.rows), em.index(self.columns)
         blocking = self._choose_blocking(em, rows, columns)
         vectors = (columns - blocking.stragglers).ceil_div(lanes)
-        (first, last), (top, bottom) = self._divide(worker, em.index(self.batch.extent) * vectors, rows)
-        with fn.when(top < bottom), fn.advance(first, last) as unit:
-            batch, vector = unit.get() // vectors, unit.get() % vectors
-            remaining = (last - unit.get()).min(vectors - vector)
-            taken = remaining.ceil_div(remaining.ceil_div(blocking.vectors))
+        (first, last), (top, bottom) = worker.share_grid(
+            em.index(self.batch.extent) * vectors,
+            rows,
+            granule=lanes if self.epilogue.transposed else 2,
+            column_cost=32 if self.packer.along_depth else 8,
+            row_cost=2,
+            stragglers=blocking.stragglers,
+        )
+        with fn.when(top < bottom), blocks_of_vectors(first, last, vectors, blocking.vectors) as (batch, vector, taken):
             is_last = (vector + taken).eq(vectors)
             block = Block(vector * lanes, fn.select(is_last, columns - vector * lanes, taken * lanes))
             blocking_here = blocking._replace(stragglers=fn.select(is_last, blocking.stragglers, 0))
             with em.bind({self.batch: batch}), fn.blocks(top, bottom, blocking.rows) as row_block:
                 self._emit_block(em, worker.scratch, Block(*row_block), block, blocking_here)
-            unit.set(unit.get() + taken)
 
     def _choose_blocking(self, em: Emitter, rows: Value, columns: Value) -> _Blocking:
         fn, target = em.fn, em.fn.target
@@ -179,23 +190,6 @@ class Product(Kernel):
         stragglers = fn.select(is_straggling & int(self._stragglers(target) is not None), spare, 0)
         most_rows = fn.select(narrow, _NARROW_ROWS, fn.select(depth > step, _MOST_PENDING_ROWS, rows))
         return _Blocking(narrow, depth, step, most_rows, widest // target.lanes, stragglers)
-
-    def _divide(self, worker: Worker, units: Value, rows: Value) -> tuple[tuple[Value, Value], tuple[Value, Value]]:
-        """This thread's vectors of columns and its rows, in the grid of threads whose slowest one finishes first."""
-        fn, lanes = units.fn, units.fn.target.lanes
-        granule = lanes if self.epilogue.transposed else 2
-        best, least = Variable(fn.integer(1)), Variable(fn.integer(2**62))
-        with fn.loop(1, worker.count + 1) as parts:
-            width, height = units.ceil_div(parts) * lanes, rows.ceil_div(worker.count // parts).round_up(granule)
-            cost = width * (height + _PACKING_COST) + height * _STREAMING_COST
-            with fn.when((worker.count % parts).eq(0) & (cost < least.get())):
-                best.set(parts)
-                least.set(cost)
-        parts = best.get()
-        return (
-            share(units, worker.number % parts, parts),
-            share(rows, worker.number // parts, worker.count // parts, granule),
-        )
 
     def _emit_block(self, em: Emitter, scratch: Pointer, rows: Block, columns: Block, blocking: _Blocking) -> None:
         fn, target, narrow = em.fn, em.fn.target, blocking.narrow

@@ -261,7 +261,11 @@ class _Scheduler:
             product = templates.contraction(node, self, out, *map(self._tensor, node.inputs))
             group.sketch = product.sketch(self._target, group.var, group.element)
             group.inlined[read] = product.accumulator
-            self._record(group, [product.scalars, product.vectors], lambda _: _Use(0, is_repeated=True, is_nested=True))
+            self._record(
+                group,
+                [*product.operands.arguments, product.accumulator],
+                lambda _: _Use(0, is_repeated=True, is_nested=True),
+            )
             return
         element = group.inlined[read] = self._define(node, read)
         has_folds = isinstance(op, _ROW_OPS + _FOLDING_OPS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,8 +10,18 @@ from typing import Any, Protocol
 from fxlower import ops
 from fxlower.executors.native import index as ix
 from fxlower.executors.native.attention import Heads, SingleQueryAttention, TiledAttention
-from fxlower.executors.native.definitions import Tensor, replaced, window_element
-from fxlower.executors.native.expr import Accumulator, Expr, Fold, Load, literal, split_folds, substitute
+from fxlower.executors.native.definitions import Tensor, define, replaced, window_element
+from fxlower.executors.native.expr import (
+    Accumulator,
+    Expr,
+    Fold,
+    Guard,
+    Load,
+    bounded,
+    literal,
+    split_folds,
+    substitute,
+)
 from fxlower.executors.native.index import ONE, Index, Lookup, Point, Var
 from fxlower.executors.native.kernel import Kernel
 from fxlower.executors.native.loops import Copy, Loop, RunningTotal, Verify
@@ -18,9 +29,11 @@ from fxlower.executors.native.packing import Epilogue, Packer
 from fxlower.executors.native.product import Matrix, Product
 from fxlower.executors.native.target import Target
 from fxlower.executors.native.tiles import DOT_COLUMNS
+from fxlower.executors.native.winograd import CHANNEL_MULTIPLE, Winograd
 from fxlower.ir import DType, Node, dims
 
 _FEWEST_GROUP_ROWS = 3
+_FEWEST_WINOGRAD_CHANNELS = 48
 
 
 @dataclass(frozen=True)
@@ -55,30 +68,23 @@ def all_points(tensor: Tensor, name: str = "i") -> tuple[Var, Index, Point]:
 class Contraction:
     """A product before its epilogue is known."""
 
-    batch: Var
-    row: Var
-    column: Var
-    depth: Var
-    scalars: Expr
-    vectors: Expr
-    offset: Index
-    """Of the element in the op's result."""
-    transposed: bool
+    operands: Sketch
+    """Its `build` also takes the stored value, and the variable in which that is given: the offset."""
+    accumulator: Expr
+    """What stands for the product's element in the epilogue."""
 
     def sketch(self, target: Target, var: Var, epilogue: Expr) -> Sketch:
-        """`epilogue` is the stored value in terms of `var`, its offset."""
-        axes = self.batch, self.row, self.column, self.depth
-        return Sketch(
-            _product, (target, *axes, self.scalars, self.vectors, self.offset, self.transposed, var, epilogue)
-        )
+        return Sketch(self.operands.build, (*self.operands.arguments, target, var, epilogue))
 
-    @property
-    def accumulator(self) -> Expr:
-        return Accumulator(self.row.index + self.column.index)
+
+def _plain(
+    batch: Var, row: Var, column: Var, depth: Var, scalars: Expr, vectors: Expr, offset: Index, *, transposed: bool
+) -> Contraction:
+    operands = Sketch(_product, (batch, row, column, depth, scalars, vectors, offset, transposed))
+    return Contraction(operands, Accumulator(row.index + column.index))
 
 
 def _product(
-    target: Target,
     batch: Var,
     row: Var,
     column: Var,
@@ -87,12 +93,12 @@ def _product(
     vectors: Expr,
     offset: Index,
     transposed: bool,
+    target: Target,
     var: Var,
     value: Expr,
 ) -> Kernel:
-    epilogue = Epilogue.of(
-        result(value.dtype, offset), substitute(value, var, offset), row, column, transposed=transposed
-    )
+    out = result(value.dtype, offset)
+    epilogue = Epilogue.of(out, substitute(value, var, offset), row, column, transposed=transposed)
     packer = Packer.of(vectors, depth, column, along_depth=True if transposed and _is_few(column.extent) else None)
     return Product.of(target, batch, row, column, depth, Matrix.of(scalars, row, depth), packer, epilogue)
 
@@ -114,7 +120,9 @@ def is_contraction(node: Node) -> bool:
 
 def contraction(node: Node, memory: Memory, out: Tensor, *operands: Tensor) -> Contraction:
     if isinstance(node.op, ops.Conv):
-        return _convolution(node.op, memory, out, *operands)
+        return (_winograd if _suits_winograd(node.op, out, operands[1]) else _convolution)(
+            node.op, memory, out, *operands
+        )
     return _matmul(memory, out, *operands)
 
 
@@ -131,8 +139,8 @@ def _matmul(memory: Memory, out: Tensor, a: Tensor, b: Tensor) -> Contraction:
     # The operand whose rows are consecutive along the depth streams best, and a linear layer's weight is such.
     (depth_stride,) = memory.strides(from_b, depth)
     if depth_stride == ONE or _is_few(left.extent):
-        return Contraction(batch, right, left, depth, memory.in_place(from_b, right, depth), from_a, offset, True)
-    return Contraction(batch, left, right, depth, memory.in_place(from_a, left, depth), from_b, offset, False)
+        return _plain(batch, right, left, depth, memory.in_place(from_b, right, depth), from_a, offset, transposed=True)
+    return _plain(batch, left, right, depth, memory.in_place(from_a, left, depth), from_b, offset, transposed=False)
 
 
 def _convolution(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction:
@@ -147,7 +155,52 @@ def _convolution(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: T
     patch = window_element(op, x, leading, ix.unflatten(pixel, out.shape[2:]), inner[1:], literal(0, x.dtype))
     filters = memory.in_place(weight[(group * row.extent + filter_number, *inner)], row, depth)
     offset = (batches * row.extent + filter_number) * column.extent + pixel
-    return Contraction(batch, row, column, depth, filters, patch, offset, False)
+    return _plain(batch, row, column, depth, filters, patch, offset, transposed=False)
+
+
+def _suits_winograd(op: ops.Conv, out: Tensor, weight: Tensor) -> bool:
+    filters, channels, *window = (extent.constant or 0 for extent in weight.shape)
+    pixels = ix.product(out.shape[2:]).constant
+    is_plain = (window, op.strides, op.dilations, op.groups, weight.dtype) == ([3, 3], (1, 1), (1, 1), 1, DType.F32)
+    is_large = min(filters, channels) >= _FEWEST_WINOGRAD_CHANNELS and (pixels is None or pixels >= 36)
+    return is_plain and is_large and channels % CHANNEL_MULTIPLE == 0
+
+
+def _winograd(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction:
+    names = "b", "m", "y", "x"
+    axes, point = zip(*(ix.variable(name, extent) for name, extent in zip(names, out.shape, strict=True)), strict=True)
+    channel, depth = Var("c", x.shape[1]), Var("k", ix.product(weight.shape[1:]))
+    padded = Var("py", ix.number(2**62)), Var("px", ix.number(2**62))
+    source = [var.index - before for var, (before, _) in zip(padded, op.padding, strict=True)]
+    element = bounded(source, x.shape[2:], x[(point[0], channel.index, *source)], literal(0, x.dtype))
+    filters = memory.in_place(
+        weight[(point[1], *ix.unflatten(depth.index, weight.shape[1:]))], axes[1], depth, unit=depth
+    )
+    # The transforms would turn an infinity into NaN, so any result that is not finite is computed again directly.
+    fast = Accumulator(axes[2].index + axes[3].index)
+    exact = Guard(fast.map("abs").map("lt", math.inf), fast, define(op, out, point, x, weight))
+    arguments = (*axes, channel, depth, *padded, element, filters, ix.flatten(point, out.shape))
+    return Contraction(Sketch(_winograd_kernel, arguments), exact)
+
+
+def _winograd_kernel(
+    image: Var,
+    row: Var,
+    y: Var,
+    x: Var,
+    channel: Var,
+    depth: Var,
+    padded_y: Var,
+    padded_x: Var,
+    element: Expr,
+    filters: Load,
+    offset: Index,
+    target: Target,
+    var: Var,
+    value: Expr,
+) -> Kernel:
+    out, value = result(value.dtype, offset), split_folds(substitute(value, var, offset))
+    return Winograd(image, channel, padded_y, padded_x, element, Matrix.of(filters, row, depth), row, y, x, out, value)
 
 
 def attention(op: ops.Attention, memory: Memory, out: Tensor, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Sketch:

@@ -21,6 +21,8 @@ CHUNK_ROWS = 48
 DOT_ROWS = 4
 DOT_COLUMNS = 4
 _PACE_BITS = 16
+_UNROLL = {1: 8, 2: 4, 3: 2, 4: 2}
+"""Steps of a tile of each width for one round of prefetches."""
 _DOT_LOOKAHEAD_BYTES = 16384
 _HEIGHTS = (2, 4, TILE_ROWS)
 _COMBINED = 4
@@ -75,8 +77,8 @@ class Multiply(Routine):
         wanted, wanted_count = fn.pointer_parameter("ptr"), fn.integer_parameter()
 
         lanes, widest = fn.target.lanes, fn.target.tile_vectors
-        # The wanted lines are spread evenly over the steps of the tiles that have time for them.
-        steps = rows.ceil_div(TILE_ROWS) * (vectors - 1).ceil_div(widest) * depth
+        # The wanted lines are spread evenly over the steps of the tiles.
+        steps = rows.ceil_div(TILE_ROWS) * vectors.ceil_div(widest) * depth
         pace = ((wanted_count << _PACE_BITS) // steps.max(1)).min(1 << _PACE_BITS)
         fetched = Variable(fn.integer(0))
         with fn.blocks(0, rows, TILE_ROWS) as (row, height), fn.blocks(0, vectors, widest) as (vector, width):
@@ -86,7 +88,7 @@ class Multiply(Routine):
             for tile in reversed(self.helpers(fn.target)):
                 with fn.when(height.round_up(2).eq(tile.height) & width.eq(tile.width)):
                     tile.call(fn, *matrix, *panel, *sums, wanted, fetched.get(), pace)
-            fetched.set(fetched.get() + fn.select(width > 1, depth * pace, 0))
+            fetched.set(fetched.get() + depth * pace)
 
 
 @dataclass(frozen=True)
@@ -119,17 +121,19 @@ class Tile(Routine):
                     total.set(self.scalars.multiply_add(scalar, vector, total.get()))
 
         upcoming = scalars + row_stride * TILE_ROWS
-        with fn.loop(0, depth - 1, 2) as k:
-            if self.unit_depth:  # A line of the next tile's rows, so that weights stream in behind the arithmetic.
-                (upcoming + (k >> 1 & 7) * row_stride + k).prefetch(locality=2)
-            if self.width > 1:
-                entry = wanted + (fetched + k * pace >> _PACE_BITS)
-                for n in range(2):
-                    Pointer((entry + n).load(), "i8").prefetch(locality=2)
+        unrolled = _UNROLL[self.width]
+        whole = depth & -unrolled
+        with fn.loop(0, whole, unrolled) as k:
+            if self.unit_depth:  # Lines of the next tile's rows, so that weights stream in behind the arithmetic.
+                for n in range(unrolled // 2):
+                    (upcoming + (k >> 1 & 7) * row_stride + k + row_stride * n).prefetch(locality=2)
+            entry = wanted + (fetched + k * pace >> _PACE_BITS)
+            for n in range(2):
+                Pointer((entry + n).load(), "i8").prefetch(locality=2)
+            for n in range(unrolled):
+                step(k + n)
+        with fn.loop(whole, depth) as k:
             step(k)
-            step(k + 1)
-        with fn.when((depth & 1).ne(0)):
-            step(depth - 1)
 
         places = [out + row * out_pitch + n * lanes for row in row_numbers for n in range(self.width)]
         cells = list(zip(places, itertools.chain(*totals), strict=True))
