@@ -17,6 +17,7 @@ _EXACT_IN_TORCH = """
     hann_window.periodic hardshrink hardsigmoid_backward hardswish_backward heaviside huber_loss huber_loss_backward
     isin.Scalar_Tensor isin.Tensor_Scalar isin.Tensor_Tensor linalg_cross log_sigmoid_backward logit_backward mse_loss
     mse_loss_backward norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype norm.ScalarOpt_dtype renorm rot90
+    rrelu_with_noise_backward
     smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softplus_backward softshrink trace
     tril_indices triu_indices
 """

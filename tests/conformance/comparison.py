@@ -8,7 +8,17 @@ UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_
 OPEN_TIES = {"topk": 1, "kthvalue": 1, "median": 0, "nanmedian": 0, "mode": 0}
 """Their indices need only select equal values. With each, the position of its `dim` argument."""
 
-SUMS_WITH_CANCELLATION = ("conv", "matmul", "mm", "linear", "einsum", "tensordot", "multi_dot")
+SUMS_WITH_CANCELLATION = (
+    "conv",
+    "matmul",
+    "mm",
+    "linear",
+    "einsum",
+    "tensordot",
+    "multi_dot",
+    "attention",
+    "grid_sample",
+)
 """Parts of names. These add terms of both signs in an order of their own, so the error in a result that comes out
 small is still that of the large terms: the relative tolerance applies to the largest result."""
 
@@ -75,5 +85,5 @@ def _strides(values):
 
 
 def _aliasing(values):
-    storages = [x.untyped_storage().data_ptr() for x in _dense(values)]
+    storages = [x.untyped_storage()._cdata for x in _dense(values)]
     return [storages.index(each) for each in storages]

@@ -36,6 +36,10 @@ class Mode(enum.StrEnum):
     """The gradients of all float inputs."""
     ERRORS = "errors"
     """OpInfo's bad inputs, and dtypes that eager refuses."""
+    PERMUTED = "permuted"
+    """Inputs are channels-last: their second axis, or of two the first, is the innermost in memory."""
+    NONFINITE = "nonfinite"
+    """The first float input is sprinkled with NaN, infinities and zeros."""
     DYNAMO = "dynamo"
 
 
@@ -65,7 +69,8 @@ def _samples(op, dtype, mode):
         is_run = op.supports_dtype(dtype, "cpu") and (mode is not Mode.BACKWARD or op.supports_autograd)
         return list(op.sample_inputs("cpu", dtype)) if is_run else []
     if dtype is torch.float32:
-        return [each.sample_input for each in op.error_inputs("cpu")] if op.error_inputs_func else []
+        samples = [each.sample_input for each in op.error_inputs("cpu")] if op.error_inputs_func else []
+        return [each for each in samples if "out" not in each.kwargs]  # No backend ever sees an `out`.
     # OpInfo need not be able to make samples in a dtype that the op refuses.
     with contextlib.suppress(Exception):
         return [] if op.supports_dtype(dtype, "cpu") else list(op.sample_inputs("cpu", dtype))
@@ -98,6 +103,18 @@ def _gradients(function, differentiable):
         return [grad for grad in grads if grad is not None]
 
     return gradients
+
+
+def _permuted(x):
+    axis = min(x.dim() - 2, 1)
+    return x.movedim(axis, -1).contiguous().movedim(-1, axis) if axis >= 0 else x
+
+
+def _sprinkled(x):
+    if not x.is_floating_point():
+        return x
+    special = torch.tensor([torch.nan, torch.inf, -torch.inf, 0, -0.0], dtype=x.dtype)
+    return x.where(torch.rand(x.shape) > 0.25, special[torch.randint(len(special), x.shape)])
 
 
 def _trace(function, tensors, mode):
@@ -175,6 +192,10 @@ def _run_sample(name, sample, mode, executors, outcome, fallbacks):
         return []
     if mode is Mode.BACKWARD:
         function = _gradients(function, [t.is_floating_point() and not _is_statistic(name, t, sample) for t in tensors])
+    elif mode is Mode.PERMUTED:
+        tensors = [_permuted(tensor) for tensor in tensors]
+    elif mode is Mode.NONFINITE:
+        tensors[:1] = map(_sprinkled, tensors[:1])
     want = _observe(function, tensors)
     if isinstance(want, Exception) != (mode is Mode.ERRORS):
         return []

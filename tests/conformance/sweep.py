@@ -15,6 +15,7 @@ import torch
 from rich.progress import track
 
 from tests.conformance.harness import DTYPES, Mode, Outcome, entries, run_entry
+from tests.conformance.known_fallbacks import surprise
 from tests.support import EXECUTORS
 
 _MOST_CPU_SECONDS = 900
@@ -83,6 +84,9 @@ def main():
     gc.freeze()
     for job, outcome in track(zip(pending, _isolated(pending, options), strict=True), "OpInfo", len(pending)):
         outcomes[job] = outcome
+        is_complete = job[1:] == ("float32", Mode.FORWARD) and not options.limit
+        if is_complete and (outcome.samples or outcome.untraceable) and (found := surprise(job[0], outcome)):
+            outcome.faults.append(f"known_fallbacks.py is out of date: {found}")
         if outcome.faults:
             print(*job, f"({len(outcome.faults)} faults)", outcome.faults[0], flush=True)
         if options.log:

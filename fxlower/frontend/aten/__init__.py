@@ -8,6 +8,7 @@ from fxlower.frontend.aten import (  # noqa: F401
     creation,
     dropout,
     embeddings,
+    fused,
     grid_sampling,
     indexing,
     linear,

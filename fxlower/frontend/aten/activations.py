@@ -146,6 +146,12 @@ def mish(x: Tensor) -> Tensor:
     return x * x.map("exp").map("log1p").map("tanh")
 
 
+@pointwise(aten.mish_backward.default)
+def mish_backward(grad: Tensor, x: Tensor) -> Tensor:
+    curve = x.map("exp").map("log1p").map("tanh")
+    return grad * (curve + x * floats.sigmoid(x) * (1 - curve * curve))
+
+
 @lowers(aten.log_sigmoid_forward.default)
 def log_sigmoid(ctx: Context, x: Tensor) -> tuple[Tensor, Tensor]:
     dtype, x = accept(x.dtype, FLOATS), x.widened()

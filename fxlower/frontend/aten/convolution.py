@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fxlower import ops
-from fxlower.frontend.aten.arguments import along, aten, flatten_from, per_axis, require_rank, static_int
+from fxlower.frontend.aten.arguments import along, as_list, aten, flatten_from, per_axis, require_rank, static_int
 from fxlower.frontend.aten.assembly import add_at, pad_or_crop
 from fxlower.frontend.aten.windows import flat_positions, sliding_positions
 from fxlower.frontend.lowering import Context, Unsupported, lowers
@@ -54,6 +54,11 @@ def convolution(
     require_rank(x, "the input", weight.rank)
     if x.shape[1] == 0:
         raise Unsupported("the input has no channels")
+    if not (transposed or all(isinstance(width, int) for width in as_list(padding))):
+        for width in padding:
+            ctx.sizes.require(width, ">=", 0, "negative padding is not supported")
+        widths = list(padding) * ((x.rank - 2) // len(padding))
+        x, padding = x.pad([(width, width) for width in (0, 0, *widths)]), [0]
     conv = _geometry(x.rank - 2, strides, padding, dilations, groups)
     if transposed:
         extra = per_axis(output_padding, x.rank - 2, least=0)

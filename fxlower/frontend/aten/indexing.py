@@ -357,6 +357,14 @@ def masked_scatter(ctx: Context, x: Tensor, mask: Tensor, source: Tensor) -> Ten
     return mask.where(source.reshape([source.numel]).take(0, (taken - 1).reshape(x.shape)), x)
 
 
+@lowers(aten.masked_scatter_backward.default)
+def masked_scatter_backward(ctx: Context, grad: Tensor, mask: Tensor, shape: Sequence[Dim]) -> Tensor:
+    grad, mask = (each.reshape([each.numel]) for each in broadcast_together(ctx, grad, mask))
+    count = dims.product(shape)
+    places = mask.where(mask.cast(DType.I64).apply(Scan("sum", 0)) - 1, count)
+    return ctx.full([count + 1], 0, grad.dtype).scatter(0, places, grad).slice(0, 0, count).reshape(shape)
+
+
 @lowers(aten.repeat_interleave.Tensor)
 def repeat_interleave(ctx: Context, repeats: Tensor, *, output_size: "Dim | None" = None) -> Tensor:
     """Each position, as often as `repeats` says. A result's entry counts the runs that end at or before it."""

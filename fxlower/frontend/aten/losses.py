@@ -1,8 +1,11 @@
 """The losses that check their data, which torch's decompositions do not, and distances."""
 
+import math
 from typing import NamedTuple
 
+from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import along, at_least_1d, aten, require_rank, static_float
+from fxlower.frontend.aten.assembly import add_at
 from fxlower.frontend.aten.indexing import checked
 from fxlower.frontend.aten.reductions import p_norm
 from fxlower.frontend.lowering import Context, lowers
@@ -124,14 +127,43 @@ def cdist(ctx: Context, a: Tensor, b: Tensor, order: Operand, mode: int | None) 
     return p_norm(a - b, static_float(order), [last]).squeeze(last)
 
 
-@lowers(aten._pdist_forward.default)
-def pdist(ctx: Context, x: Tensor, order: Operand) -> Tensor:
+def _distance_gradient(grad: Tensor, gap: Tensor, distance: Tensor, order: float) -> Tensor:
+    """With respect to each coordinate of the gap between two points."""
+    size = gap.map("abs")
+    if order in (0, 1, math.inf):
+        counts = size.eq(distance).cast(gap.dtype) if order == math.inf else order
+        return grad * floats.sign(gap) * counts
+    share = gap / distance if order == 2 else floats.sign(gap) * (size / distance).map("pow", order - 1)
+    return gap.eq(0).where(0, grad * share)
+
+
+@lowers(aten._cdist_backward.default)
+def cdist_backward(ctx: Context, grad: Tensor, a: Tensor, b: Tensor, order: Operand, distances: Tensor) -> Tensor:
+    same_dtype(grad, a, b, accepted=REALS)
+    gap, last = a.unsqueeze(a.rank - 1) - b.unsqueeze(b.rank - 2), grad.rank
+    pulls = _distance_gradient(grad.unsqueeze(last), gap, distances.unsqueeze(last), static_float(order))
+    return pulls.reduce("sum", [last - 1]).squeeze(last - 1)
+
+
+def _pairs(ctx: Context, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The two rows of each pair. Counted from the last, the pairs come in runs of length 1, 2, 3 ..."""
     accept(x.dtype, REALS)
     require_rank(x, "the input", 2)
-    rows = x.shape[0]
-    pair = ctx.iota(dims.floor_div(rows * (rows - 1), 2))
-    # Counted from the last, the pairs fill rows of length 1, 2, 3 ...
-    back = pair.like(pair.numel - 1) - pair
+    count = dims.floor_div(x.shape[0] * (x.shape[0] - 1), 2)
+    back, last = ctx.scalar(count - 1, DType.I64) - ctx.iota(count), ctx.scalar(x.shape[0] - 1, DType.I64)
     length = (((back * 8 + 1).cast(DType.F64).map("sqrt") + 1) / 2).cast(DType.I64)
-    first, second = pair.like(rows - 1) - length, pair.like(rows - 1) - (back - length * (length - 1) / 2)
+    return last - length, last - (back - length * (length - 1) / 2)
+
+
+@lowers(aten._pdist_forward.default)
+def pdist(ctx: Context, x: Tensor, order: Operand) -> Tensor:
+    first, second = _pairs(ctx, x)
     return p_norm(x.take(0, first) - x.take(0, second), static_float(order), [1]).squeeze(1)
+
+
+@lowers(aten._pdist_backward.default)
+def pdist_backward(ctx: Context, grad: Tensor, x: Tensor, order: Operand, distances: Tensor) -> Tensor:
+    first, second = _pairs(ctx, x)
+    gap = x.take(0, first) - x.take(0, second)
+    pulls = _distance_gradient(grad.unsqueeze(1), gap, distances.unsqueeze(1), static_float(order))
+    return add_at(ctx, pulls, 0, first, x.shape[0]) - add_at(ctx, pulls, 0, second, x.shape[0])

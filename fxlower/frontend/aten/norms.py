@@ -143,7 +143,7 @@ def batch_norm(
     momentum: Operand,
     eps: Operand,
 ) -> Results:
-    """The result, the batch's mean and inverse deviation, and the two new running statistics, which are never 16-bit."""
+    """The result, the batch's mean and inverse deviation, and the new running statistics, widened."""
     dtype, wide = _parameter_dtype(x, weight, bias, running_mean, running_variance), x.widened()
     weight, bias, old_mean, old_variance = _per_channel(x, weight, bias, running_mean, running_variance)
 

@@ -101,3 +101,24 @@ def test_interpolation(executor, mode):
         return [F.interpolate(x, mode=mode, **way) for way in ways]
 
     assert_each_like_eager(fn, [(torch.rand(1, 2, 8, 11),), (torch.rand(1, 2, 10, 7),)], executor)
+
+
+@pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])
+def test_the_fast_path_of_a_transformer_layer(executor, norm_first, activation):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, activation=activation, batch_first=True, norm_first=norm_first).eval()
+
+    def fn(x, padding, future):
+        return layer(x), layer(x, src_key_padding_mask=padding), layer(x, future, padding)
+
+    padding, future = torch.arange(5) >= torch.tensor([[5], [3], [0]]), torch.ones(5, 5, dtype=torch.bool).triu(1)
+    with torch.no_grad():
+        compiled = assert_like_eager(fn, torch.randn(3, 5, 8), padding, future, executor=executor)
+    assert "_transformer_encoder_layer_fwd" in compiled.graphs[0].lowered.module.code
+
+
+@pytest.mark.parametrize("averaged", [True, False])
+def test_fused_attention_returns_its_weights(averaged):
+    def fn(x, *parameters):
+        return torch._native_multi_head_attention(x, x, x, 8, 2, *parameters, None, True, averaged)
+
+    assert_like_eager(fn, *(torch.randn(shape) / 2 for shape in ((3, 5, 8), (24, 8), (24,), (8, 8), (8,))))

@@ -52,7 +52,9 @@ def test_bert_with_dropout(executor):
     }
     compiled = assert_trains_like_eager(transformers.BertForSequenceClassification(config), batch, executor)
     assert set(compiled.fallbacks) == {DRAW}
-    assert [each.observer.steps.count(executor) for each in compiled.graphs] == [1, 1], "the draws split a run"
+    assert [each.observer.steps.count(f"fxlower::{executor}") for each in compiled.graphs] == [1, 1], (
+        "the draws split a run"
+    )
 
 
 def test_resnet_with_batch_norm(executor):
@@ -105,6 +107,17 @@ def test_dropout_draws_as_eager_does_in_any_layout(executor, dtype):
         return [F.dropout(view, 0.3) for view in views], F.dropout(x, 1.0), torch.rand(3)
 
     assert_like_eager(fn, ramp(3, 4, 5, dtype=dtype), executor=executor, fallback=True, **EXACT)
+
+
+def test_an_optimizer_step_on_lists(executor):
+    def step(weights, grads, averages):
+        torch._foreach_div_(grads, torch.stack(torch._foreach_norm(grads)).norm())
+        torch._foreach_lerp_(averages, torch._foreach_pow(grads, 2), 0.1)
+        scales = torch._foreach_add(torch._foreach_sqrt(averages), 1e-8)
+        torch._foreach_addcdiv_(weights, grads, scales, [-0.1, -0.2])
+        return torch._foreach_add(weights, grads, alpha=2)
+
+    assert_like_eager(step, *([torch.rand(3, 2), torch.rand(4)] for _ in range(3)), executor=executor)
 
 
 def _data_parallel_worker(rank, store):
