@@ -1,7 +1,6 @@
 """`fxlower.export`: a model as an ONNX file, by way of the same core graph that `torch.compile` runs."""
 
 import inspect
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from fxlower.executors import executor_named
 from fxlower.frontend import Lowered, lower_typed, source_of, torch_private
 from fxlower.frontend.arrays import to_array
 from fxlower.frontend.torch_private import pytree
-from fxlower.ir import Graph, Node, Origin, dims
+from fxlower.ir import Graph, Node, Origin
 from fxlower.pipeline import Observer, legalise, optimise
 
 
@@ -39,7 +38,7 @@ def export(
     inputs = source.module.graph.find_nodes(op="placeholder")[: -len(source.weights) or None]
     source.size_names = _size_names(inputs, _size_specs(args, _per_argument(dynamic_shapes, model, args)))
     lowered = lower_typed(source, ())
-    _require_traced_ranges(lowered, inputs)
+    _require_filled_axes(lowered)
 
     observer = Observer()
     graph = legalise(optimise(_with_weights_inside(lowered), observer), executor_named("onnx"), observer)
@@ -93,16 +92,12 @@ def _symbolic_sizes(node: torch.fx.Node) -> list[tuple[int, torch.SymInt]]:
     return [(axis, size) for axis, size in enumerate(shape) if isinstance(size, torch.SymInt)]
 
 
-def _require_traced_ranges(lowered: Lowered, inputs: Sequence[torch.fx.Node]) -> None:
-    """The trace holds only for these sizes. torch reports a lower bound of 2 where it knows none, and admits 1 too."""
-    for node, argument in zip(inputs, lowered.interface.arguments, strict=False):
-        for axis, size in _symbolic_sizes(node):
-            assert argument.type is not None
-            dim, (low, high) = argument.type.shape[axis], torch_private.guarded_range(size)
-            message = f"axis {axis} of {node.name} is out of the exported range"
-            lowered.graph.sizes.require(dim, ">=", int(low) if low > 2 and dims.is_symbol(dim) else 1, message)
-            if math.isfinite(high):
-                lowered.graph.sizes.require(int(high), ">=", dim, message)
+def _require_filled_axes(lowered: Lowered) -> None:
+    """torch.export assumes that no dynamic axis is empty, and knowing so spares the file its cases for that."""
+    for argument in lowered.interface.arguments:
+        for axis, dim in enumerate(argument.type.shape if argument.type else ()):
+            if not isinstance(dim, int):
+                lowered.graph.sizes.require(dim, ">=", 1, f"axis {axis} of input {argument.name!r} is out of the traced range")
 
 
 def _with_weights_inside(lowered: Lowered) -> Graph:

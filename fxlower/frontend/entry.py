@@ -1,6 +1,7 @@
 """Lowers a whole graph: declares its inputs, interprets it, and describes its results."""
 
 import collections
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from fxlower.frontend.lowering import Scalar
 from fxlower.frontend.origins import input_name, origin_of
 from fxlower.frontend.sources import Source
 from fxlower.frontend.torch_private import pytree
-from fxlower.ir import OPAQUE, Builder, DType, TensorType, Value, dims, parse_type
+from fxlower.ir import OPAQUE, Builder, DType, Sizes, TensorType, Value, dims, parse_type
 from fxlower.ops import Tensor
 
 aten = torch.ops.aten
@@ -84,9 +85,24 @@ def lower_typed(source: Source, input_types: Sequence[str]) -> Lowered:
         Argument(node.name, given[node]) if node in given else _declared_argument(node, example, source, declarations)
         for node, example in zip(placeholders, examples, strict=True)
     ]
+    for argument, example in zip(arguments, examples, strict=True):
+        _require_traced_ranges(builder.sizes, argument, example)
     weights = frozenset(range(len(inputs), len(placeholders)))
     interface = Interface(arguments, is_guarded=False, held=source.weights, weights=weights)
     return _GraphInterpreter(source.module, ctx, declarations, interface).lower(examples)
+
+
+def _require_traced_ranges(sizes: Sizes, argument: Argument, example: Any) -> None:
+    """A trace holds only for the sizes that it allowed. torch gives a lower bound of 2 where it knows none."""
+    traced = example.shape if _is_plain(example) else ()
+    for axis, (dim, size) in enumerate(zip(argument.type.shape if argument.type else (), traced, strict=False)):
+        if isinstance(size, torch.SymInt):
+            low, high = torch_private.guarded_range(size)
+            message = f"axis {axis} of input {argument.name!r} is out of the traced range"
+            if low > 2 and torch_private.expression(size).is_Symbol:
+                sizes.require(dim, ">=", int(low), message)
+            if math.isfinite(high):
+                sizes.require(int(high), ">=", dim, message)
 
 
 def _declared_argument(node: Node, example: Any, source: Source, declarations: Declarations) -> Argument:

@@ -98,7 +98,7 @@ def test_nested_inputs_derived_sizes_and_ranges(path):
     assert signature(session.get_outputs()) == {"sum": ["half"], "pair_long_out": ["2*half+1"]}
     x = torch.randn(13)
     torch.testing.assert_close(run(session, x), list(model({"long": x}, 3).values()))
-    with pytest.raises(Exception, match="out of the exported range"):
+    with pytest.raises(Exception, match="out of the traced range"):
         run(session, torch.randn(19))
 
 
