@@ -34,14 +34,14 @@ def options_of(contender: str) -> dict[str, Any]:
     return options
 
 
-def compiled(contender: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(contender: str, function: Callable[..., Any], *, fallback: bool = False) -> Callable[..., Any]:
     """`function` under the contender's torch.compile backend, for suites whose shapes vary."""
     base, *modifiers = contender.split("+")
     if base == "eager":
         return function
     if base in ("onnxruntime", "openvino") or "lower" in modifiers:
         raise ValueError(f"this suite needs a torch.compile backend, and {contender} is not one")
-    options = options_of(contender) if base == "fxlower" else None
+    options = options_of(contender) | {"fallback": fallback} if base == "fxlower" else None
     return torch.compile(function, backend=base, options=options, dynamic=True if "dynamic" in modifiers else None)
 
 

@@ -16,8 +16,7 @@ parser.add_argument("question", nargs="?", default="How do I make bread?")
 question = parser.parse_args().question
 
 model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
-# Compile the transformer inside, since `encode` does not go through a wrapper around the whole model.
-model[0].auto_model.compile(backend="fxlower", dynamic=True)
+model.compile(backend="fxlower", dynamic=True)  # In place, so that `encode` uses it.
 
 embeddings = model.encode([question, *SENTENCES])
 scores = model.similarity(embeddings[:1], embeddings[1:])[0].tolist()

@@ -4,10 +4,13 @@ import io
 import re
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
+from transformers import AutoModelForCausalLM
 
 from fxlower.runtime.plan import Plan
 
@@ -44,5 +47,10 @@ def test_classify(run, tmp_path):
     assert len(re.findall(r"\d\.\d%  \w", run("classify.py", tmp_path / "picture.png"))) == 3
 
 
-def test_chat(run):
-    assert "Paris" in run("chat.py", typed="What is the capital of France? Answer in one sentence.\n")
+def test_chat(run, monkeypatch):
+    """With one of the model's 30 layers, since tracing them all takes minutes. It babbles, but as in eager."""
+    load = partial(AutoModelForCausalLM.from_pretrained, num_hidden_layers=1, dtype=torch.float32)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load)
+    answer = run("chat.py", typed="Hello!\n")
+    with torch.compiler.set_stance("force_eager"):
+        assert run("chat.py", typed="Hello!\n") == answer

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from benchmarks import workloads
 from benchmarks.peers import PEERS
 from benchmarks.report import Table
-from benchmarks.suites import first_call, generate, inference, memory, scaling, soak, stream, training
+from benchmarks.suites import first_call, generate, inference, interrupted, memory, scaling, soak, stream, training
 
 
 class Suite(NamedTuple):
@@ -30,5 +30,6 @@ SUITES = {
     "training": Suite(training.run, ["eager", "fxlower"], ["minilm-8x128"]),
     "memory": Suite(memory.run, ["aot_eager", "fxlower"], ["bert-1x128"], TEXT_MODELS),
     "generate": Suite(generate.run, ["eager", "inductor", "fxlower"], ["smollm2"], generate.MODELS),
+    "interrupted": Suite(interrupted.run, ["eager", *EXECUTORS, "fxlower+onnx+freeze"], [], ()),
     "soak": Suite(soak.run, EXECUTORS, [], ()),
 }
