@@ -7,7 +7,7 @@ from fxlower.ops import TorchCall
 
 
 def to_dot(graph: Graph) -> str:
-    """Ops that stay in PyTorch are shaded."""
+    """Fallbacks are shaded."""
     lines = ["digraph core {", "  node [shape=box, fontname=monospace];"]
     sources: dict[Value, str] = {}
 
@@ -19,7 +19,7 @@ def to_dot(graph: Graph) -> str:
         lines.append(f"  input{number} [shape=ellipse, label={_label(value.name)}];")
     for number, node in enumerate(graph.nodes):
         label = _label(node.op.name, *format_attributes(node), node.origin.module)
-        style = ", style=filled" if isinstance(node.op, TorchCall) else ""
+        style = ", style=filled" if isinstance(node.op, TorchCall) and node.op.reason else ""
         lines.append(f"  node{number} [label={label}{style}];")
         edges(node.inputs, f"node{number}")
         sources.update(dict.fromkeys(node.outputs, f"node{number}"))

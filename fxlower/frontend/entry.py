@@ -63,7 +63,9 @@ def _guarded_argument(name: str, example: Any, declarations: Declarations) -> Ar
     order = declarations.memory_order(example)
     is_permuted = order is not None and list(order) != sorted(order)
     declared = declarations.type_of(example, lambda axis: declarations.guarded_input(example.shape[axis]))
-    return Argument(name, declared, memory_order=order if is_permuted else None)
+    return Argument(
+        name, declared, memory_order=order if is_permuted else None, is_gradient=name.startswith("tangents")
+    )
 
 
 def lower_typed(source: Source, input_types: Sequence[str]) -> Lowered:

@@ -20,6 +20,8 @@ class Argument:
     """Set if it is a permuted dense tensor, which enters as its dense base."""
     is_number: bool = False
     """A Python float or bool, which enters as a rank-0 tensor."""
+    is_gradient: bool = False
+    """It comes from autograd, which Dynamo does not guard."""
     constant: Any = None
     """If it has neither type nor dim: the value that was traced into the graph."""
 

@@ -11,6 +11,7 @@ from fxlower.frontend.lowering import CORE_DTYPES, TORCH_DTYPES
 from fxlower.ir import Bindings, Dim, DType, ShapeError, Sizes, TensorType, dims
 
 _Reader = Callable[[Sequence[Any]], int]
+_summary = operator.attrgetter("dtype", "shape", "is_cpu")
 
 
 class Binder:
@@ -19,17 +20,17 @@ class Binder:
         places = [place for at, each in enumerate(interface.arguments) for place in _places(at, each)]
         for dim, read in sorted(places, key=lambda place: not dims.is_symbol(place[0])):
             self._solve(dim, read)
-        checked = () if interface.is_guarded else enumerate(interface.arguments)
+        checked = [] if interface.is_guarded else list(enumerate(interface.arguments))
+        self._fixed = [(at, each) for at, each in checked if each.type is None]
         self._expected = [
             _Expectation(at, each.name, each.type, sizes)
             for at, each in checked
             if each.type is not None and each.type.dtype is not DType.OPAQUE
         ]
-        self._fixed = (
-            []
-            if interface.is_guarded
-            else [(at, each) for at, each in enumerate(interface.arguments) if each.type is None]
-        )
+        # Weights are many and rarely change, so they are checked one by one only if they look different.
+        self._first_weight = len(interface.arguments) - len(interface.held)
+        self._usual_weights = list(map(_summary, interface.held))
+        self._expected_inputs = [each for each in self._expected if each.at < self._first_weight]
 
     def _solve(self, dim: Dim, read: _Reader) -> None:
         """Bind the symbol of a size that is one, or a multiple of one plus a constant."""
@@ -41,10 +42,12 @@ class Binder:
                 self._readers.setdefault(dims.show(term), solved)
 
     def __call__(self, args: Sequence[Any]) -> dict[str, int]:
-        for expected in self._expected:
+        is_usual = list(map(_summary, args[self._first_weight :])) == self._usual_weights
+        expectations = self._expected_inputs if is_usual else self._expected
+        for expected in expectations:
             expected.check_kind(args[expected.at])
         sizes = {name: read(args) for name, read in self._readers.items()}
-        for expected in self._expected:
+        for expected in expectations:
             expected.check_sizes(args[expected.at], sizes)
         for at, argument in self._fixed:
             value = argument.constant if argument.dim is None else dims.evaluate(argument.dim, sizes)

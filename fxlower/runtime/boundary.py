@@ -38,6 +38,7 @@ class Boundary:
         self._numbers = [
             (slot, TORCH_DTYPES[each.type.dtype]) for slot, each in entering if each.type and each.is_number
         ]
+        self._gradients = [slot for slot, each in entering if each.is_gradient]
         self._write_backs = interface.write_backs
         self._results = [_reader(result) for result in interface.results]
 
@@ -45,6 +46,8 @@ class Boundary:
         """Call it with gradients off."""
         sizes = self._bind(args)
         inputs = [args[at] for at in self._positions]
+        for slot in self._gradients:
+            inputs[slot] = inputs[slot].resolve_neg()
         for slot, order in self._permuted:
             inputs[slot] = inputs[slot].permute(order)
         for slot, dtype in self._numbers:

@@ -78,6 +78,10 @@ class RunStep:
         inputs = [slots[slot].contiguous() for slot in self._reads]
         for at, value in self._unvouched:
             inputs[at] = _vouched(inputs[at], value, sizes)
+        addresses = list(map(_address, inputs))
+        if 0 in addresses:
+            inputs = [each if address else _in_memory(each) for each, address in zip(inputs, addresses, strict=True)]
+            addresses = list(map(_address, inputs))
         in_place = self._in_place
         allocators = [
             partial(torch.empty_strided, shape(sizes), strides(sizes), dtype=dtype, device=_CPU)
@@ -87,9 +91,14 @@ class RunStep:
             inputs[in_place[at]] if at in in_place else allocators[number]()
             for at, number in enumerate(self._layout_numbers)
         ]
-        self._executable(sizes, [*map(_address, inputs)], [*map(_address, outputs)], torch.get_num_threads())
+        self._executable(sizes, addresses, list(map(_address, outputs)), torch.get_num_threads())
         for slot, tensor in zip(self._writes, outputs, strict=True):
             slots[slot] = tensor
+
+
+def _in_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """Some tensors only pretend to have elements, such as the zero gradients of autograd and wrapper subclasses."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU).copy_(tensor)
 
 
 def _strides(value: Value) -> dims.Shape:

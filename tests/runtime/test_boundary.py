@@ -64,13 +64,14 @@ def test_a_new_storage_offset_is_read_at_run_time(executor):
         assert_like_eager(fn, base[start : start + 4], compiled=compiled)
 
 
+@pytest.mark.filterwarnings("ignore::fxlower.FallbackWarning")
 def test_overlapping_mutated_inputs(executor):
     def fn(x, y):
         x.add_(1)
         return y * 2
 
     base = torch.randn(6)
-    assert_like_eager(fn, base[:4], base[2:], executor=executor)
+    assert_like_eager(fn, base[:4], base[2:], executor=executor, fallback=True)
 
 
 def test_python_numbers_may_vary(executor):
@@ -108,3 +109,19 @@ def test_the_old_value_of_an_updated_cache_can_still_be_read(executor):
         return update(cache, position, row) + old
 
     assert_like_eager(fn, torch.randn(5, 3), torch.tensor([2]), torch.randn(1, 3), executor=executor)
+
+
+@pytest.mark.parametrize(
+    "loss", [lambda y: y.sgn().sum(), lambda y: torch.complex(y.detach(), y).conj().imag.sum(), lambda y: y.sum()]
+)
+def test_gradients_without_plain_memory(loss, executor):
+    """Autograd's gradient may be a zero without storage, negated lazily, or one stretched element."""
+    x = torch.randn(3, requires_grad=True)
+    got, want = (torch.autograd.grad(loss(fn(x)), x) for fn in (Compiled(torch.sin, executor), torch.sin))
+    torch.testing.assert_close(got, want)
+
+
+def test_a_lazily_negated_gradient(executor):
+    x = torch.randn(1, requires_grad=True)
+    minus_two = torch.tensor([2j]).conj().imag
+    torch.testing.assert_close(torch.autograd.grad(Compiled(torch.sin, executor)(x), x, minus_two)[0], -2 * x.cos())

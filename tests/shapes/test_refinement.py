@@ -116,6 +116,19 @@ def test_types_rename_an_exported_programs_sizes():
     assert program(torch.randn(1, 0, 4))[0].shape == (1, 0, 2)
 
 
+def test_an_exported_program_is_held_to_its_traced_range():
+    class Short(nn.Module):
+        def forward(self, x):
+            return x + 1 if 4 <= x.shape[0] <= 8 else x
+
+    exported = torch.export.export(Short(), (torch.ones(5),), dynamic_shapes=([torch.export.Dim("n", min=4, max=8)],))
+    program = fxlower.lower(exported, executor="numpy")
+    assert program(torch.ones(8))[0].sum() == 16
+    for length in (3, 9):
+        with pytest.raises(RuntimeError, match="input 'x' is out of the traced range"):
+            program(torch.ones(length))
+
+
 def test_static_metadata_pins_symbols():
     graph = aten_graph(lambda x: x.sin(), torch.randn(2, 3), metadata=True)
     assert str(fxlower.lower(graph, "f32[n,m]", executor="numpy").output_types[0]) == "f32[2,3]"
@@ -182,3 +195,11 @@ def test_a_call_that_does_not_fit_is_refused(args, error, message):
 def test_a_graph_that_cannot_be_lowered_is_refused(graph, types, error, message):
     with pytest.raises(error, match=message):
         fxlower.lower(graph, *types, executor="numpy")
+
+
+def test_a_weight_that_no_longer_fits_is_refused():
+    model = nn.Linear(4, 2)
+    program = fxlower.lower(torch.export.export(model, (torch.ones(3, 4),)), executor="numpy")
+    model.weight.data = torch.ones(2, 1)
+    with pytest.raises(RuntimeError, match=r"weight' must be f32\[2,4\], but is f32\[2,1\]"):
+        program(torch.ones(3, 4))
