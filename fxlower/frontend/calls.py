@@ -68,6 +68,7 @@ def emit_call(
 def call_like(
     ctx: Context,
     declarations: Declarations,
+    target: str,
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -95,7 +96,7 @@ def call_like(
         return [_as_tensor(real[at]) for at in varying]
 
     types = [type_of(leaves[at]) for at in varying]
-    results = emit_call(ctx, name_of(function), flat_call, args, kwargs, types, reason, dims.symbols(*new_sizes))
+    results = emit_call(ctx, target, flat_call, args, kwargs, types, reason, dims.symbols(*new_sizes))
     for at, result in zip(varying, results, strict=True):
         leaves[at] = _as_lowered(ctx, declarations, leaves[at], result)
     return structure.unflatten(leaves)

@@ -18,7 +18,7 @@ from fxlower.frontend.decompositions import DECOMPOSITIONS
 from fxlower.frontend.fakes import Fakes
 from fxlower.frontend.layout import EagerLayout
 from fxlower.frontend.lowering import LOWERINGS, Context, Scalar, Unsupported
-from fxlower.frontend.origins import origin_of
+from fxlower.frontend.origins import op_name, origin_of
 from fxlower.frontend.torch_private import OpOverload, OpOverloadPacket, pytree
 from fxlower.ir import Builder, DType, ShapeError, TensorType, dims
 from fxlower.ops import Tensor, TensorStaticInfoCast
@@ -113,7 +113,7 @@ class Interpreter(torch.fx.Interpreter):
         if not isinstance(attribute, torch.Tensor):
             return attribute
         if self.declarations.why_opaque(attribute):
-            return call_like(self.ctx, self.declarations, lambda: attribute, (), {}, attribute, reason=None)
+            return call_like(self.ctx, self.declarations, target, lambda: attribute, (), {}, attribute, reason=None)
         return self.ctx.constant(to_array(attribute))
 
     def _call(self, node: Node) -> Any:
@@ -142,6 +142,9 @@ class Interpreter(torch.fx.Interpreter):
             return self.ctx.call(target, *args, **kwargs)
         if lower := _CONTROL.get(torch_private.higher_order_name(target)):
             return lower(self.ctx, self._nested, *args)
+        if torch_private.higher_order_name(target) == "invoke_subgraph":
+            region, _, *operands = args
+            return Interpreter(region, self.ctx, self.declarations.child(self.ctx.sizes)).run(*operands)
         if not kwargs and args and all(map(scalars.is_number, pytree.tree_leaves(args))):
             return scalars.lower_python(self.ctx, target, args, example_of(node))
         if torch_private.higher_order_name(target):
@@ -173,7 +176,9 @@ class Interpreter(torch.fx.Interpreter):
             example = self.ctx.fakes.run(node.target, *self.fetch_args_kwargs_from_env(node))
             declarations = self.ctx.fakes.declarations
         args, kwargs = map_arg((node.args, node.kwargs), self.layout.of)
-        results = self.layout.real[node] = call_like(self.ctx, declarations, node.target, args, kwargs, example, reason)
+        results = self.layout.real[node] = call_like(
+            self.ctx, declarations, op_name(node), node.target, args, kwargs, example, reason
+        )
         for result, fake in zip(pytree.tree_leaves(results), pytree.tree_leaves(example), strict=True):
             if isinstance(result, Tensor):
                 self.ctx.fakes.remember(result, fake)

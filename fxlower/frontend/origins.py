@@ -21,7 +21,13 @@ _INPUT_NAME = "fxlower_input_name"
 def origin_of(node: torch.fx.Node) -> Origin:
     modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     module = _module_path(list(modules.values())[-1][0]) if modules else ""
-    return Origin(node.name, name_of(node.target), module, *_innermost_user_frame(node.stack_trace or ""))
+    return Origin(node.name, op_name(node), module, *_innermost_user_frame(node.stack_trace or ""))
+
+
+def op_name(node: torch.fx.Node) -> str:
+    """AOTAutograd wraps ops that mutate or have effects; users know them by their own names."""
+    wrapped = [arg for arg in node.args[:3] if isinstance(arg, torch_private.OpOverload)]
+    return name_of(wrapped[0] if wrapped else node.target)
 
 
 def name_inputs(module: torch.fx.GraphModule, sources: Sequence[str]) -> None:

@@ -70,3 +70,13 @@ def test_gradients_flow_through_cond(executor):
     x = torch.rand(3, requires_grad=True)
     Compiled(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), executor)(x).sum().backward()
     torch.testing.assert_close(x.grad, x.cos())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_nested_compile_region_is_inlined(executor, dynamic):
+    @torch.compiler.nested_compile_region
+    def layer(x):
+        return x.sin() * x.shape[0]
+
+    compiled = assert_like_eager(lambda x: layer(layer(x)), torch.randn(3, 4), executor=executor, dynamic=dynamic)
+    assert compiled.op_names.count("sin") == 2

@@ -83,6 +83,11 @@ def test_what_stays_in_pytorch_is_right(fn, dynamic, executor):
     assert assert_like_eager(fn, torch.randn(3, 4), executor=executor, dynamic=dynamic, fallback=True).fallbacks
 
 
+def test_a_wrapped_op_is_reported_by_its_own_name():
+    compiled = assert_like_eager(lambda x: (bump(x), x * 2)[1], torch.ones(2), fallback=True)
+    assert compiled.fallbacks == ["fxlower_runtime_test.bump.default"]
+
+
 def test_other_devices_stay_in_pytorch():
     compiled = Compiled(lambda x, y: (x.sin() + 1, y.cos()), fallback=True)
     far, near = compiled(torch.empty(2, device="meta"), torch.zeros(2))
