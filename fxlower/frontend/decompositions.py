@@ -46,8 +46,22 @@ def _roll(x: torch.Tensor, shifts: Sequence[int], axes: Sequence[int] = ()) -> A
     return _keeping_format(aten.roll.default, x, shifts, axes) if axes else NotImplemented
 
 
+def _batch_norm(target: OpOverload, x: torch.Tensor, *args: Any) -> Any:
+    """Eager's result is contiguous or channels_last, whatever its input."""
+    dense = x.contiguous(memory_format=memory_format(x))
+    return NotImplemented if dense is x else target(dense, *args)
+
+
+_BATCH_NORMS = (
+    aten._native_batch_norm_legit_no_training.default,
+    aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit.no_stats,
+)
+
 BEFORE_CAPTURE: dict[OpOverload, Callable[..., Any]] = {
+    **{target: partial(_batch_norm, target) for target in _BATCH_NORMS},
     aten.roll.default: _roll,
+    aten.channel_shuffle.default: partial(_keeping_format, aten.channel_shuffle.default),
     aten.max_unpool2d.default: partial(_keeping_format, aten.max_unpool2d.default),
     aten.unsafe_split.Tensor: aten.split.Tensor,
     aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,

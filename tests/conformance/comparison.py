@@ -57,7 +57,7 @@ def _selects_its_values(name, sample, got):
     dim = sample.kwargs.get("dim", [*sample.args, -1, -1][OPEN_TIES[name]])
     values, indices = (each if each.dim() == sample.input.dim() else each.unsqueeze(dim) for each in got[:2])
     distinct = indices.sort(dim).values.diff(dim=dim).ne(0).all()
-    return distinct and sample.input.gather(dim, indices).isclose(values, 0, 0, equal_nan=True).all()
+    return distinct and got[2].gather(dim, indices).isclose(values, 0, 0, equal_nan=True).all()
 
 
 def _is_rounding(name, ours, eagers, exact, at):

@@ -187,8 +187,8 @@ def run_entry(name, dtype, mode, executors, limit=None, seed=0, only=None):
 
 def _run_sample(name, sample, mode, executors, outcome, fallbacks):
     function, tensors = _as_function(entries()[name], sample)
-    if any(tensor.layout is not torch.strided for tensor in tensors):
-        outcome.untraceable += 1  # Dynamo runs a frame with a sparse input in eager.
+    if name.startswith("resize_") or any(tensor.layout is not torch.strided for tensor in tensors):
+        outcome.untraceable += 1  # Dynamo leaves these to eager.
         return []
     if mode is Mode.BACKWARD:
         function = _gradients(function, [t.is_floating_point() and not _is_statistic(name, t, sample) for t in tensors])

@@ -22,7 +22,7 @@ FALLBACKS = {
         special.*bessel* special.*polynomial* special.erfcx special.i[01]* special.log_ndtr special.ndtri
         special.polygamma* special.zeta
     """,
-    "Works on a tensor's storage": "as_strided_scatter resize_as_",
+    "Works on a tensor's storage": "as_strided_scatter",
     "Has no lowering": """
         histc histogram* unique* _segment_reduce* nn.functional.embedding nn.functional.embedding_bag
         nn.functional.linear_cross_entropy.chunked*
@@ -31,7 +31,7 @@ FALLBACKS = {
 
 UNTRACEABLE = {
     "allclose", "corrcoef", "cov", "equal", "linalg.lstsq", "linalg.lstsq.grad_oriented", "nn.functional.ctc_loss",
-    "nn.functional.gaussian_nll_loss", "sparse.mm.reduce", "sparse.sampled_addmm",
+    "nn.functional.gaussian_nll_loss", "resize_", "resize_as_", "sparse.mm.reduce", "sparse.sampled_addmm",
 }  # fmt: skip
 """torch cannot trace any of their samples, so no backend meets them."""
 

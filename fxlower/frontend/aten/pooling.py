@@ -9,7 +9,7 @@ from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import along, as_list, aten, flatten_from, per_axis, require_rank, with_dim
 from fxlower.frontend.aten.indexing import checked
 from fxlower.frontend.aten.windows import Taps, flat_positions, sliding_positions
-from fxlower.frontend.lowering import Context, Unsupported, lowers
+from fxlower.frontend.lowering import Context, Lowering, Unsupported, lowers
 from fxlower.frontend.promotion import ARITHMETIC, accept
 from fxlower.ir import Dim, DType, Shape, ShapeError, dims
 from fxlower.ir.dtypes import FLOATS
@@ -61,7 +61,7 @@ def _slides(
     if any(width > size // 2 for width, size in zip(widths, sizes, strict=True)):
         raise ShapeError("pad should be at most half of effective kernel size")
     columns = (_spatial(x, count), sizes, per_axis(strides or window, count), widths, per_axis(dilations, count))
-    return [_Slide(*row, ceil_mode) for row in zip(*columns, strict=True)]  # type: ignore[call-arg]
+    return [_Slide(*row, ceil_mode) for row in zip(*columns, strict=True)]
 
 
 def _pool(kind: Literal["max", "sum"], x: Tensor, slides: Sequence[_Slide]) -> Tensor:
@@ -75,8 +75,8 @@ def _maxima(x: Tensor, taps: Sequence[Taps]) -> tuple[Tensor, Tensor]:
     axis = x.rank - len(taps)
     shape = [*x.shape[:axis], *(each.positions.shape[1] for each in taps)]
     # A tap that does not count reads the window's first one that does, which changes neither answer.
-    firsts = [counts.where(positions, DType.I64.highest).reduce("min", [0]) for positions, counts in taps]
-    tables = [counts.where(positions, first) for (positions, counts), first in zip(taps, firsts, strict=True)]
+    firsts = [counts.where(positions, DType.I64.highest).reduce("min", [0]) for positions, counts, _ in taps]
+    tables = [counts.where(positions, first) for (positions, counts, _), first in zip(taps, firsts, strict=True)]
     positions = flat_positions(tables, x.shape[axis:])
     windows = flatten_from(x, axis).take(axis, positions)
     peak = windows.reduce("max", [axis])
@@ -125,7 +125,7 @@ def _divisor(ctx: Context, slides: Sequence[_Slide], with_padding: bool, overrid
         return ctx.scalar(dims.product(slide.size for slide in slides), DType.I64)
     counts = []
     for slide in slides:
-        positions, inside = slide.taps(ctx)
+        positions, inside, _ = slide.taps(ctx)
         counts.append(_tap_count(positions < slide.extent + slide.padding if with_padding else inside))
     return _outer_product(counts)
 
@@ -194,13 +194,13 @@ def _adaptive_avg_pool(count: int, ctx: Context, x: Tensor, result: Sequence[Dim
         if ctx.sizes.is_equal(length * size, x.shape[axis]):
             x = x.reshape(with_dim(x.shape, axis, size, length)).mean([axis + 1]).squeeze(axis + 1)
         else:
-            x = each.collect(x, axis) / along(_tap_count(each.weights).cast(x.dtype), axis, x.rank)
+            x = each.collect(x, axis) / along(_tap_count(each.counted).cast(x.dtype), axis, x.rank)
     return x.cast(dtype)
 
 
 def _adaptive_avg_pool_backward(count: int, ctx: Context, grad: Tensor, x: Tensor) -> Tensor:
     taps = _all_adaptive_taps(ctx, x, count, grad.shape[-count:])
-    return _spread(ctx, grad, _outer_product([_tap_count(each.weights) for each in taps]), taps, x.shape)
+    return _spread(ctx, grad, _outer_product([_tap_count(each.counted) for each in taps]), taps, x.shape)
 
 
 def _adaptive_max_pool(count: int, ctx: Context, x: Tensor, result: Sequence[Dim]) -> tuple[Tensor, Tensor]:
@@ -219,7 +219,7 @@ for _count in (1, 2, 3):
     lowers(getattr(aten, f"max_pool{_count}d").default)(partial(_max_pool_values, _count))
     lowers(getattr(aten, f"max_pool{_count}d_with_indices").default)(partial(_max_pool, _count))
 
-for _name, _lowering in {
+_IN_2D_AND_3D: dict[str, Lowering] = {
     "max_pool{}d_with_indices_backward": _max_pool_backward,
     "max_unpool{}d": _max_unpool,
     "avg_pool{}d_backward": _avg_pool_backward,
@@ -227,6 +227,7 @@ for _name, _lowering in {
     "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
     "adaptive_max_pool{}d": _adaptive_max_pool,
     "adaptive_max_pool{}d_backward": _max_pool_backward,
-}.items():
+}
+for _name, _lowering in _IN_2D_AND_3D.items():
     for _count in (2, 3):
         lowers(getattr(aten, _name.format(_count)).default)(partial(_lowering, _count))

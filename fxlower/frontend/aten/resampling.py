@@ -46,6 +46,10 @@ class _Axis(NamedTuple):
         # Eager fuses this multiply and add, so it rounds once.
         return (self.step.cast(DType.F64) * (self.places + 0.5).cast(DType.F64) - 0.5).cast(self.dtype)
 
+    @property
+    def always(self) -> Tensor:
+        return self.ctx.scalar(True, DType.BOOL)
+
     def inside(self, positions: Tensor) -> Tensor:
         return floats.clip(positions.cast(DType.I64), 0, self.source - 1)
 
@@ -63,7 +67,7 @@ def _linear(axis: _Axis) -> Taps:
     centres = unchanged.where(axis.places, axis.centres.map("maximum", 0))
     left = axis.inside(centres)
     share = floats.clip(centres - left.cast(axis.dtype), 0, 1).unsqueeze(0)
-    return Taps(axis.inside(left + axis.ctx.iota(2).unsqueeze(1)), ops.concat([1 - share, share], 0))
+    return Taps(axis.inside(left + axis.ctx.iota(2).unsqueeze(1)), axis.always, ops.concat([1 - share, share], 0))
 
 
 def cubic_kernel(distance: Tensor, a: float) -> Tensor:
@@ -76,7 +80,7 @@ def _cubic(axis: _Axis) -> Taps:
     centres, offsets = axis.centres, (axis.ctx.iota(4) - 1).unsqueeze(1).cast(axis.dtype)
     left = centres.map("floor").map("minimum", axis.source - 1)
     share = floats.clip(centres - left, 0, 1)
-    return Taps(axis.inside(left + offsets), cubic_kernel((offsets - share).map("abs"), -0.75))
+    return Taps(axis.inside(left + offsets), axis.always, cubic_kernel((offsets - share).map("abs"), -0.75))
 
 
 def _antialiased(radius: int, kernel: Callable[[Tensor], Tensor], axis: _Axis) -> Taps:
@@ -89,7 +93,7 @@ def _antialiased(radius: int, kernel: Callable[[Tensor], Tensor], axis: _Axis) -
     positions = first + axis.ctx.iota(dims.minimum(2 * radius * longest + 1, axis.source)).unsqueeze(1)
     weights = (positions < end).where(kernel(((positions.cast(axis.dtype) - centres + 0.5) / stretch).map("abs")), 0)
     total = weights.reduce("sum", [0])
-    return Taps(positions.map("minimum", end - 1), weights / total.eq(0).where(1, total))
+    return Taps(positions, positions < end, weights / total.eq(0).where(1, total))
 
 
 Sampler = Callable[[_Axis], Tensor | Taps]
@@ -105,7 +109,7 @@ def _axes(
     for size in (*source, *target):
         ctx.sizes.require(size, ">=", 1, "Input and output sizes should be greater than 0")
     working = dtype.widened if dtype.is_float else DType.F32
-    return [_Axis(ctx, *row, align_corners, working) for row in zip(source, target, factors, strict=True)]  # type: ignore[call-arg]
+    return [_Axis(ctx, *row, align_corners, working) for row in zip(source, target, factors, strict=True)]
 
 
 def _resample(sampler: Sampler, count: int, ctx: Context, x: Tensor, target: Sequence[Dim], *options: Any) -> Tensor:

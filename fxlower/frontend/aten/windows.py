@@ -10,15 +10,18 @@ from fxlower.ops import Tensor
 
 
 class Taps(NamedTuple):
-    """Along one axis, what each element of a result reads. Both are [taps, results]."""
+    """Along one axis, the sum that gives each element of a result. All three broadcast to [taps, results]."""
 
     positions: Tensor
-    weights: Tensor
-    """Of a weighted sum; or, as bool, which taps count."""
+    counted: Tensor
+    """Windows differ in length, and a weight of 0 would not keep a NaN out."""
+    weights: Tensor | None = None
 
     def _weighted(self, x: Tensor, axis: int) -> Tensor:
-        weights = self.weights.reshape([*self.weights.shape, *[1] * (x.rank - axis - 2)])
-        return x * weights if weights.dtype.is_float else weights.where(x, 0)
+        def placed(table: Tensor) -> Tensor:
+            return table.reshape([*table.shape, *[1] * (x.rank - axis - 2)])
+
+        return placed(self.counted).where(x if self.weights is None else x * placed(self.weights), 0)
 
     def collect(self, x: Tensor, axis: int) -> Tensor:
         return self._weighted(x.take(axis, self.positions), axis).reduce("sum", [axis]).squeeze(axis)

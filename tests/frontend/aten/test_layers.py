@@ -122,3 +122,11 @@ def test_fused_attention_returns_its_weights(averaged):
         return torch._native_multi_head_attention(x, x, x, 8, 2, *parameters, None, True, averaged)
 
     assert_like_eager(fn, *(torch.randn(shape) / 2 for shape in ((3, 5, 8), (24, 8), (24,), (8, 8), (8,))))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_of_a_transposed_input_has_eagers_strides(training):
+    def fn(x, mean, variance):
+        return F.batch_norm(x.transpose(1, 2), mean, variance, training=training)
+
+    assert_like_eager(fn, torch.randn(2, 5, 3), torch.randn(3), torch.rand(3))
