@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import singledispatch
+from functools import reduce, singledispatch
 
 import numpy as np
 
@@ -226,68 +226,43 @@ def window_element(op: ops.Conv | ops.Pool, x: Tensor, leading: Point, place: Po
     )
 
 
-def _unrolled_taps(window: Point) -> list[Point]:
-    """Every point of a small window; none for one that needs loops."""
-    count = ix.product(window).constant
-    if count is None or count > _MOST_UNROLLED_TAPS:
-        return []
-    return [tuple(map(ix.number, tap)) for tap in np.ndindex(*(extent.constant or 0 for extent in window))]
-
-
 @define.register
 def _(op: ops.Pool, out: Tensor, point: Point, x: Tensor) -> Expr:
-    def element(tap: Point) -> Expr:
-        return window_element(op, x, point[:2], point[2:], tap, literal(ops.identity(op.kind, x.dtype), x.dtype))
+    nothing = literal(ops.identity(op.kind, x.dtype), x.dtype)
 
-    window = ix.extents(op.window)
-    if not (taps := _unrolled_taps(window)):
-        return fold(op.kind, "k", window, element)
-    result = element(taps[0])
-    for tap in taps[1:]:
-        result = result.map("add" if op.kind == "sum" else "maximum", element(tap))
-    return result
+    def at_tap(tap: Point) -> Expr:
+        return window_element(op, x, point[:2], point[2:], tap, nothing)
 
+    def at_input(source: Point) -> Expr:
+        steps = zip(source, point[2:], op.strides, op.padding, strict=True)
+        taps = [index + before - place * stride for index, place, stride, (before, _) in steps]
+        return bounded(taps, ix.extents(op.window), x[(*point[:2], *source)], nothing)
 
-def _spread_element(op: ops.Conv, x: Tensor, leading: Point, place: Point, tap: Point) -> Expr:
-    """The input element that a transposed convolution sends through a tap to a place, or zero."""
-    steps = zip(place, tap, op.dilations, op.padding, strict=True)
-    spread = [index + before - offset * dilation for index, offset, dilation, (before, _) in steps]
-    source = [index // stride for index, stride in zip(spread, op.strides, strict=True)]
-    phases = [index % stride for index, stride in zip(spread, op.strides, strict=True)]
-    shape = [*x.shape[2:], *[ONE] * len(phases)]
-    return bounded([*source, *phases], shape, x[(*leading, *source)], literal(0, x.dtype))
+    if math.prod(op.window) <= _MOST_UNROLLED_TAPS:
+        elements = (at_tap(tuple(map(ix.number, tap))) for tap in np.ndindex(*op.window))
+        return reduce(lambda total, element: total.map("add" if op.kind == "sum" else "maximum", element), elements)
+    inputs = ix.product(x.shape[2:]).constant
+    if inputs is not None and inputs <= math.prod(op.window) and max(op.dilations) == 1:  # Mostly padding, or global.
+        return fold(op.kind, "k", x.shape[2:], at_input)
+    return fold(op.kind, "k", ix.extents(op.window), at_tap)
 
 
 @define.register
 def _(op: ops.Conv, out: Tensor, point: Point, x: Tensor, weight: Tensor) -> Expr:
-    """For what the product template does not suit: depthwise and transposed convolutions, and other dtypes."""
+    """For the dtypes that the templates do not have. The convolution is not transposed."""
     batch, channel, *place = point
-    per_group = weight.shape[1] if op.transposed else _per_group(weight.shape[0], op.groups)
-    inputs = _per_group(weight.shape[0], op.groups) if op.transposed else weight.shape[1]
+    group = channel // ix.size(dims.floor_div(weight.shape[0].as_dim(), op.groups))
 
-    def factors(inner: Point) -> tuple[Expr, Expr]:
-        source, tap = channel // per_group * inputs + inner[0], inner[1:]
-        if op.transposed:
-            element = _spread_element(op, x, (batch, source), tuple(place), tap)
-            return element.widened(), weight[(source, channel % per_group, *tap)].widened()
-        element = window_element(op, x, (batch, source), tuple(place), tap, literal(0, x.dtype))
-        return element.widened(), weight[(channel, *inner)].widened()
+    def term(inner: Point) -> Expr:
+        leading = batch, group * weight.shape[1] + inner[0]
+        element = window_element(op, x, leading, tuple(place), inner[1:], literal(0, x.dtype))
+        return element * weight[(channel, *inner)]
 
-    depth = (inputs, *weight.shape[2:])
-    if not (out.dtype.is_float and (taps := _unrolled_taps(depth))):
-        return fold("sum", "k", depth, lambda inner: Expr.__mul__(*factors(inner)))
-    result = Expr.__mul__(*factors(taps[0]))
-    for element, factor in map(factors, taps[1:]):
-        result = element.map("fma", factor, result)
-    return result
-
-
-def _per_group(channels: Index, groups: int) -> Index:
-    return ix.size(dims.floor_div(channels.as_dim(), groups)) if groups > 1 else channels
+    return fold("sum", "k", weight.shape[1:], term)
 
 
 @define.register
 def _(op: ops.Matmul, out: Tensor, point: Point, a: Tensor, b: Tensor) -> Expr:
     """For the dtypes that the product template does not have."""
     *batch, row, column = point
-    return fold("sum", "k", a.shape[-1:], lambda k: a[(*batch, row, *k)].widened() * b[(*batch, *k, column)].widened())
+    return fold("sum", "k", a.shape[-1:], lambda k: a[(*batch, row, *k)] * b[(*batch, *k, column)])

@@ -66,7 +66,7 @@ class Emitter:
     def bind(self, values: Mapping[Term, Value], hoisting: Sequence[Term] = ()) -> Iterator[None]:
         """A scope in which the terms have these values. It starts with all of `hoisting` that can now be computed."""
         outer, self._known = self._known, self._known.new_child(dict(values))
-        self._hoist(hoisting)
+        self.hoist(hoisting)
         yield
         self._known = outer
 
@@ -151,7 +151,8 @@ class Emitter:
     def _varies(self, term: Term) -> bool:
         return self._vector_axis in term.variables
 
-    def _hoist(self, terms: Sequence[Term]) -> None:
+    def hoist(self, terms: Sequence[Term]) -> None:
+        """Compute the parts of the terms whose variables are all bound, ahead of a loop over the others."""
         seen: set[Term] = set()
         pending = [(term, False) for term in terms]
         while pending:
@@ -159,7 +160,7 @@ class Emitter:
             if term in seen or term in self._known:
                 continue
             seen.add(term)
-            is_ready = all(var in self._known for var in term.variables) and not self._varies(term)
+            is_ready = all(var in self._known for var in term.variables)
             if is_ready and not (guarded and any(isinstance(part, Load) for part in walk(term))):
                 self._materialize(term)
             else:
@@ -172,7 +173,7 @@ class Emitter:
             self._row(term)
         elif isinstance(term, Atom):
             self._atom(term)
-        elif isinstance(term, Index):
+        elif isinstance(term, Index) and not self._varies(term):
             self.index(term)
 
     def _polynomial(self, index: Index, atom: Callable[[Atom], Value]) -> Value:

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fxlower import ops
+from fxlower.executors.native import convolutions, templates
 from fxlower.executors.native import index as ix
-from fxlower.executors.native import templates
 from fxlower.executors.native.definitions import Tensor, define
 from fxlower.executors.native.expr import Expr, Literal, Load, Read
 from fxlower.executors.native.index import ONE, ZERO, Index, Size, Var
@@ -25,11 +25,11 @@ from fxlower.executors.native.loops import Loop
 from fxlower.executors.native.target import Target
 from fxlower.executors.native.templates import Sketch
 from fxlower.executors.native.terms import Rewriter, Term, find
-from fxlower.ir import Dim, Graph, Node, Value, dims
+from fxlower.ir import Dim, DType, Graph, Node, Value, dims
 
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice)
 _ROW_OPS = (ops.Softmax, ops.LayerNorm, ops.RmsNorm)
-_FOLDING_OPS = (ops.Reduce, ops.ArgReduce, ops.Pool, ops.Conv, ops.Matmul)
+_FOLDING_OPS = (ops.Reduce, ops.ArgReduce, ops.Pool, ops.Conv, ops.Matmul, convolutions.Overlap)
 _OWN_KERNELS = (ops.Attention, ops.Scatter, ops.Scan)
 _CHEAP_FUNCTIONS = {
     "neg",
@@ -119,11 +119,12 @@ class _Scheduler:
         self._groups: list[_Group] = []
 
     def run(self) -> Schedule:
-        for node in self._graph.nodes:
+        nodes = [each for node in self._graph.nodes for each in convolutions.untranspose(node, self._graph.sizes)]
+        for node in nodes:
             if node.outputs:
                 self._costs[node.output] = self._cost(node)
         outputs = self._place_outputs()
-        for node in reversed(self._graph.nodes):
+        for node in reversed(nodes):
             self._visit(node)
         return Schedule([self._finish(group) for group in reversed(self._groups)], outputs)
 
@@ -141,6 +142,10 @@ class _Scheduler:
             source = element
         self._stored.add(self._values[source.value])
         return source
+
+    def in_place_if_strided(self, element: Expr, var: Var) -> None:
+        if isinstance(element, Read) and self.strides(element, var)[0] not in (ZERO, ONE):
+            self._stored.add(self._values[element.value])
 
     def _tensor(self, value: Value) -> Tensor:
         if value not in self._tensors:
@@ -166,7 +171,7 @@ class _Scheduler:
     def _cost(self, node: Node) -> float:
         """An estimate of the work to compute one element from values that are stored in any case."""
         op = node.op
-        if templates.is_contraction(node) or isinstance(op, _ROW_OPS):
+        if _template(node) or isinstance(op, _ROW_OPS):
             return math.inf  # What follows is best done once, in the same kernel.
         if isinstance(op, _FOLDING_OPS + _OWN_KERNELS):
             return 0
@@ -245,7 +250,7 @@ class _Scheduler:
             return False
         assert group.var is not None
         is_in_step = group.var.extent == out.numel and (out.numel == ONE or self._offset(read) == group.var.index)
-        if templates.is_contraction(node):
+        if _template(node):
             return is_in_step and not group.has_folds
         if isinstance(op, _ROW_OPS):
             return is_in_step and group.row in (ONE, out.shape[-1])
@@ -255,10 +260,10 @@ class _Scheduler:
         op, out = node.op, self._tensor(node.output)
         if not group.nodes or group.nodes[-1] is not node:
             group.nodes.append(node)
-        if templates.is_contraction(node):
+        if template := _template(node):
             assert group.var is not None
             assert group.element is not None
-            product = templates.contraction(node, self, out, *map(self._tensor, node.inputs))
+            product = template(op, self, out, *map(self._tensor, node.inputs))
             group.sketch = product.sketch(self._target, group.var, group.element)
             group.inlined[read] = product.accumulator
             self._record(
@@ -323,6 +328,13 @@ class _Scheduler:
 def _build(build: Callable[..., Kernel], *arguments: Any) -> Kernel:
     """Repeated layers resolve to equal terms, so each distinct kernel is built once."""
     return build(*arguments)
+
+
+def _template(node: Node) -> convolutions.Template | None:
+    """For a node that is a product with an epilogue."""
+    if isinstance(node.op, ops.Conv):
+        return convolutions.template_for(node)
+    return templates.matmul if isinstance(node.op, ops.Matmul) and node.output.type.dtype is DType.F32 else None
 
 
 def _constant(value: Value) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,14 +9,12 @@ from typing import Any, Protocol
 from fxlower import ops
 from fxlower.executors.native import index as ix
 from fxlower.executors.native.attention import Heads, SingleQueryAttention, TiledAttention
-from fxlower.executors.native.definitions import Tensor, define, replaced, window_element
+from fxlower.executors.native.definitions import Tensor, replaced
 from fxlower.executors.native.expr import (
     Accumulator,
     Expr,
     Fold,
-    Guard,
     Load,
-    bounded,
     literal,
     split_folds,
     substitute,
@@ -29,11 +26,7 @@ from fxlower.executors.native.packing import Epilogue, Packer
 from fxlower.executors.native.product import Matrix, Product
 from fxlower.executors.native.target import Target
 from fxlower.executors.native.tiles import DOT_COLUMNS
-from fxlower.executors.native.winograd import CHANNEL_MULTIPLE, Winograd
-from fxlower.ir import DType, Node, dims
-
-_FEWEST_GROUP_ROWS = 3
-_FEWEST_WINOGRAD_CHANNELS = 48
+from fxlower.ir import DType, dims
 
 
 @dataclass(frozen=True)
@@ -52,6 +45,9 @@ class Memory(Protocol):
 
     def in_place(self, element: Expr, *variables: Var, unit: Var | None = None) -> Expr:
         """Arrange that the element is a load with fixed strides along the variables, and stride 1 along `unit`."""
+
+    def in_place_if_strided(self, element: Expr, var: Var) -> None:
+        """Have the element's tensor stored, unless its steps along the variable are consecutive already."""
 
 
 def result(dtype: DType, offset: Index) -> Load:
@@ -77,14 +73,14 @@ class Contraction:
         return Sketch(self.operands.build, (*self.operands.arguments, target, var, epilogue))
 
 
-def _plain(
+def product(
     batch: Var, row: Var, column: Var, depth: Var, scalars: Expr, vectors: Expr, offset: Index, *, transposed: bool
 ) -> Contraction:
-    operands = Sketch(_product, (batch, row, column, depth, scalars, vectors, offset, transposed))
+    operands = Sketch(_product_kernel, (batch, row, column, depth, scalars, vectors, offset, transposed))
     return Contraction(operands, Accumulator(row.index + column.index))
 
 
-def _product(
+def _product_kernel(
     batch: Var,
     row: Var,
     column: Var,
@@ -107,26 +103,7 @@ def _is_few(count: Index) -> bool:
     return count.constant is not None and count.constant <= DOT_COLUMNS
 
 
-def is_contraction(node: Node) -> bool:
-    """Whether the product template suits the node."""
-    if not isinstance(node.op, ops.Matmul | ops.Conv) or node.output.type.dtype is not DType.F32:
-        return False
-    if isinstance(node.op, ops.Matmul):
-        return True
-    channels = node.output.type.shape[1]
-    is_deep = node.op.groups == 1 or (isinstance(channels, int) and channels >= _FEWEST_GROUP_ROWS * node.op.groups)
-    return is_deep and not node.op.transposed
-
-
-def contraction(node: Node, memory: Memory, out: Tensor, *operands: Tensor) -> Contraction:
-    if isinstance(node.op, ops.Conv):
-        return (_winograd if _suits_winograd(node.op, out, operands[1]) else _convolution)(
-            node.op, memory, out, *operands
-        )
-    return _matmul(memory, out, *operands)
-
-
-def _matmul(memory: Memory, out: Tensor, a: Tensor, b: Tensor) -> Contraction:
+def matmul(op: ops.Matmul, memory: Memory, out: Tensor, a: Tensor, b: Tensor) -> Contraction:
     # When every batch meets the same right operand, the batches are just more rows.
     batch_rank = 0 if ix.product(b.shape[:-2]) == ONE else len(out.shape) - 2
     batch_shape, left_shape = out.shape[:batch_rank], out.shape[batch_rank:-1]
@@ -139,68 +116,10 @@ def _matmul(memory: Memory, out: Tensor, a: Tensor, b: Tensor) -> Contraction:
     # The operand whose rows are consecutive along the depth streams best, and a linear layer's weight is such.
     (depth_stride,) = memory.strides(from_b, depth)
     if depth_stride == ONE or _is_few(left.extent):
-        return _plain(batch, right, left, depth, memory.in_place(from_b, right, depth), from_a, offset, transposed=True)
-    return _plain(batch, left, right, depth, memory.in_place(from_a, left, depth), from_b, offset, transposed=False)
-
-
-def _convolution(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction:
-    """Output channels are the rows and pixels the columns, so activations stay channels-first from layer to layer."""
-    groups = ix.number(op.groups)
-    batch, batches = ix.variable("b", out.shape[0] * groups)
-    row, filter_number = ix.variable("m", out.shape[1].split(groups)[0])
-    column, pixel = ix.variable("n", ix.product(out.shape[2:]))
-    depth, k = ix.variable("k", ix.product(weight.shape[1:]))
-    (image, group), inner = ix.unflatten(batches, (out.shape[0], groups)), ix.unflatten(k, weight.shape[1:])
-    leading = (image, group * weight.shape[1] + inner[0])
-    patch = window_element(op, x, leading, ix.unflatten(pixel, out.shape[2:]), inner[1:], literal(0, x.dtype))
-    filters = memory.in_place(weight[(group * row.extent + filter_number, *inner)], row, depth)
-    offset = (batches * row.extent + filter_number) * column.extent + pixel
-    return _plain(batch, row, column, depth, filters, patch, offset, transposed=False)
-
-
-def _suits_winograd(op: ops.Conv, out: Tensor, weight: Tensor) -> bool:
-    filters, channels, *window = (extent.constant or 0 for extent in weight.shape)
-    pixels = ix.product(out.shape[2:]).constant
-    is_plain = (window, op.strides, op.dilations, op.groups, weight.dtype) == ([3, 3], (1, 1), (1, 1), 1, DType.F32)
-    is_large = min(filters, channels) >= _FEWEST_WINOGRAD_CHANNELS and (pixels is None or pixels >= 36)
-    return is_plain and is_large and channels % CHANNEL_MULTIPLE == 0
-
-
-def _winograd(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction:
-    names = "b", "m", "y", "x"
-    axes, point = zip(*(ix.variable(name, extent) for name, extent in zip(names, out.shape, strict=True)), strict=True)
-    channel, depth = Var("c", x.shape[1]), Var("k", ix.product(weight.shape[1:]))
-    padded = Var("py", ix.number(2**62)), Var("px", ix.number(2**62))
-    source = [var.index - before for var, (before, _) in zip(padded, op.padding, strict=True)]
-    element = bounded(source, x.shape[2:], x[(point[0], channel.index, *source)], literal(0, x.dtype))
-    filters = memory.in_place(
-        weight[(point[1], *ix.unflatten(depth.index, weight.shape[1:]))], axes[1], depth, unit=depth
-    )
-    # The transforms would turn an infinity into NaN, so any result that is not finite is computed again directly.
-    fast = Accumulator(axes[2].index + axes[3].index)
-    exact = Guard(fast.map("abs").map("lt", math.inf), fast, define(op, out, point, x, weight))
-    arguments = (*axes, channel, depth, *padded, element, filters, ix.flatten(point, out.shape))
-    return Contraction(Sketch(_winograd_kernel, arguments), exact)
-
-
-def _winograd_kernel(
-    image: Var,
-    row: Var,
-    y: Var,
-    x: Var,
-    channel: Var,
-    depth: Var,
-    padded_y: Var,
-    padded_x: Var,
-    element: Expr,
-    filters: Load,
-    offset: Index,
-    target: Target,
-    var: Var,
-    value: Expr,
-) -> Kernel:
-    out, value = result(value.dtype, offset), split_folds(substitute(value, var, offset))
-    return Winograd(image, channel, padded_y, padded_x, element, Matrix.of(filters, row, depth), row, y, x, out, value)
+        return product(
+            batch, right, left, depth, memory.in_place(from_b, right, depth), from_a, offset, transposed=True
+        )
+    return product(batch, left, right, depth, memory.in_place(from_a, left, depth), from_b, offset, transposed=False)
 
 
 def attention(op: ops.Attention, memory: Memory, out: Tensor, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Sketch:

@@ -174,6 +174,10 @@ def test_pooling(kind, window, stride, dilation):
     agrees(lambda x: x.apply(pool), random(2, 3, 9, 41))
 
 
+def test_a_pool_window_larger_than_the_input():
+    agrees(lambda x: x.apply(Pool((9, 2), ((0, 30), (2, 33)), (1, 1), "sum", (35, 35))), random(2, 3, 5, 7))
+
+
 def test_empty_tensors():
     def function(empty, full, indices):
         return (

@@ -81,6 +81,9 @@ CONVOLUTIONS = {
     "dilated groups": ((1, 6, 11, 12), (8, 3, 3, 2), 1, 2, 2, 2),
     "depthwise": ((2, 6, 9, 21), (6, 1, 3, 3), 1, 1, 1, 6),
     "depthwise with stride": ((1, 6, 9, 37), (12, 1, 5, 5), 2, 2, 1, 6),
+    "depthwise 7x7": ((1, 3, 70, 50), (3, 1, 7, 7), 1, 3, 1, 3),
+    "depthwise and dilated": ((1, 3, 12, 13), (3, 1, 3, 2), 3, 2, 2, 3),
+    "depthwise 1-D": ((2, 5, 4000), (5, 1, 4), 1, 3, 1, 5),
     "1-D": ((2, 5, 100), (7, 5, 3), 2, 1, 1, 1),
     "3-D": ((1, 2, 5, 6, 7), (4, 2, 3, 3, 3), 1, 1, 1, 1),
 }
@@ -116,7 +119,7 @@ def test_channels_last_convolution():
     agrees(function, random(2, 9, 11, 20), random(7, 3, 3, 20), atol=1e-4)
 
 
-@pytest.mark.parametrize("geometry", [(2, 1, 1, 1), (1, 0, 2, 2), (3, 0, 1, 6)], ids=str)
+@pytest.mark.parametrize("geometry", [(2, 1, 1, 1), (1, 0, 2, 2), (3, 0, 1, 6), (2, 1, 3, 1)], ids=str)
 def test_transposed_convolution(geometry):
     op = convolution(2, *geometry, transposed=True)
     agrees(lambda x, w: x.apply(op, w), random(2, 6, 5, 19), random(6, 4, 3, 4))
