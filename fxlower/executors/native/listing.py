@@ -23,6 +23,9 @@ def format_schedule(schedule: Schedule) -> str:
 def format_llvm(schedule: Schedule, target: Target) -> str:
     """One module for each distinct routine, before optimisation."""
     routines: dict[Routine, None] = {}
-    for step in schedule.steps:
-        routines |= dict.fromkeys([step.kernel, *step.kernel.helpers(target)])
+    pending: list[Routine] = [step.kernel for step in reversed(schedule.steps)]
+    while pending:
+        routine = pending.pop()
+        routines[routine] = None
+        pending += routine.helpers(target)
     return "\n".join(f"; {routine.symbol}\n{routine.llvm_ir(target)}" for routine in routines)

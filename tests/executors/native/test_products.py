@@ -160,3 +160,11 @@ def test_attention_keeps_nan_and_survives_no_keys(queries):
     q[0, 0, 0, 0] = np.nan
     agrees(attend, q, k, k)
     agrees(attend, random(1, queries, 2, 8), k[:, :0], k[:, :0])
+
+
+@pytest.mark.parametrize("special", [np.inf, np.nan, 3e38])
+def test_winograd_keeps_what_is_not_finite(special):
+    x = random(1, 48, 8, 8)
+    x[0, 5, 3, 3:5] = special
+    weight = np.abs(random(48, 48, 3, 3)) / 32 + np.float32(0.05)
+    agrees(lambda x, w: x.apply(convolution(2, 1, 1, 1, 1), w), x, weight, symbolic=False, atol=1e-4)

@@ -1,0 +1,152 @@
+"""The disk cache, and the life of compiled code."""
+
+import errno
+import gc
+import os
+import tempfile
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from fxlower.executors.native import cache, jit, target
+from fxlower.executors.native.memory import ArenaPool
+from fxlower.ops import constant
+from tests.executors.native.harness import call, compiled, random
+
+X = random(23)
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FXLOWER_CACHE_DIR", str(tmp_path))
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """The names of the loop kernels that LLVM is asked for."""
+    names, generate = [], jit.Routine.llvm_ir
+
+    def spy(routine, machine):
+        names.extend([routine.symbol] * routine.symbol.startswith("Loop"))
+        return generate(routine, machine)
+
+    monkeypatch.setattr(jit.Routine, "llvm_ir", spy)
+    return names
+
+
+def run(factor=3.25, machine=None):
+    """Compile, check the answer, and let go of the code."""
+    (result,) = call(*compiled(lambda x: x * factor, X, machine=machine), [X])
+    np.testing.assert_array_equal(result, X * np.float32(factor))
+
+
+def entries():
+    return sorted(cache.directory().iterdir())
+
+
+def test_a_second_compilation_comes_from_disk(compilations):
+    run()
+    run()
+    assert len(compilations) == 1
+    cache.clear()
+    assert cache.size() == 0
+    run()
+    assert len(compilations) == 2
+
+
+def test_the_key_covers_the_code_the_processor_and_the_generator(compilations, monkeypatch):
+    run()
+    run(factor=3.5)
+    run(machine=target.AVX2)
+    monkeypatch.setattr(jit, "_generator_version", lambda: "another")
+    run()
+    assert len(compilations) == 4
+
+
+DAMAGE = {
+    "empty": lambda path: path.write_bytes(b""),
+    "truncated": lambda path: path.write_bytes(path.read_bytes()[:-40]),
+    "flipped": lambda path: path.write_bytes(path.read_bytes()[:200] + b"?!" + path.read_bytes()[202:]),
+    "writable by others": lambda path: path.chmod(0o666),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_bad_entry_is_compiled_again(damage, compilations):
+    run()
+    for path in entries():
+        DAMAGE[damage](path)
+    run()
+    run()
+    assert len(compilations) == 2
+
+
+def test_an_entry_of_another_key_or_user_is_not_loaded(monkeypatch):
+    cache.store("a", b"code")
+    assert cache.load("a") == b"code"
+    (cache.directory() / "a.kernel").rename(cache.directory() / "b.kernel")
+    assert cache.load("b") is None
+    cache.store("c", b"code")
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert cache.load("c") is None
+
+
+def test_the_cache_is_private_and_holds_no_tensor():
+    secret = random(64)
+    compiled(lambda x: x.unsqueeze(1) * constant(x.builder, secret), X)
+    assert entries()
+    assert not any(path.stat().st_mode & 0o077 for path in [cache.directory(), *entries()])
+    assert not any(secret[:2].tobytes() in path.read_bytes() for path in entries())
+
+
+def test_an_unusable_directory_costs_only_time(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FXLOWER_CACHE_DIR", str(tmp_path / "file"))
+    run()
+    assert cache.size() == 0
+
+
+@pytest.mark.parametrize(("module", "name"), [(tempfile, "mkstemp"), (os, "replace")])
+def test_a_full_disk_leaves_nothing_behind(module, name, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.ENOSPC, "full")
+
+    monkeypatch.setattr(module, name, refuse)
+    run()
+    assert entries() == []
+
+
+def test_the_least_recently_used_entries_go_first(monkeypatch):
+    for age, key in enumerate("abc"):
+        cache.store(key, bytes(1000))
+        os.utime(cache.directory() / f"{key}.kernel", (age, age))
+    cache.load("a")
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 2500)
+    cache.trim()
+    assert [path.stem for path in entries()] == ["a", "c"]
+
+
+def test_a_reader_never_sees_half_an_entry():
+    versions = [bytes([n]) * 100_000 for n in range(4)]
+    cache.store("key", versions[0])
+
+    def write_and_read(n):
+        cache.store("key", versions[n % 4])
+        return cache.load("key")
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(write_and_read, range(100))) <= set(versions)
+
+
+def test_code_and_arenas_go_with_the_last_executable(monkeypatch):
+    monkeypatch.setattr(ArenaPool, "_shared", None)
+    first, second = (compiled(lambda x: x * 7.75, X) for _ in range(2))
+    code, pool = weakref.ref(first[0]._codes[0]), weakref.ref(ArenaPool.shared())
+    del first
+    gc.collect()
+    np.testing.assert_array_equal(call(*second, [X])[0], X * np.float32(7.75))
+    assert code() is second[0]._codes[0]
+    del second
+    assert (code(), pool()) == (None, None)

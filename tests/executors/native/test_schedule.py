@@ -1,0 +1,96 @@
+"""What is fused, what is stored, and what is shared."""
+
+import numpy as np
+import pytest
+
+from fxlower.executors.native import NativeExecutor, target
+from fxlower.executors.native.memory import plan_arena
+from fxlower.executors.native.schedule import schedule
+from fxlower.ops import Attention, Conv, Gelu, LayerNorm, RmsNorm, concat
+from tests.executors.native.harness import kernels, random, trace
+
+
+def linear(x, weight):
+    return x @ weight.swap_axes(0, 1)
+
+
+def block(x, weight, bias):
+    def heads(y):
+        return (y + bias).reshape((*x.shape[:2], 2, 16)).swap_axes(1, 2)
+
+    q, k, v = (heads(linear(x, weight)) for _ in range(3))
+    attended = q.apply(Attention(0.25), k, v).swap_axes(1, 2).reshape(x.shape)
+    x = (linear(attended, weight) + bias + x).apply(LayerNorm(1e-5), bias, bias)
+    return linear((linear(x, weight) + bias).apply(Gelu()), weight) + bias + x
+
+
+def test_a_transformer_block_copies_nothing():
+    steps = kernels(block, random(3, 7, 32), random(32, 32), random(32))
+    assert steps == ["Product"] * 3 + ["TiledAttention", "Product", "Loop", "Product", "Product"]
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_norm_fuses_with_both_neighbours(symbolic):
+    def function(x, weight):
+        return ((x.map("exp") * x).apply(RmsNorm(1e-6)) * weight).map("tanh")
+
+    assert kernels(function, random(9, 40), random(40), symbolic=symbolic) == ["Loop"]
+
+
+def test_costly_work_is_not_repeated():
+    assert kernels(lambda x, row: x * row.map("exp"), random(9, 40), random(40)) == ["Loop", "Loop"]
+    assert kernels(lambda x, row: x * -row, random(9, 40), random(40)) == ["Loop"]
+
+
+def test_a_product_with_two_readers_is_computed_once():
+    def function(x):
+        y = x @ x
+        return y + 1, y * 2
+
+    assert kernels(function, random(9, 9)) == ["Product", "Loop", "Loop"]
+
+
+@pytest.mark.parametrize(
+    ("weight", "stride", "groups", "kernel"),
+    [((64, 64, 3, 3), 1, 1, "Winograd"), ((64, 64, 3, 3), 2, 1, "Product"), ((64, 1, 3, 3), 1, 64, "Depthwise")],
+)
+def test_a_convolution_takes_its_norm_and_activation(weight, stride, groups, kernel):
+    def function(x, weight, scale):
+        y = x.apply(Conv((stride, stride), ((1, 1), (1, 1)), (1, 1), groups), weight)
+        return (y * scale + scale).map("maximum", 0)
+
+    assert kernels(function, random(1, 64, 8, 8), random(*weight), random(64, 1, 1)) == [kernel]
+
+
+def stack(layers):
+    def function(x, weight, bias):
+        for _ in range(layers):
+            x = block(x, weight, bias)
+        return x
+
+    graph, _ = trace(function, [random(3, 7, 32), random(32, 32), random(32)])
+    return graph, schedule(graph, target.host())
+
+
+def test_more_layers_need_no_more_kernels_or_memory():
+    def needs(layers):
+        graph, plan = stack(layers)
+        return {step.kernel for step in plan.steps}, plan_arena(plan.steps, {*graph.inputs, *plan.outputs}).slot_bytes
+
+    assert needs(9) == needs(3)
+
+
+def test_kernels_are_shared_between_different_symbols():
+    graph, _ = trace(lambda *xs: tuple(concat([x, x], 0) for x in xs), [random(3), random(5)], symbolic=True)
+    first, second = schedule(graph, target.host()).steps
+    assert first.kernel == second.kernel
+    assert first.sizes != second.sizes
+
+
+def test_the_dump_has_the_schedule_and_the_llvm_ir():
+    files = {}
+    graph, _ = trace(lambda x: (x @ x).map("tanh"), [np.eye(20, dtype=np.float32)])
+    NativeExecutor().compile(graph, files.__setitem__)
+    assert "# matmul tanh" in files["schedule.txt"]
+    assert "define void @Product_" in files["kernels.ll"]
+    assert "define void @Tile_" in files["kernels.ll"]
