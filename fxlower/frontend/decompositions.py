@@ -7,21 +7,26 @@ from typing import Any
 import torch
 
 from fxlower.frontend.aten.arguments import aten
+from fxlower.frontend.lowering import core_dtype
+from fxlower.frontend.promotion import ARITHMETIC, EVERY_DTYPE, accept
 from fxlower.frontend.torch_private import OpOverload, decomposition_of, memory_format
+from fxlower.ir import DType
+from fxlower.ir.dtypes import FLOATS
 
-_EXACT_IN_TORCH = """
-    _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _chunk_cat _euclidean_dist
-    _fused_rms_norm_backward _prelu_kernel_backward
-    _weight_norm_interface addr affine_grid_generator batch_norm_backward binary_cross_entropy_backward
-    binary_cross_entropy_with_logits block_diag channel_shuffle dist elu_backward glu_backward hann_window
-    hann_window.periodic hardshrink hardsigmoid_backward hardswish_backward heaviside huber_loss huber_loss_backward
-    isin.Scalar_Tensor isin.Tensor_Scalar isin.Tensor_Tensor linalg_cross log_sigmoid_backward logit_backward mse_loss
-    mse_loss_backward norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype norm.ScalarOpt_dtype renorm rot90
-    rrelu_with_noise_backward
-    smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softplus_backward softshrink trace
-    tril_indices triu_indices
-"""
-"""None of these has a lowering, and none hides a check that eager makes on data."""
+_EXACT_IN_TORCH = {
+    EVERY_DTYPE: "_chunk_cat addr block_diag channel_shuffle heaviside rot90 tril_indices triu_indices",
+    ARITHMETIC: "isin.Scalar_Tensor isin.Tensor_Scalar isin.Tensor_Tensor linalg_cross trace",
+    FLOATS: """
+        _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _euclidean_dist
+        _fused_rms_norm_backward _prelu_kernel_backward _weight_norm_interface affine_grid_generator batch_norm_backward
+        binary_cross_entropy_backward binary_cross_entropy_with_logits dist elu_backward glu_backward hann_window
+        hann_window.periodic hardshrink hardsigmoid_backward hardswish_backward huber_loss huber_loss_backward
+        log_sigmoid_backward logit_backward mse_loss mse_loss_backward norm.Scalar norm.ScalarOpt_dim
+        norm.ScalarOpt_dim_dtype norm.ScalarOpt_dtype renorm rrelu_with_noise_backward smooth_l1_loss
+        smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softplus_backward softshrink
+    """,
+}
+"""By the dtypes that eager takes as a first operand. None of these hides a check that eager makes on data."""
 
 
 def _overload(name: str) -> OpOverload:
@@ -30,8 +35,16 @@ def _overload(name: str) -> OpOverload:
     return found
 
 
+def _decompose(target: OpOverload, accepted: frozenset[DType], first: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(first, torch.Tensor):
+        accept(core_dtype(first.dtype), accepted)
+    return decomposition_of(target)(first, *args, **kwargs)
+
+
 DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
-    target: decomposition_of(target) for target in map(_overload, _EXACT_IN_TORCH.split())
+    target: partial(_decompose, target, accepted)
+    for accepted, names in _EXACT_IN_TORCH.items()
+    for target in map(_overload, names.split())
 }
 
 

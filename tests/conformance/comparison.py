@@ -23,6 +23,13 @@ SUMS_WITH_CANCELLATION = (
 small is still that of the large terms: the relative tolerance applies to the largest result."""
 
 
+ACCIDENTAL_ON_NONFINITE = {
+    "mode", "native_layer_norm", "nn.functional.gelu", "nn.functional.scaled_dot_product_attention", "std_mean",
+    "var_mean",
+}  # fmt: skip
+"""Eager's answer for NaN or infinity depends on sizes or on the kernel chosen: see docs/differences.md."""
+
+
 def difference(name, sample, got, want, exact):
     """In words, or None. `exact()` is eager's answer in float64."""
     if isinstance(want, Exception):

@@ -20,7 +20,7 @@ from fxlower.frontend.decompositions import BEFORE_CAPTURE
 from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.options import Options
 from fxlower.pipeline import compile_captured, compile_graph, fallbacks_of
-from tests.conformance.comparison import difference
+from tests.conformance.comparison import ACCIDENTAL_ON_NONFINITE, difference
 from tests.support import clone_inputs
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in CORE_DTYPES}
@@ -63,8 +63,11 @@ def entries():
     return {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db}
 
 
-def _samples(op, dtype, mode):
+def _samples(name, dtype, mode):
+    op = entries()[name]
     torch.manual_seed(0)
+    if mode is Mode.NONFINITE and name in ACCIDENTAL_ON_NONFINITE:
+        return []
     if mode is not Mode.ERRORS:
         is_run = op.supports_dtype(dtype, "cpu") and (mode is not Mode.BACKWARD or op.supports_autograd)
         return list(op.sample_inputs("cpu", dtype)) if is_run else []
@@ -171,9 +174,9 @@ def _dynamo_candidates(function, tensors, mode, finish):
 
 def run_entry(name, dtype, mode, executors, limit=None, seed=0, only=None):
     """Runs all of an entry's samples, or a seeded choice of `limit`, or `only` the one with that number."""
-    outcome, fallbacks, op = Outcome(), set(), entries()[name]
+    outcome, fallbacks = Outcome(), set()
     with warnings.catch_warnings(action="ignore"):
-        numbered = list(enumerate(_samples(op, DTYPES[dtype], mode)))
+        numbered = list(enumerate(_samples(name, DTYPES[dtype], mode)))
         if only is not None:
             numbered = [numbered[only]]
         elif limit and len(numbered) > limit:

@@ -8,6 +8,7 @@ from fxlower.frontend.aten.arguments import along, at_least_1d, aten, require_ra
 from fxlower.frontend.aten.assembly import add_at, inverse_permutation
 from fxlower.frontend.lowering import TORCH_DTYPES, Context, Unsupported, lowers
 from fxlower.frontend.promotion import (
+    ARITHMETIC,
     accept,
     align,
     broadcast_together,
@@ -136,6 +137,7 @@ def index_add(ctx: Context, x: Tensor, dim: int, index: Tensor, source: Tensor, 
 def index_reduce(
     ctx: Context, x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, *, include_self: bool = True
 ) -> Tensor:
+    accept(x.dtype, ARITHMETIC)
     if how not in ("prod", "mean", "amax", "amin"):
         raise RuntimeError(f"index_reduce(): Expected reduce to be one of prod, mean, amax or amin but got {how}")
     return _reduce_at(ctx, *_slices(x, dim, index, source, IndexError, "index_reduce"), how, include_self).reshape(

@@ -12,7 +12,7 @@ from fxlower.frontend.aten.windows import Taps
 from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.promotion import accept, convert
 from fxlower.ir import Dim, DType, ShapeError, dims
-from fxlower.ir.dtypes import FLOATS
+from fxlower.ir.dtypes import FLOATS, REALS
 from fxlower.ops import Operand, Tensor
 
 
@@ -116,7 +116,8 @@ def _resample(sampler: Sampler, count: int, ctx: Context, x: Tensor, target: Seq
     require_rank(x, "the input", count + 2)
     if x.dtype is DType.U8 and sampler not in _NEAREST:
         raise Unsupported("eager interpolates uint8 in fixed point")
-    dtype = accept(x.dtype, FLOATS | {DType.U8})
+    is_antialiased = sampler not in (*_NEAREST, _linear, _cubic)
+    dtype = accept(x.dtype, REALS if is_antialiased else FLOATS | {DType.U8})
     for position, axis in reversed(list(enumerate(_axes(sampler, ctx, dtype, x.shape[2:], target, options), 2))):
         times = dims.floor_div(axis.target, axis.source)
         if (
