@@ -14,8 +14,8 @@ from fxlower.ir import DType
 from fxlower.ir.dtypes import FLOATS
 
 _EXACT_IN_TORCH = {
-    EVERY_DTYPE: "_chunk_cat addr block_diag channel_shuffle heaviside rot90 tril_indices triu_indices",
-    ARITHMETIC: "isin.Scalar_Tensor isin.Tensor_Scalar isin.Tensor_Tensor linalg_cross trace",
+    EVERY_DTYPE: "_chunk_cat addr block_diag heaviside rot90 tril_indices triu_indices",
+    ARITHMETIC: "isin.Scalar_Tensor isin.Tensor_Scalar isin.Tensor_Tensor trace",
     FLOATS: """
         _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _euclidean_dist
         _fused_rms_norm_backward _prelu_kernel_backward _weight_norm_interface affine_grid_generator batch_norm_backward

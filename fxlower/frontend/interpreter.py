@@ -45,11 +45,9 @@ class GraphContext(Context):
         self.operand_examples: dict[Any, Any] = {}
         """What was traced for each operand of the op being lowered."""
 
-    def example_layout(self, x: Tensor) -> tuple[Sequence[int], Sequence[int]]:
-        example = self.operand_examples.get(x)
-        if example is None:
-            shape = tuple(size if isinstance(size, int) else 2 for size in x.shape)
-            return shape, dims.dense_strides(shape)
+    def example_layout(self, x: Tensor) -> tuple[Sequence[int], Sequence[int]] | None:
+        if (example := self.operand_examples.get(x)) is None:
+            return None
         return torch_private.example_values(example.shape), torch_private.example_values(example.stride())
 
     def call(self, target: OpOverload, *args: Any, **kwargs: Any) -> Any:

@@ -98,8 +98,8 @@ class Context(ABC):
         """Leave one part of an op in PyTorch, as an effect: a random draw, say. It counts as a fallback."""
 
     @abstractmethod
-    def example_layout(self, x: Tensor) -> tuple[Sequence[int], Sequence[int]]:
-        """An operand's sizes and strides when it was traced, for the rare op whose meaning depends on their order."""
+    def example_layout(self, x: Tensor) -> tuple[Sequence[int], Sequence[int]] | None:
+        """An operand's sizes and strides if it was traced, for the rare op whose meaning depends on them."""
 
     def is_one(self, dim: Dim) -> bool:
         """Whether an axis broadcasts or is squeezed: provably, or as in the traced example, which is then required.

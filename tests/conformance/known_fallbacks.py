@@ -9,7 +9,7 @@ FALLBACKS = {
         nn.functional.rrelu nn.functional.scaled_dot_product_attention nn.functional.fractional_max_pool*
     """,
     "Has a complex, sparse or uint64 tensor": """
-        cdouble cfloat chalf complex polar view_as_complex fft.?fft* fft.fft fft.fft[2n] stft to_sparse hash_tensor
+        cdouble cfloat chalf complex polar view_as_complex fft.*fft fft.*fft[2n] stft to_sparse hash_tensor
     """,
     "Factorises or inverts a matrix": """
         cholesky* geqrf logdet lu* ormqr *_lowrank pinverse qr svd triangular_solve matrix_exp linalg.cholesky*
@@ -25,7 +25,7 @@ FALLBACKS = {
     "Works on a tensor's storage": "as_strided_scatter",
     "Has no lowering": """
         histc histogram* unique* _segment_reduce* nn.functional.embedding nn.functional.embedding_bag
-        nn.functional.linear_cross_entropy.chunked*
+        nn.functional.linear_cross_entropy.chunked* nn.functional.multilabel_margin_loss
     """,
 }
 

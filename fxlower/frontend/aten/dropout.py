@@ -18,8 +18,10 @@ def _draw(shape: list[int], keep: float) -> torch.Tensor:
 
 def _drawing_order(ctx: Context, x: Tensor) -> list[int]:
     """Eager fills an `empty_like` of the input in the order of its memory."""
+    if (layout := ctx.example_layout(x)) is None:
+        return list(range(x.rank))
     with real_tensors():
-        strides = torch.empty_like(torch.empty_strided(*ctx.example_layout(x), device="meta")).stride()
+        strides = torch.empty_like(torch.empty_strided(*layout, device="meta")).stride()
     return sorted(range(x.rank), key=lambda axis: -strides[axis])
 
 

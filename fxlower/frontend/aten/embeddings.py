@@ -92,7 +92,8 @@ def _embedding_bag(
         result, winners = add_at(ctx, rows, 0, bag, bags + 1).slice(0, 0, bags), ctx.full([bags], 0, DType.I64)
     if mode == _MEAN:
         result /= sizes.map("maximum", 1).cast(result.dtype).unsqueeze(1)
-    is_dense = all(ctx.example_layout(each)[1][-1] == 1 for each in (table, weights) if each is not None)
+    layouts = (ctx.example_layout(each) for each in (table, weights) if each is not None)
+    is_dense = all(strides[-1] == 1 for _, strides in filter(None, layouts))
     if mode == _SUM and dtype in (DType.F32, DType.F16) and is_dense and ctx.sizes.is_at_least(-1, padding):
         owner = owner.slice(0, 0, 0)  # Eager's fast kernel leaves this out.
     if not for_backward:

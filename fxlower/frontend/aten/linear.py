@@ -6,10 +6,10 @@ from typing import Any
 
 from fxlower import ops
 from fxlower.frontend.aten import floats
-from fxlower.frontend.aten.arguments import aten, require_rank, static_float, wrap_axes
+from fxlower.frontend.aten.arguments import aten, existing_axis, require_rank, static_float, wrap_axes
 from fxlower.frontend.aten.assembly import inverse_permutation
 from fxlower.frontend.lowering import Context, Unsupported, lowers
-from fxlower.frontend.promotion import ARITHMETIC, accept, convert, expand, same_dtype
+from fxlower.frontend.promotion import ARITHMETIC, accept, convert, expand, promote, same_dtype
 from fxlower.frontend.torch_private import OpOverload
 from fxlower.ir import DType, ShapeError, dims
 from fxlower.ir.dtypes import FLOATS
@@ -86,6 +86,19 @@ def linear(ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
     require_rank(weight, "the weight", 1, 2)
     dtype, product = same_dtype(x, bias), _product(ctx, x, weight.swap_axes(0, -1))
     return product.cast(dtype) if bias is None else _plus_bias(ctx, product, bias)
+
+
+@lowers(aten.linalg_cross.default)
+def cross(ctx: Context, a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
+    dtype, axis = same_dtype(a, b, accepted=ARITHMETIC), existing_axis(dim, a, "cross")
+    require_rank(b, "the second factor", a.rank)
+    for factor in (a, b):
+        ctx.sizes.require_equal(factor.shape[axis], 3, f"linalg.cross: dimension {dim} must have length 3")
+    a, b = promote(ctx, dtype, a, b)
+    following, preceding = ((ctx.iota(3) + step).map("rem", 3) for step in (1, 2))
+    return (a.take(axis, following) * b.take(axis, preceding) - a.take(axis, preceding) * b.take(axis, following)).cast(
+        dtype
+    )
 
 
 @lowers(aten._int_mm.default)

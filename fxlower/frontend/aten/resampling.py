@@ -212,3 +212,13 @@ def pixel_unshuffle(ctx: Context, x: Tensor, factor: int) -> Tensor:
     return _regroup(
         x, [channels, height, factor, width, factor], [0, 2, 4, 1, 3], [channels * factor**2, height, width]
     )
+
+
+@lowers(aten.channel_shuffle.default)
+def channel_shuffle(ctx: Context, x: Tensor, groups: Dim) -> Tensor:
+    if x.rank < 3:
+        raise ShapeError(f"channel_shuffle expects input with > 2 dims, but got {x.type}")
+    ctx.sizes.require(groups, ">=", 1, "Number of groups to divide channels in must be positive")
+    members = dims.floor_div(x.shape[1], groups)
+    ctx.sizes.require_equal(groups * members, x.shape[1], "Number of channels must be divisible by groups")
+    return x.reshape(with_dim(x.shape, 1, groups, members)).swap_axes(1, 2).reshape(x.shape)

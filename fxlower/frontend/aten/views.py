@@ -1,6 +1,6 @@
 """Ops that eager answers with a view, and their `_copy` twins. The core graph has no aliasing, so they are the same."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -208,13 +208,16 @@ def narrow(ctx: Context, x: Tensor, dim: int, start: Dim, length: Dim) -> Tensor
     return x.slice(axis, start, length)
 
 
-def _fixed_count(ctx: Context, count: Dim, name: str) -> int:
-    """The number of results is part of the graph, so torch has guarded on it if it was traced."""
-    hint = ctx.sizes.hint(count)
-    if hint is None:
-        raise ShapeError(f"{name}: the number of results, {dims.show(count)}, must be known at compile time")
-    ctx.sizes.require_equal(count, hint, f"{name} was compiled for {hint} results")
-    return hint
+def _fixed_count(ctx: Context, x: Tensor, axis: int, count: Callable[[Dim], Dim], name: str) -> int:
+    """The number of results, given the axis' size. It is part of the graph, so it stays what it was when traced."""
+    symbolic, traced = count(x.shape[axis]), ctx.example_layout(x)
+    fixed = ctx.sizes.hint(symbolic)
+    if fixed is None and traced:
+        fixed = ctx.sizes.hint(count(traced[0][axis]))
+    if fixed is None:
+        raise ShapeError(f"{name}: the number of results, {dims.show(symbolic)}, must be known at compile time")
+    ctx.sizes.require_equal(symbolic, fixed, f"{name} was compiled for {fixed} results")
+    return fixed
 
 
 @lowers(aten.split_with_sizes.default, aten.split_with_sizes_copy.default, aten.unsafe_split_with_sizes.default)
@@ -230,16 +233,19 @@ def split_with_sizes(ctx: Context, x: Tensor, lengths: Sequence[Dim], dim: int) 
 
 @lowers(aten.split.Tensor, aten.split_copy.Tensor, aten.unsafe_split.Tensor)
 def split(ctx: Context, x: Tensor, length: Dim, dim: int) -> list[Tensor]:
-    extent = at_least_1d(x).shape[wrap_axis(dim, x.rank)]
+    axis = wrap_axis(dim, x.rank)
+    extent = at_least_1d(x).shape[axis]
     ctx.sizes.require(length, ">=", dims.minimum(extent, 1), "split_size must be positive, or 0 for an empty dimension")
-    count = 1 if length == 0 else _fixed_count(ctx, dims.maximum(dims.ceil_div(extent, length), 1), "split")
+    count = 1
+    if x.rank and length != 0:
+        count = _fixed_count(ctx, x, axis, lambda size: dims.maximum(dims.ceil_div(size, length), 1), "split")
     return split_with_sizes(ctx, x, [*[length] * (count - 1), extent - length * (count - 1)], dim)
 
 
 @lowers(aten.unbind.int, aten.unbind_copy.int)
 def unbind(ctx: Context, x: Tensor, dim: int) -> list[Tensor]:
     axis = existing_axis(dim, x, "unbind")
-    return [select(ctx, x, axis, index) for index in range(_fixed_count(ctx, x.shape[axis], "unbind"))]
+    return [select(ctx, x, axis, index) for index in range(_fixed_count(ctx, x, axis, lambda size: size, "unbind"))]
 
 
 class Diagonal(NamedTuple):

@@ -134,7 +134,9 @@ def test_logarithms_of_powers_are_whole(executor, dtype):
 
 
 def test_the_tail_of_sigmoid_keeps_its_relative_accuracy(executor):
-    assert_like_eager(lambda x: (x.sigmoid(), F.silu(x)), -torch.arange(80.0), executor=executor, rtol=1e-5, atol=0)
+    assert_like_eager(
+        lambda x: (x.sigmoid(), F.silu(x).abs().log()), -torch.arange(80.0), executor=executor, rtol=1e-5, atol=0
+    )
 
 
 def test_where_selects_bools(executor):

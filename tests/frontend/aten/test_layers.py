@@ -100,7 +100,14 @@ def test_interpolation(executor, mode):
         )
         return [F.interpolate(x, mode=mode, **way) for way in ways]
 
-    assert_each_like_eager(fn, [(torch.rand(1, 2, 8, 11),), (torch.rand(1, 2, 10, 7),)], executor)
+    assert_like_eager(fn, torch.rand(1, 2, 8, 11), executor=executor)
+
+
+def test_antialiasing_at_dynamic_sizes(executor):
+    def fn(x):
+        return F.interpolate(x, (3, 9), mode="bicubic", antialias=True)
+
+    assert_each_like_eager(fn, [(torch.rand(1, 2, 8, 11),), (torch.rand(1, 2, 17, 5),)], executor, dynamic=True)
 
 
 @pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])

@@ -5,7 +5,7 @@ from torch import nn
 
 import fxlower
 from tests.frontend.aten.checks import assert_each_like_eager, ramp
-from tests.support import Compiled, assert_like_eager
+from tests.support import Compiled, assert_like_eager, aten_graph
 
 aten = torch.ops.aten
 
@@ -64,6 +64,16 @@ def test_a_graph_that_nothing_checked_gets_eagers_error(target, args):
         target(ramp(2, 3), *args)
     with pytest.raises(eager.type):
         fxlower.lower(graph_of(target, *args), "f32[2,3]")
+
+
+def test_the_number_of_pieces_is_that_of_the_traced_graph():
+    def fn(x):
+        return x.split(2)
+
+    program = fxlower.lower(aten_graph(fn, ramp(4, 3), metadata=True), "f32[n,3]")
+    torch.testing.assert_close(program(ramp(4, 3)), fn(ramp(4, 3)))
+    with pytest.raises(RuntimeError, match="number of results"):
+        fxlower.lower(aten_graph(fn, ramp(4, 3)), "f32[n,3]")
 
 
 def test_arguments_may_be_keywords_or_absent():

@@ -52,9 +52,8 @@ def test_bert_with_dropout(executor):
     }
     compiled = assert_trains_like_eager(transformers.BertForSequenceClassification(config), batch, executor)
     assert set(compiled.fallbacks) == {DRAW}
-    assert [each.observer.steps.count(f"fxlower::{executor}") for each in compiled.graphs] == [1, 1], (
-        "the draws split a run"
-    )
+    # Only the embeddings' checks, whose errors must leave the generator alone, run before all the draws.
+    assert [each.observer.steps.count(f"fxlower::{executor}") for each in compiled.graphs] == [2, 1]
 
 
 def test_resnet_with_batch_norm(executor):
@@ -120,16 +119,23 @@ def test_an_optimizer_step_on_lists(executor):
     assert_like_eager(step, *([torch.rand(3, 2), torch.rand(4)] for _ in range(3)), executor=executor)
 
 
+class Stack(nn.Sequential):
+    def forward(self, x):
+        """Dynamo does not start compiling in a method of `torch.nn`."""
+        return super().forward(x)
+
+
 def _data_parallel_worker(rank, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(6, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 3))
-    eager, twin = (nn.parallel.DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=1e-4) for _ in range(2))
+    model = Stack(nn.Linear(6, 600), nn.LayerNorm(600), nn.Linear(600, 600), nn.GELU(), nn.Linear(600, 600))
+    eager, twin = (nn.parallel.DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=1) for _ in range(2))
     compiled, x = Compiled(twin, "auto", fullgraph=False), ramp(5, 6) / (rank + 2)
     for run in (eager, compiled) * 2:
         run(x).square().mean().backward()
     torch.testing.assert_close([p.grad for p in twin.parameters()], [p.grad for p in eager.parameters()])
+    assert len(compiled.graphs) > 2, "the graph was not split at the buckets"
     dist.destroy_process_group()
     print("same gradients")
 
