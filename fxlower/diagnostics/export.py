@@ -50,13 +50,13 @@ def export(
 
 def _per_argument(dynamic_shapes: Any, model: torch.nn.Module, args: tuple[Any, ...]) -> Any:
     """`dynamic_shapes` in the form of `args`, from any form that torch takes."""
-    if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
+    if hasattr(dynamic_shapes, "dynamic_shapes"):  # A ShapesCollection or AdditionalInputs.
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args)
     if not dynamic_shapes:
         return None
     bound = inspect.signature(model.forward).bind(*args)
     specs = [dynamic_shapes[name] for name in bound.arguments] if isinstance(dynamic_shapes, dict) else dynamic_shapes
-    per_argument = []
+    per_argument: list[Any] = []
     for (name, given), spec in zip(bound.arguments.items(), specs, strict=True):
         is_variadic = bound.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
         per_argument += (spec or [None] * len(given)) if is_variadic else [spec]
@@ -144,4 +144,4 @@ def _leaf_names(structure: pytree.TreeSpec, prefix: str = "") -> list[str]:
     ):
         keys, prefix = range(structure.num_children), prefix or "output"
     children = zip(keys, structure.children(), strict=True)
-    return [name for key, child in children for name in _leaf_names(child, f"{prefix}_{key}" if prefix else key)]
+    return [name for key, child in children for name in _leaf_names(child, f"{prefix}_{key}" if prefix else str(key))]
