@@ -35,6 +35,10 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
 _FLOAT_INTRINSICS = {"abs": "fabs", "floor": "floor", "round": "roundeven", "sqrt": "sqrt", "fma": "fma"}
 
 
+def in_memory(value: Value) -> Value:
+    return value.convert("zext", "i8") if value.element == "i1" else value
+
+
 def apply(function: str, source: DType, result: DType, *operands: Value) -> Value:
     """`source` is the dtype of the first operand."""
     x = operands[0]

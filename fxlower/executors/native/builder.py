@@ -6,6 +6,7 @@ splatted to meet vectors. Mutable variables are stack slots, which LLVM turns in
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -174,6 +175,15 @@ class Value:
     __rmul__ = __mul__
 
 
+def concatenate(vectors: Sequence[Value]) -> Value:
+    """The lanes of equally wide vectors, one vector after another."""
+    total = sum(vector.lanes for vector in vectors)
+    while len(vectors) > 1:
+        pairs = itertools.zip_longest(vectors[::2], vectors[1::2])
+        vectors = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
+    return vectors[0].shuffle(range(total))
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Pointer:
     """The address of an element. Adding to it counts in elements, with 64-bit offsets."""
@@ -308,10 +318,10 @@ class Function:
         lanes = max(condition.lanes, yes.lanes)
         return self.define(f"select {condition}, {yes.splat(lanes)}, {no.splat(lanes)}", yes.element, lanes)
 
-    def first_lanes(self, count: Value) -> Value:
+    def first_lanes(self, count: Value, lanes: int | None = None) -> Value:
         """The mask of the first `count` lanes; all of them if it is larger."""
-        lanes = self.target.lanes
-        if self.target.has_avx512:
+        lanes = lanes or self.target.lanes
+        if self.target.has_avx512 and lanes == self.target.lanes:
             return ((self.integer(1) << count.min(lanes)) - 1).convert("trunc", f"i{lanes}").bitcast("i1")
         return self.vector(range(lanes), "i32") < count.min(lanes).convert("trunc", "i32")
 

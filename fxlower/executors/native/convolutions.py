@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from fxlower import ops
 from fxlower.executors.native import index as ix
-from fxlower.executors.native.definitions import Tensor, define, fold, window_element
+from fxlower.executors.native.definitions import Tensor, define, window_element
 from fxlower.executors.native.depthwise import Depthwise
 from fxlower.executors.native.expr import Accumulator, Expr, Guard, Load, bounded, literal, split_folds, substitute
-from fxlower.executors.native.index import ONE, ZERO, Index, Point, Var
+from fxlower.executors.native.index import ONE, ZERO, Index, Var
 from fxlower.executors.native.kernel import Kernel
 from fxlower.executors.native.product import Matrix
 from fxlower.executors.native.target import Target
 from fxlower.executors.native.templates import Contraction, Memory, Sketch, product, result
 from fxlower.executors.native.winograd import CHANNEL_MULTIPLE, Winograd
-from fxlower.ir import Builder, DType, Node, Op, Sizes, dims
+from fxlower.ir import DType, Node, dims
 
 Template: TypeAlias = Callable[[Any, Memory, Tensor, Tensor, Tensor], Contraction]
 
 _FEWEST_WINOGRAD_CHANNELS = 48
 _FEWEST_WINOGRAD_PIXELS = 36
+_FEWEST_PIXELS_ALONE = 48
 _MOST_DEPTHWISE_TAPS = 1024
 _MOST_DEPTHWISE_PHASES = 16
 _UNBOUNDED = ix.number(2**62)
@@ -48,19 +48,22 @@ def template_for(node: Node) -> Template | None:
 
 def _direct(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction:
     """Output channels are the rows and pixels the columns; packing gathers each pixel's window."""
-    groups = ix.number(op.groups)
-    batch, batches = ix.variable("b", out.shape[0] * groups)
+    groups, pixels = ix.number(op.groups), ix.product(out.shape[2:])
+    # Small images would leave lanes empty, so the columns then run over the whole batch.
+    together = out.shape[0] if pixels.constant in range(2, _FEWEST_PIXELS_ALONE) else ONE
+    batch, batches = ix.variable("b", out.shape[0].split(together)[0] * groups)
     row, filter_number = ix.variable("m", ix.size(dims.floor_div(out.shape[1].as_dim(), op.groups)))
-    column, pixel = ix.variable("n", ix.product(out.shape[2:]))
+    column, columns = ix.variable("n", together * pixels)
     depth, k = ix.variable("k", ix.product(weight.shape[1:]))
     (image, group), inner = ix.unflatten(batches, (out.shape[0], groups)), ix.unflatten(k, weight.shape[1:])
+    image, pixel = (image, columns) if together == ONE else ix.unflatten(columns, (together, pixels))
     leading = (image, group * weight.shape[1] + inner[0])
     patch = window_element(op, x, leading, ix.unflatten(pixel, out.shape[2:]), inner[1:], literal(0, x.dtype))
     if ix.product(weight.shape[2:]) != ONE:  # Each element is read many times, so a gather is worth doing only once.
         along = Var("x", x.shape[-1])
         memory.in_place_if_strided(x[(*[ZERO] * (len(x.shape) - 1), along.index)], along)
     filters = memory.in_place(weight[(group * row.extent + filter_number, *inner)], row, depth)
-    offset = (batches * row.extent + filter_number) * column.extent + pixel
+    offset = ix.flatten((image, group, filter_number, pixel), (out.shape[0], groups, row.extent, pixels))
     return product(batch, row, column, depth, filters, patch, offset, transposed=False)
 
 
@@ -136,46 +139,3 @@ def _depthwise(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Ten
 def _depthwise_kernel(offset: Index, geometry: tuple[Any, ...], *arguments: Any) -> Kernel:
     *fields, _, var, value = arguments
     return Depthwise(*fields, result(value.dtype, offset), substitute(value, var, offset), *geometry)  # type: ignore[call-arg]
-
-
-@dataclass(frozen=True)
-class Overlap(Op):
-    """Adds up [batch, channels, *window, *input places] where a transposed convolution sends each."""
-
-    conv: ops.Conv
-
-
-def untranspose(node: Node, sizes: Sizes) -> list[Node]:
-    """A transposed convolution as a matrix product, for every tap at every input place, and their `Overlap`."""
-    op, builder = node.op, Builder(sizes)
-    if not (isinstance(op, ops.Conv) and op.transposed):
-        return [node]
-    x, weight = (ops.Tensor(builder, value) for value in node.inputs)
-    (batch, channels, *places), (_, filters, *window) = x.shape, weight.shape
-    depth = dims.floor_div(channels, op.groups)
-    left = weight.reshape((op.groups, depth, dims.product((filters, *window)))).swap_axes(1, 2)
-    products = left @ x.reshape((batch, op.groups, depth, dims.product(places)))
-    spread = products.reshape((batch, filters * op.groups, *window, *places))
-    return [*builder.nodes, replace(node, op=Overlap(op), inputs=(spread.value,))]
-
-
-@define.register
-def _(op: Overlap, out: Tensor, point: Point, spread: Tensor) -> Expr:
-    conv, rank = op.conv, len(op.conv.strides)
-    window, places = spread.shape[2 : 2 + rank], spread.shape[2 + rank :]
-    # Without dilation, only every stride-th tap can reach a given output.
-    skips = [stride if dilation == 1 else 1 for stride, dilation in zip(conv.strides, conv.dilations, strict=True)]
-
-    def element(counts: Point) -> Expr:
-        taps, sources, phases = [], [], []
-        for axis, (count, skip) in enumerate(zip(counts, skips, strict=True)):
-            place, stride = point[2 + axis] + conv.padding[axis][0], conv.strides[axis]
-            taps.append(place % skip + count * skip)
-            distance = place - count * skip * conv.dilations[axis]
-            sources.append(distance // stride)
-            phases.append(distance % stride if skip == 1 else ZERO)
-        inside = spread[(*point[:2], *taps, *sources)]
-        return bounded([*taps, *sources, *phases], [*window, *places, *[ONE] * rank], inside, literal(0, out.dtype))
-
-    counts = (ix.size(dims.ceil_div(extent.as_dim(), skip)) for extent, skip in zip(window, skips, strict=True))
-    return fold("sum", "k", tuple(counts), element)

@@ -13,6 +13,7 @@ from fxlower.executors.native import arithmetic
 from fxlower.executors.native.arithmetic import MEMORY, REGISTER
 from fxlower.executors.native.builder import Function, Integer, Pointer, Value, Variable
 from fxlower.executors.native.expr import (
+    LONGEST_SHUFFLED_STRIDE,
     Apply,
     Expr,
     Fold,
@@ -34,6 +35,9 @@ from fxlower.ops import identity
 COMBINERS = {"sum": "add", "prod": "mul", "min": "minimum", "max": "maximum"}
 _LONGEST_F32_SUM = 128
 """An accumulator that may take more terms than this is f64."""
+WIDE = 4
+"""Registers in a wide vector, which gives a reduction independent accumulators and longer runs of memory."""
+_SHORTEST_WIDE_FOLD = 1024
 _FAR = 1 << 30
 
 
@@ -57,6 +61,7 @@ class Emitter:
 
     def __init__(self, fn: Function, buffers: Sequence[Pointer], known: Mapping[Term, Value]) -> None:
         self.fn = fn
+        self.lanes = 1
         self.mask: Value | None = None
         self._buffers = buffers
         self._known: ChainMap[Term, Value] = ChainMap(dict(known))
@@ -105,24 +110,24 @@ class Emitter:
             yield span.origin + step
 
     @contextmanager
-    def vectors(self, span: Span, *, aligned: bool = True) -> Iterator[Value]:
+    def vectors(self, span: Span, *, aligned: bool = True, wide: bool = False) -> Iterator[Value]:
         """A vector loop with a masked tail. `aligned` promises that the nest's range is cut at whole vectors."""
-        lanes, extent = self.fn.target.lanes, span.axis.extent.constant
+        lanes, extent = self.fn.target.lanes * (WIDE if wide else 1), span.axis.extent.constant
         is_full = aligned and extent is not None and extent % lanes == 0
         with (
             self.fn.loop(span.start, span.stop, lanes) as step,
-            self.vector(span.axis, step, None if is_full else self.fn.first_lanes(span.stop - step)),
+            self.vector(span.axis, step, None if is_full else self.fn.first_lanes(span.stop - step, lanes), lanes),
         ):
             yield span.origin + step
 
     @contextmanager
-    def vector(self, axis: Var, first: Value, mask: Value | None) -> Iterator[None]:
+    def vector(self, axis: Var, first: Value, mask: Value | None, lanes: int | None = None) -> Iterator[None]:
         """A scope in which the lanes hold consecutive steps of an axis."""
-        outer = self._vector_axis, self.mask
+        outer = self._vector_axis, self.mask, self.lanes
         with self.bind({axis: first}):
-            self._vector_axis, self.mask = axis, mask
+            self._vector_axis, self.mask, self.lanes = axis, mask, lanes or self.fn.target.lanes
             yield
-        self._vector_axis, self.mask = outer
+        self._vector_axis, self.mask, self.lanes = outer
 
     def address(self, place: Load) -> Pointer:
         """Of the first lane."""
@@ -133,9 +138,7 @@ class Emitter:
 
     def write(self, address: Pointer, value: Value) -> None:
         """Store to consecutive elements, under the loop's mask."""
-        if value.element == "i1":
-            value = value.convert("zext", "i8")
-        address.store(value.splat(self.fn.target.lanes if self._vector_axis else 1), self.mask)
+        address.store(arithmetic.in_memory(value).splat(self.lanes), self.mask)
 
     def index(self, index: Index) -> Value:
         """Its value in the first lane."""
@@ -187,7 +190,7 @@ class Emitter:
     def _index_lanes(self, index: Index) -> Value:
         def atom(factor: Atom) -> Value:
             if factor == self._vector_axis:
-                return self._known[factor] + self.fn.vector(range(self.fn.target.lanes), "i64")
+                return self._known[factor] + self.fn.vector(range(self.lanes), "i64")
             return self._atom(factor)
 
         return self._polynomial(index, atom) if self._varies(index) else self.index(index)
@@ -239,7 +242,7 @@ class Emitter:
     def _load(self, base: Pointer, offset: Index) -> Value:
         if not self._varies(offset):
             return (base + self.index(offset)).load()
-        lanes, mask = self.fn.target.lanes, self.mask
+        lanes, mask = self.lanes, self.mask
         match self._stride(offset):
             case 1:
                 return (base + self.index(offset)).load(lanes, mask)
@@ -247,11 +250,11 @@ class Emitter:
                 backwards = range(lanes - 1, -1, -1)
                 mask = None if mask is None else mask.shuffle(backwards)
                 return (base + (self.index(offset) - (lanes - 1))).load(lanes, mask).shuffle(backwards)
-            case 2:
+            case int(stride) if 1 < stride <= LONGEST_SHUFFLED_STRIDE:
                 mask = self.fn.constant(1, "i1", lanes) if mask is None else mask
-                spread = [n // 2 if n % 2 == 0 else lanes for n in range(2 * lanes)]
-                evens = mask.shuffle(spread, self.fn.constant(0, "i1", lanes))
-                return (base + self.index(offset)).load(2 * lanes, evens).shuffle(range(0, 2 * lanes, 2))
+                spread = [lanes if n % stride else n // stride for n in range(lanes << (stride - 1).bit_length())]
+                wanted = mask.shuffle([min(lane, lanes) for lane in spread], self.fn.constant(0, "i1", lanes))
+                return (base + self.index(offset)).load(len(spread), wanted).shuffle(range(0, stride * lanes, stride))
         return (base + self._index_lanes(offset)).gather(mask)
 
     def _within(self, test: Within) -> Value:
@@ -261,13 +264,13 @@ class Emitter:
             return self._index_lanes(test.index).compare("ult", extent)
         # The lanes lie close together, so their distances from the first compare in 32 bits.
         first = self.index(test.index)
-        steps = self.fn.vector([stride * lane for lane in range(self.fn.target.lanes)], "i32")
+        steps = self.fn.vector([stride * lane for lane in range(self.lanes)], "i32")
         low, high = (bound.max(-_FAR).min(_FAR).convert("trunc", "i32") for bound in (-first, extent - first))
         return (steps >= low) & (steps < high)
 
     def _guard(self, guard: Guard) -> Value:
         condition, outer_mask = self(guard.condition), self.mask
-        lanes = self.fn.target.lanes if self._varies(guard) else 1
+        lanes = self.lanes if self._varies(guard) else 1
         if isinstance(guard.otherwise, Literal) and self._is_safe_under_mask(guard.then):
             with self.bind({}):
                 self.mask = (condition if outer_mask is None else outer_mask & condition).splat(lanes)
@@ -299,20 +302,21 @@ class Emitter:
         return Pointer(self._known[row], element)
 
     def _fold(self, fold: Fold) -> Value:
-        fn, lanes, body = self.fn, self.fn.target.lanes, fold.body
+        fn, body, inner = self.fn, fold.body, fold.axes[-1]
         across = self._varies(fold)  # Each lane has a reduction of its own.
-        along = (
-            not across and fold.axes[-1].extent.constant not in (0, 1, 2, 3) and contiguity(body, fold.axes[-1]) >= 0
-        )
+        along = not across and inner.extent.constant not in range(4) and contiguity(body, inner) >= 0
+        wide = along and (inner.extent.constant or 0) >= _SHORTEST_WIDE_FOLD
+        lanes = self.lanes if across else fn.target.lanes * (WIDE if wide else 1) if along else 1
         length = product(axis.extent for axis in fold.axes).constant
         is_long = length is None or length > _LONGEST_F32_SUM * (lanes if along else 1)
-        dtype = DType.F64 if fold.kind == "sum" and fold.dtype.is_float and is_long else fold.dtype
+        is_real_sum = fold.kind == "sum" and fold.dtype.is_float
+        dtype = DType.F64 if is_real_sum and is_long else fold.dtype
         combine = functools.partial(arithmetic.apply, COMBINERS[fold.kind], dtype, dtype)
 
-        total = Variable(self(literal(identity(fold.kind, dtype), dtype)).splat(lanes if across or along else 1))
-        with self.whole_nest(fold.axes, [body]) as span, self.vectors(span) if along else self.steps(span):
-            if fold.kind == "sum" and dtype is body.dtype and dtype.is_float and _is_product(body):
-                updated = fn.intrinsic("fma", *map(self, body.operands), total.get())  # type: ignore[attr-defined]
+        total = Variable(self(literal(identity(fold.kind, dtype), dtype)).splat(lanes))
+        with self.whole_nest(fold.axes, [body]) as span, self.vectors(span, wide=wide) if along else self.steps(span):
+            if is_real_sum and dtype is body.dtype and isinstance(body, Apply) and body.function == "mul":
+                updated = fn.intrinsic("fma", *map(self, body.operands), total.get())
             else:
                 updated = combine(total.get(), self(body.cast(dtype)))
             total.set(fn.select(self.mask, updated, total.get()) if along and self.mask is not None else updated)
@@ -328,10 +332,6 @@ class RowMemory(Term):
 
     def spell(self, parts: Sequence[str]) -> str:
         return f"memory({parts[0]})"
-
-
-def _is_product(expr: Expr) -> bool:
-    return isinstance(expr, Apply) and expr.function == "mul"
 
 
 def horizontal(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:

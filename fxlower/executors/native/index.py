@@ -35,7 +35,6 @@ class Atom(Term):
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
-Point: TypeAlias = tuple["Index", ...]
 
 
 class Size(Atom):
@@ -226,6 +225,10 @@ class Index(Term):
 
     def __mod__(self, divisor: Index | int) -> Index:
         return _divide(self, _as_index(divisor))[1]
+
+
+Point: TypeAlias = tuple[Index, ...]
+"""An index, or an extent, for each axis."""
 
 
 @lru_cache(_CACHE_SIZE)

@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from fxlower.executors.native import arithmetic
-from fxlower.executors.native.builder import Variable
+from fxlower.executors.native.builder import Value, Variable, concatenate
 from fxlower.executors.native.emitter import COMBINERS, Emitter, RowMemory
-from fxlower.executors.native.expr import Expr, Fold, Load, Row, contiguity, literal, split_axis, split_folds
-from fxlower.executors.native.index import ONE, Index, Var, product, total
+from fxlower.executors.native.expr import (
+    LONGEST_SHUFFLED_STRIDE,
+    Expr,
+    Fold,
+    Guard,
+    Load,
+    Row,
+    contiguity,
+    literal,
+    split_axis,
+    split_folds,
+    substitute,
+)
+from fxlower.executors.native.index import ONE, ZERO, Index, Lookup, Var, number, product, total
 from fxlower.executors.native.kernel import Kernel, Worker
+from fxlower.executors.native.packing import Block
 from fxlower.executors.native.terms import Term, find, walk
+from fxlower.executors.native.tiles import transposed
 from fxlower.ir import DType
 from fxlower.ops import identity
 from fxlower.ops.reduction import Reducer
@@ -18,6 +33,9 @@ from fxlower.ops.reduction import Reducer
 _SMALLEST_SHARED_WORK = 1 << 15
 """Elements times operations. Below this, meeting the other threads costs more than their help saves."""
 _GRANULE = 64
+_PATCH = 64
+"""The side of the patches in which a transposition uses up each page and cache line that it touches."""
+_MOST_CROSSED_LOADS = 4
 
 
 @dataclass(frozen=True)
@@ -29,12 +47,6 @@ class Loop(Kernel):
     value: Expr
     combine: str | None = None
     """For a scatter: "replace", or the function that merges the value with what is there. Points may then collide."""
-
-    @staticmethod
-    def over(var: Var, out: Load, value: Expr, combine: str | None = None, row: Index = ONE) -> Loop:
-        """If the value holds rows, their length must be given: the nest is cut there first."""
-        axes, (_, out, value) = split_axis(var, [var.index // row, out, split_folds(value)])
-        return Loop(axes, out, value, combine)
 
     @property
     def is_serial(self) -> bool:
@@ -58,19 +70,124 @@ class Loop(Kernel):
         return all(contiguity(fold, inner) >= min(contiguity(fold.body, fold.axes[-1]), 0) for fold in folds)
 
     def emit_body(self, em: Emitter, worker: Worker) -> None:
-        memory, start = {}, worker.scratch.to("i8")
+        memory: dict[Term, Value] = {}
+        start = worker.scratch.to("i8")
         for row in find(Row, [self.value]):
             memory[RowMemory(row)] = start.address
             start += em.index(_row_bytes(row))
-        is_vectorised = self._is_vectorised
+        inner, is_vectorised = self.axes[-1], self._is_vectorised
+        is_wide = (
+            any(inner in fold.variables for fold in find(Fold, [self.value])) and (inner.extent.constant or 0) >= 256
+        )
         first, last = worker.share(em.index(self._points), _GRANULE if is_vectorised else 1)
         with (
-            em.bind(memory),  # type: ignore[arg-type]
+            em.bind(memory),
             em.nest(self.axes, first, last, [self.out.offset, self.value]) as span,
-            em.vectors(span) if is_vectorised else em.steps(span),
+            em.vectors(span, wide=is_wide) if is_vectorised else em.steps(span),
         ):
             merged = self.value if self.combine in (None, "replace") else self.out.map(self.combine, self.value)
             em.store(self.out, em(merged))
+
+
+@dataclass(frozen=True)
+class InterleavingLoop(Kernel):
+    """For an innermost axis too short to fill a vector: it is unrolled, and the lanes run along the one before."""
+
+    axes: tuple[Var, ...]
+    out: Load
+    values: tuple[Expr, ...]
+
+    @property
+    def is_serial(self) -> bool:
+        return _is_small(product(axis.extent for axis in self.axes) * len(self.values), self.values[0])
+
+    def emit_body(self, em: Emitter, worker: Worker) -> None:
+        count, points = len(self.values), em.index(product(axis.extent for axis in self.axes))
+        with (
+            em.nest(self.axes, *worker.share(points, _GRANULE), [self.out.offset, *self.values]) as span,
+            em.vectors(span),
+        ):
+            order = range(count * em.lanes)
+            together = concatenate([em(value).splat(em.lanes) for value in self.values])
+            mask = None if em.mask is None else em.mask.shuffle([n // count for n in order])
+            mixed = together.shuffle([n % count * em.lanes + n // count for n in order])
+            em.address(self.out).store(arithmetic.in_memory(mixed), mask)
+
+
+@dataclass(frozen=True)
+class TransposingLoop(Kernel):
+    """For loads that are consecutive along another axis than the result. It works in squares, and transposes them."""
+
+    outer: tuple[Var, ...]
+    across: Var
+    inner: Var
+    out: Load
+    value: Expr
+    crossed: tuple[Load, ...]
+
+    @property
+    def is_serial(self) -> bool:
+        return _is_small(product(axis.extent for axis in (*self.outer, self.across, self.inner)), self.value)
+
+    def emit_body(self, em: Emitter, worker: Worker) -> None:
+        fn, lanes = em.fn, em.fn.target.lanes
+        height, width = em.index(self.across.extent), em.index(self.inner.extent)
+        shape = [em.index(axis.extent) for axis in self.outer]
+        bands, strips = height.ceil_div(_PATCH), width.ceil_div(_PATCH)
+        with fn.loop(*worker.share(math.prod(shape, start=bands * strips))) as patch:
+            left, top, rest = patch % strips * _PATCH, patch // strips % bands * _PATCH, patch // strips // bands
+            place: dict[Term, Value] = {}
+            for axis, extent in zip(reversed(self.outer), reversed(shape), strict=True):
+                place[axis], rest = rest % extent, rest // extent
+            with (
+                em.bind(place, [self.value]),
+                fn.blocks(top, height.min(top + _PATCH), lanes) as rows,
+                fn.blocks(left, width.min(left + _PATCH), lanes) as columns,
+            ):
+                self._emit_square(em, Block(*rows), Block(*columns))
+
+    def _emit_square(self, em: Emitter, rows: Block, columns: Block) -> None:
+        fn, lanes = em.fn, em.fn.target.lanes
+        squares = [fn.allocate(arithmetic.MEMORY[load.dtype], lanes * lanes) for load in self.crossed]
+        for load, square in zip(self.crossed, squares, strict=True):
+            lines, mask = [], fn.first_lanes(rows.length)
+            for n in range(lanes):  # A ragged square repeats its last column.
+                with em.bind({self.across: rows.start, self.inner: columns.start + (columns.length - 1).min(n)}):
+                    lines.append(em.address(load).load(lanes, mask))
+            for n, line in enumerate(transposed(lines)):
+                (square + n * lanes).store(line)
+        with fn.loop(0, rows.length) as n, em.bind({self.across: rows.start + n}):
+            loaded = {
+                load: (square + n * lanes).load(lanes) for load, square in zip(self.crossed, squares, strict=True)
+            }
+            with em.vector(self.inner, columns.start, fn.first_lanes(columns.length)), em.bind({**loaded}):
+                em.store(self.out, em(self.value))
+
+
+def loop_over(var: Var, out: Load, value: Expr, combine: str | None = None, row: Index = ONE) -> Kernel:
+    """The kernel that stores the value for each `var`. If it holds rows, the nest is first cut at their length."""
+    axes, (_, out, value) = split_axis(var, [var.index // row, out, split_folds(value)])
+    *others, inner = axes
+    if combine is not None or not others or find(Fold, [value]):
+        return Loop(axes, out, value, combine)
+    count = inner.extent.constant
+    if count is not None and count <= LONGEST_SHUFFLED_STRIDE:
+        values = tuple(substitute(value, inner, number(n)) for n in range(count))
+        return InterleavingLoop(tuple(others), substitute(out, inner, ZERO), values)
+    guarded = set(find(Load, find(Guard, [value])))
+    gathered = [
+        load
+        for load in find(Load, [value])
+        if contiguity(load, inner) < 0
+        and load not in guarded
+        and load.dtype is not DType.BOOL
+        and not find(Lookup, [load])
+    ]
+    for across in others:
+        crossed = tuple(load for load in gathered if load.offset.stride(across) == ONE)
+        if 0 < len(crossed) <= _MOST_CROSSED_LOADS and across.extent.constant not in range(8):
+            return TransposingLoop(tuple(axis for axis in others if axis != across), across, inner, out, value, crossed)
+    return Loop(axes, out, value)
 
 
 @dataclass(frozen=True)

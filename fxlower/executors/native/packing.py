@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from fxlower.executors.native.builder import Integer, Pointer, Value
 from fxlower.executors.native.emitter import Emitter
-from fxlower.executors.native.expr import Accumulator, Apply, Expr, Load, contiguity, split_axis, substitute
-from fxlower.executors.native.index import ONE, Lookup, Var, product, variable
+from fxlower.executors.native.expr import Accumulator, Apply, Expr, Load, contiguity, split_axis
+from fxlower.executors.native.index import ONE, Lookup, Var, flatten, number, product, unflatten
 from fxlower.executors.native.lookahead import Lookahead
-from fxlower.executors.native.terms import find
+from fxlower.executors.native.terms import Rewriter, Term, find
 from fxlower.executors.native.tiles import CHUNK_ROWS, Transpose
 from fxlower.ir import DType
 
@@ -85,12 +85,18 @@ class Packer:
         """For bf16, the packer whose words each hold two neighbours along the depth, if there is one."""
         if self.along_depth:
             return self
-        if len(self.depth_axes) > 1:
+        outer, *taps = self.depth_axes
+        count = outer.extent.exact_quotient(number(2))
+        if count is None:
             return None
-        (depth,) = self.depth_axes
-        pair, index = variable(depth.name + "p", depth.extent // 2)
-        halves = [substitute(self.value, depth, index * 2 + half) for half in (0, 1)]
-        return Packer(Apply("pair", DType.I32, halves), (pair,), self.column_axes, along_depth=False)
+        # A pair may straddle two windows, so one step of the outer axis now covers two of them.
+        axes = Var("pair", count), *taps
+        words = flatten(tuple(axis.index for axis in axes), tuple(axis.extent for axis in axes))
+        halves = []
+        for half in (0, 1):
+            point = unflatten(words * 2 + half, tuple(axis.extent for axis in self.depth_axes))
+            halves.append(Rewriter(dict[Term, Term](zip(self.depth_axes, point, strict=True)).get)(self.value))
+        return Packer(Apply("pair", DType.I32, halves), axes, self.column_axes, along_depth=False)
 
     def widened(self) -> Packer:
         return Packer(self.value.widened(), self.depth_axes, self.column_axes, self.along_depth)
@@ -236,7 +242,7 @@ def _announce(
 ) -> None:
     loads = [load for load in find(Load, terms) if line in load.variables and load.offset.stride(axis) == ONE]
     loads = [load for load in loads if not find(Lookup, [load])]
-    with em.fn.loop(lines.start, lines.stop) as number, em.bind({line: number, axis: along.start}):
+    with em.fn.loop(lines.start, lines.stop) as position, em.bind({line: position, axis: along.start}):
         for load in loads:
             ahead.add(em.address(load), along.length * load.dtype.itemsize)
 

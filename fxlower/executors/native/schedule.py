@@ -15,13 +15,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fxlower import ops
-from fxlower.executors.native import convolutions, templates
+from fxlower.executors.native import convolutions, stages, templates
 from fxlower.executors.native import index as ix
 from fxlower.executors.native.definitions import Tensor, define
 from fxlower.executors.native.expr import Expr, Literal, Load, Read
 from fxlower.executors.native.index import ONE, ZERO, Index, Size, Var
 from fxlower.executors.native.kernel import Kernel
-from fxlower.executors.native.loops import Loop
+from fxlower.executors.native.loops import loop_over
 from fxlower.executors.native.target import Target
 from fxlower.executors.native.templates import Sketch
 from fxlower.executors.native.terms import Rewriter, Term, find
@@ -29,7 +29,7 @@ from fxlower.ir import Dim, DType, Graph, Node, Value, dims
 
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice)
 _ROW_OPS = (ops.Softmax, ops.LayerNorm, ops.RmsNorm)
-_FOLDING_OPS = (ops.Reduce, ops.ArgReduce, ops.Pool, ops.Conv, ops.Matmul, convolutions.Overlap)
+_FOLDING_OPS = (ops.Reduce, ops.ArgReduce, ops.Pool, ops.Conv, ops.Matmul, stages.Overlap)
 _OWN_KERNELS = (ops.Attention, ops.Scatter, ops.Scan)
 _CHEAP_FUNCTIONS = {
     "neg",
@@ -119,7 +119,7 @@ class _Scheduler:
         self._groups: list[_Group] = []
 
     def run(self) -> Schedule:
-        nodes = [each for node in self._graph.nodes for each in convolutions.untranspose(node, self._graph.sizes)]
+        nodes = [each for node in self._graph.nodes for each in stages.in_stages(node, self._graph.sizes)]
         for node in nodes:
             if node.outputs:
                 self._costs[node.output] = self._cost(node)
@@ -319,7 +319,7 @@ class _Scheduler:
             assert group.var is not None
             assert group.element is not None
             out = templates.result(group.element.dtype, group.var.index)
-            sketch = Sketch(Loop.over, (group.var, out, group.element, None, group.row))
+            sketch = Sketch(loop_over, (group.var, out, group.element, None, group.row))
         arguments = [rewrite(argument) if isinstance(argument, Term) else argument for argument in sketch.arguments]
         return Step(_build(sketch.build, *arguments), tuple(buffers), sizes, tuple(reversed(group.nodes)))
 

@@ -21,12 +21,14 @@ from fxlower.executors.native.expr import (
 )
 from fxlower.executors.native.index import ONE, Index, Lookup, Point, Var
 from fxlower.executors.native.kernel import Kernel
-from fxlower.executors.native.loops import Copy, Loop, RunningTotal, Verify
+from fxlower.executors.native.loops import Copy, Loop, RunningTotal, Verify, loop_over
 from fxlower.executors.native.packing import Epilogue, Packer
 from fxlower.executors.native.product import Matrix, Product
 from fxlower.executors.native.target import Target
 from fxlower.executors.native.tiles import DOT_COLUMNS
 from fxlower.ir import DType, dims
+
+_FEWEST_STREAMED_ROWS = 12
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,8 @@ def matmul(op: ops.Matmul, memory: Memory, out: Tensor, a: Tensor, b: Tensor) ->
 
     # The operand whose rows are consecutive along the depth streams best, and a linear layer's weight is such.
     (depth_stride,) = memory.strides(from_b, depth)
-    if depth_stride == ONE or _is_few(left.extent):
+    is_thin = right.extent.constant in range(_FEWEST_STREAMED_ROWS)  # Packing the other would be most of the work.
+    if (depth_stride == ONE and not is_thin) or _is_few(left.extent):
         return product(
             batch, right, left, depth, memory.in_place(from_b, right, depth), from_a, offset, transposed=True
         )
@@ -174,12 +177,12 @@ def scatter(op: ops.Scatter, out: Tensor, data: Tensor, indices: Tensor, updates
     point = ix.unflatten(offset, (is_open, *updates.shape))[1:]
     target = ix.flatten(replaced(point, op.axis, Lookup(indices[point], extent).index), out.shape)
     combine = {"min": "minimum", "max": "maximum"}.get(op.combine, op.combine)
-    return [copy, Sketch(Loop.over, (var, result(out.dtype, target), updates[point], combine))]
+    return [copy, Sketch(loop_over, (var, result(out.dtype, target), updates[point], combine))]
 
 
 def _copy(var: Var, out: Load, value: Expr) -> Kernel:
-    loop = Loop.over(var, out, value)
-    return Copy(loop) if isinstance(value, Load) and value.offset == out.offset else loop
+    is_plain = isinstance(value, Load) and value.offset == out.offset
+    return Copy(Loop((var,), out, value)) if is_plain else loop_over(var, out, value)
 
 
 def scan(op: ops.Scan, out: Tensor, x: Tensor) -> Sketch:

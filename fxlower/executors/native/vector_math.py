@@ -5,10 +5,11 @@ where a call would spill every register. The coefficients are minimax fits over 
 other functions call SLEEF, as eager does, or the C library where SLEEF gives up early.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
-from fxlower.executors.native.builder import BITS, Value
+from fxlower.executors.native.builder import BITS, Value, concatenate
 
 _LN2_HIGH = 0.693359375  # Has few enough bits that its multiples are exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -30,9 +31,12 @@ _C_LIBRARY = {"sinh", "cosh", "asinh", "acosh", "fmod"}
 
 
 def apply(function: str, *operands: Value) -> Value:
+    fn = operands[0].fn
+    operands = tuple(fn.unify(*operands))
+    if operands[0].lanes > fn.target.lanes:
+        return _in_pieces(functools.partial(apply, function), operands, fn.target.lanes)
     if operands[0].element == "float" and function in _INLINE:
         return _INLINE[function](*operands)
-    operands = tuple(operands[0].fn.unify(*operands))
     return (_call_per_lane if function in _C_LIBRARY or operands[0].lanes == 1 else _call_sleef)(function, operands)
 
 
@@ -91,7 +95,7 @@ def _exp2(x: Value) -> Value:
 def _scale(x: Value, power: Value) -> Value:
     """x * 2^power, for a whole power of magnitude up to 250."""
     fn = x.fn
-    if x.lanes == 16:
+    if x.lanes == 16 and fn.target.has_avx512:
         every_lane, current_rounding = fn.constant(-1, "i16"), fn.constant(4, "i32")
         return fn.call("llvm.x86.avx512.mask.scalef.ps.512", "float", [x, power, x, every_lane, current_rounding], 16)
     whole = (power + _ROUNDER).bitcast("i32") << 10 >> 10
@@ -116,10 +120,9 @@ def _call_sleef(function: str, operands: Sequence[Value]) -> Value:
     fn, element, lanes = operands[0].fn, operands[0].element, operands[0].lanes
     width = lanes * 32 // BITS[element]
     name = f"Sleef_{function}{element[0]}{width}_u10{'avx512f' if fn.target.has_avx512 else 'avx2'}"
-    if width == lanes:
-        return fn.call(name, element, operands, width)
-    low, high = (
-        fn.call(name, element, [x.shuffle(range(start, start + width)) for x in operands], width)
-        for start in (0, width)
-    )
-    return low.shuffle(range(lanes), high)
+    return _in_pieces(lambda *pieces: fn.call(name, element, pieces, width), operands, width)
+
+
+def _in_pieces(function: Callable[..., Value], operands: Sequence[Value], width: int) -> Value:
+    starts = range(0, operands[0].lanes, width)
+    return concatenate([function(*(x.shuffle(range(start, start + width)) for x in operands)) for start in starts])

@@ -54,6 +54,29 @@ def test_random_chains_of_movement(seed):
     agrees(chain, random(4, 6, 8, 5))
 
 
+@pytest.mark.parametrize("dtype", [DType.F32, DType.F16, DType.F64, DType.U8], ids=str)
+def test_large_transposes(dtype):
+    agrees(lambda x: (x.transpose((3, 1, 0, 2)), x.swap_axes(2, 3)), random(2, 3, 70, 133, dtype=dtype))
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_a_short_innermost_axis(count):
+    def function(x, y):
+        repeated = y.unsqueeze(2).broadcast((*y.shape, count))
+        return x.reduce("sum", [2]), x * repeated, x < repeated, concat([y.unsqueeze(2) + n for n in range(count)], 2)
+
+    agrees(function, random(5, 37, count), random(5, 37), symbolic=False)
+
+
+@pytest.mark.parametrize("shape", [(65536,), (1, 70, 3, 1100), (40001,)], ids=str)
+def test_large_reductions(shape):
+    def function(x):
+        whole, y = range(x.rank), x.map("tanh").map("cos")
+        return y.reduce("sum", whole), x.reduce("max", whole), x.map("exp").reduce("max", [x.rank // 3])
+
+    agrees(function, random(*shape))
+
+
 def test_outputs_that_are_inputs_constants_or_repeats():
     def function(x):
         y = x + 1

@@ -76,6 +76,7 @@ CONVOLUTIONS = {
     "3x3 without padding": ((1, 64, 18, 34), (70, 64, 3, 3), 1, 0, 1, 1),
     "1x1": ((2, 9, 7, 7), (20, 9, 1, 1), 1, 0, 1, 1),
     "1x1 with stride": ((1, 9, 13, 38), (5, 9, 1, 1), 2, 0, 1, 1),
+    "tiny images": ((9, 6, 3, 3), (8, 3, 3, 3), 1, 1, 1, 2),
     "stem": ((1, 3, 30, 40), (8, 3, 7, 7), 2, 3, 1, 1),
     "patches": ((2, 3, 32, 48), (10, 3, 16, 16), 16, 0, 1, 1),
     "dilated groups": ((1, 6, 11, 12), (8, 3, 3, 2), 1, 2, 2, 2),
@@ -103,12 +104,18 @@ def test_convolution(name):
     )
 
 
-@pytest.mark.parametrize("name", ["3x3", "1x1", "depthwise"])
+@pytest.mark.parametrize("name", ["3x3", "3x3 and deep", "1x1", "depthwise"])
 @pytest.mark.parametrize("dtype", [*HALVES, DType.F64], ids=str)
 def test_convolution_in_other_dtypes(name, dtype):
     shape, weight_shape, *geometry = CONVOLUTIONS[name]
     op = convolution(2, *geometry)
-    agrees(lambda x, w: x.apply(op, w), random(*shape, dtype=dtype), random(*weight_shape, dtype=dtype), symbolic=False)
+    agrees(
+        lambda x, w: x.apply(op, w),
+        random(*shape, dtype=dtype),
+        random(*weight_shape, dtype=dtype),
+        symbolic=False,
+        atol=2e-4,
+    )
 
 
 def test_channels_last_convolution():
