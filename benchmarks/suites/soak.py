@@ -35,7 +35,7 @@ def soak(contender: str) -> dict[str, Any]:
 
     wrong = sum(map(is_wrong, range(len(requests))))
     resident, start = [], time.perf_counter()
-    with ThreadPoolExecutor(THREADS) as pool:
+    with torch.compiler.set_stance("fail_on_recompile"), ThreadPoolExecutor(THREADS) as pool:
         for stage in range(STAGES):
             wrong += sum(pool.map(is_wrong, range(CALLS // STAGES)))
             resident.append(measure.resident_mib())
@@ -49,4 +49,7 @@ def soak(contender: str) -> dict[str, Any]:
 
 
 def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]:
-    return [Table(f"{CALLS} calls of mixed shapes from {THREADS} threads", [soak(contender) for contender in names])]
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # As docs/serving.md advises for threads.
+    rows = [soak(contender) for contender in names]
+    torch._C._dynamo.eval_frame._set_lru_cache(True)
+    return [Table(f"{CALLS} calls of mixed shapes from {THREADS} threads", rows)]
