@@ -1,4 +1,4 @@
-"""Ops that are faster as two kernels than as one."""
+"""Rewrites that come before scheduling, for ops that are faster in another form than the graph's."""
 
 from __future__ import annotations
 
@@ -30,9 +30,19 @@ def in_stages(node: Node, sizes: Sizes) -> list[Node]:
         op, last = _transposed_convolution(node.op, *operands)
     elif isinstance(node.op, ops.Reduce) and node.output.type.numel == 1 and (stage := _total(node.op, *operands)):
         op, last = stage
+    elif isinstance(node.op, ops.Matmul) and (weight := _constant_by_columns(operands[1])) is not None:
+        return [*builder.nodes, replace(node, inputs=(node.inputs[0], weight.value))]
     else:
         return [node]
     return [*builder.nodes, replace(node, op=op, inputs=(last.value,))]
+
+
+def _constant_by_columns(weight: ops.Tensor) -> ops.Tensor | None:
+    """A frozen weight, to be stored as a linear layer's is: products then stream it without packing."""
+    source = weight.value.node
+    if source is None or not isinstance(source.op, ops.Constant) or weight.rank != 2:
+        return None
+    return ops.constant(weight.builder, source.op.array.T).swap_axes(0, 1)
 
 
 def _total(op: ops.Reduce, x: ops.Tensor) -> tuple[Op, ops.Tensor] | None:

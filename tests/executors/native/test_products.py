@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fxlower.ir import DType
-from fxlower.ops import Attention, Conv, Gelu
+from fxlower.ops import Attention, Conv, Gelu, constant
 from tests.executors.native.harness import agrees, random
 
 HALVES = [DType.BF16, DType.F16]
@@ -43,6 +43,13 @@ def test_16_bit_operands_accumulate_in_f32(m, k, n, dtype):
 def test_other_dtypes(dtype):
     operands = random(2, 5, 19, dtype=dtype), random(19, 21, dtype=dtype), random(21, 19, dtype=dtype)
     agrees(lambda x, a, b: (x @ a, x @ b.swap_axes(0, 1)), *operands, rtol=1e-12, atol=1e-12)
+
+
+def test_constant_weights():
+    def function(x):
+        return x @ constant(x.builder, random(33, 50)), x @ constant(x.builder, random(50, 33).T)
+
+    agrees(function, random(20, 33), symbolic=False)
 
 
 def test_batches_broadcast():
