@@ -32,7 +32,7 @@ Any other op runs in PyTorch between compiled steps, with a warning; `fallback=F
 eager refuses, such as `softmax` of integers, also runs in PyTorch, which raises its own error.
 
 A few uses of listed ops stay in PyTorch too: 16-bit `linspace`, `logspace` and `grid_sample`; antialiased uint8
-interpolation; `view(dtype)` to bool or to another width; `cummax`, `cummin` and `logcumsumexp` along a dynamic axis;
+interpolation; `view(dtype)` to bool; `cummax`, `cummin` and `logcumsumexp` along a dynamic axis;
 and a window size, stride or step that varies between calls.
 
 ## Core ATen

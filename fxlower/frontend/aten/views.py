@@ -23,6 +23,7 @@ from fxlower.frontend.promotion import ARITHMETIC, accept, expand
 from fxlower.ir import Dim, DType, ShapeError, dims
 from fxlower.ops import Tensor
 
+_INTEGERS_BY_WIDTH = {1: DType.U8, 2: DType.I16, 4: DType.I32, 8: DType.I64}
 _NO_END = 2**62
 """A slice that is open at its end arrives with the largest i64."""
 
@@ -109,14 +110,30 @@ def unsqueeze(ctx: Context, x: Tensor, dim: int) -> Tensor:
     return x.unsqueeze(wrap_axis(dim, x.rank + 1))
 
 
+def _reinterpreted(x: Tensor, dtype: DType) -> Tensor:
+    """At the same width."""
+    return x.apply(ops.Bitcast(dtype)) if x.dtype.is_float or dtype.is_float else x.cast(dtype)
+
+
 @lowers(aten.view.dtype, aten.view_copy.dtype)
 def view_dtype(ctx: Context, x: Tensor, dtype: Any) -> Tensor:
+    """At another width, elements along the last axis are split or joined, lowest bytes first."""
     target = core_dtype(dtype)
-    if target is x.dtype:
-        return x
-    if DType.BOOL in (x.dtype, target) or target.itemsize != x.dtype.itemsize:
-        raise Unsupported("it reads bits as bool, or at another width")
-    return x.apply(ops.Bitcast(target))
+    if target is DType.BOOL and x.dtype is not target:
+        raise Unsupported("a bool has no defined bits")
+    if target.itemsize == x.dtype.itemsize:
+        return x if target is x.dtype else _reinterpreted(x, target)
+    if x.rank == 0:
+        raise ShapeError(f"self.dim() cannot be 0 to view {x.dtype} as {target} (different element sizes)")
+    narrow, wide = sorted((x.dtype.itemsize, target.itemsize))
+    bits, parts = _reinterpreted(x, _INTEGERS_BY_WIDTH[x.dtype.itemsize]).cast(DType.I64), wide // narrow
+    shifts = ctx.iota(parts) * (8 * narrow)
+    if target.itemsize == narrow:
+        bits = flatten(ctx, bits.unsqueeze(x.rank).map("shift_right", shifts), -2, -1)
+    else:
+        pieces = unflatten(ctx, bits, -1, [dims.floor_div(x.shape[-1], parts), parts]) & (256**narrow - 1)
+        bits = pieces.map("shift_left", shifts).reduce("sum", [x.rank]).squeeze(x.rank)
+    return _reinterpreted(bits.cast(_INTEGERS_BY_WIDTH[target.itemsize]), target)
 
 
 @lowers(aten._neg_view.default, aten._neg_view_copy.default)

@@ -114,6 +114,14 @@ def test_writes_through_views(executor):
     assert_like_eager(fn, ramp(4, 4), executor=executor)
 
 
+def test_bits_read_at_another_width(executor):
+    def fn(x):
+        pairs = [(x, torch.uint8), (x, torch.int16), (x, torch.int64), (x.half(), torch.float32), (x > 0, torch.int32)]
+        return [source.view(dtype).clone() for source, dtype in pairs], x.double().view(torch.int8).clone()
+
+    assert_each_like_eager(fn, [(torch.randn(3, 8),), (torch.randn(2, 12),)], executor, rtol=0, atol=0)
+
+
 def test_a_buffer_carries_state(executor):
     class Window(nn.Module):
         def __init__(self):
