@@ -97,7 +97,9 @@ def _require_filled_axes(lowered: Lowered) -> None:
     for argument in lowered.interface.arguments:
         for axis, dim in enumerate(argument.type.shape if argument.type else ()):
             if not isinstance(dim, int):
-                lowered.graph.sizes.require(dim, ">=", 1, f"axis {axis} of input {argument.name!r} is out of the traced range")
+                lowered.graph.sizes.require(
+                    dim, ">=", 1, f"axis {axis} of input {argument.name!r} is out of the traced range"
+                )
 
 
 def _with_weights_inside(lowered: Lowered) -> Graph:

@@ -50,6 +50,10 @@ def test_rms_norm_takes_its_weight():
 def test_attention_splits_its_own_heads():
     def layer(x):
         heads = x.reshape((2, 5, 3, 4)).swap_axes(1, 2)
-        return heads.apply(Attention(0.5, causal=True), heads, heads)
+        return heads.apply(Attention(0.5, causal=True), heads, heads).swap_axes(1, 2)
 
-    assert kernels(layer, (2, 5, 12)) == ["Attention", "Transpose"]
+    assert kernels(layer, (2, 5, 12)) == ["Attention"]
+
+
+def test_transposes_compose():
+    assert kernels(lambda x: x.transpose((1, 2, 0)).transpose((1, 0, 2)), (2, 3, 4)) == ["Transpose"]

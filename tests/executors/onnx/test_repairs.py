@@ -117,11 +117,16 @@ def test_one_sided_and_crossed_bounds():
     agrees(function, f32([-INF, 0, 5, INF, NAN]), rtol=0)
 
 
+@pytest.mark.parametrize("later_opset", [False, True])
 @pytest.mark.parametrize("causal", [False, True])
-def test_attention_tells_the_lowest_float_from_minus_infinity(causal):
+def test_attention_tells_the_lowest_float_from_minus_infinity(causal, later_opset):
+    def function(q, k, v, mask):
+        by_head = (each.swap_axes(1, 2) for each in (k, v))
+        return q.swap_axes(1, 2).apply(Attention(0.5, causal), *by_head, mask), q.apply(Scan(kind, 0))
+
+    kind = "prod" if later_opset else "sum"
     mask = f32([[LOWEST] * 3, [-INF] * 3, [-INF, LOWEST, LOWEST], [0, LOWEST, -1e9], [-1e9] * 3]).reshape(1, 1, 5, 3)
-    operands = random(1, 2, 5, 4), random(1, 2, 3, 4), random(1, 2, 3, 2), mask
-    agrees(lambda q, *others: q.apply(Attention(0.5, causal), *others), *operands, atol=1e-6)
+    agrees(function, random(1, 5, 4, 4), random(1, 3, 2, 4), random(1, 3, 2, 2), mask, atol=1e-6)
 
 
 @pytest.mark.parametrize("mask_shape", [(1, 1, 1, 3), (2, 1, 5, 1), (1, 4, 1, 1), (2, 4, 5, 3)])
@@ -132,6 +137,12 @@ def test_attention_broadcasts_masks_and_takes_any_scale(mask_shape, scale):
         return q.apply(Attention(scale), k, v, mask), (q + 1).apply(Attention(scale), k, v, mask)
 
     agrees(function, random(2, 5, 4, 8), random(2, 3, 2, 8), random(2, 3, 2, 6), random(*mask_shape), atol=3e-6)
+
+
+def test_causal_attention_ignores_what_it_cannot_see():
+    q, k, v = np.abs(random(1, 1, 3, 2)), random(1, 1, 4, 2), random(1, 1, 4, 3)
+    k[0, 0, 3] = 1e38
+    agrees(lambda q, k, v: q.apply(Attention(1.0, causal=True), k, v), q / q.sum(), k, v, atol=1e-6)
 
 
 def test_where_keeps_negative_zero():

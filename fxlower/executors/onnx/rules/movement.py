@@ -30,8 +30,11 @@ def _reshape(op: Reshape, e: Emitter, node: Node) -> ir.Value:
 
 @translate.register
 def _transpose(op: Transpose, e: Emitter, node: Node) -> ir.Value:
-    x = e[node.inputs[0]]
-    return e.op("Transpose", x, perm=op.permutation) if op.permutation else x
+    x, permutation = e[node.inputs[0]], list(op.permutation)
+    if (earlier := x.producer()) and earlier.op_type == "Transpose" and earlier.inputs[0]:  # Attention ends in one.
+        x, first = earlier.inputs[0], earlier.attributes["perm"].as_ints()
+        permutation = [first[axis] for axis in permutation]
+    return x if permutation == sorted(permutation) else e.op("Transpose", x, perm=permutation)
 
 
 @translate.register
