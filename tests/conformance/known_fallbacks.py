@@ -25,7 +25,7 @@ FALLBACKS = {
     "Works on a tensor's storage": "as_strided_scatter",
     "Has no lowering": """
         histc histogram* unique* _segment_reduce* nn.functional.embedding nn.functional.embedding_bag
-        nn.functional.linear_cross_entropy.chunked* nn.functional.multilabel_margin_loss
+        nn.functional.linear_cross_entropy.chunked*
     """,
 }
 
