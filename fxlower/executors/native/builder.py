@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -272,6 +273,8 @@ class Function:
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self._names = 0
+        self.known: ChainMap[Hashable, Value] = ChainMap()
+        """Values to use again. Those added in a branch or a loop are forgotten at its end, where they cease to exist."""
 
     def integer_parameter(self) -> Value:
         self._parameters.append(Value(self, self._fresh("%p"), "i64"))
@@ -351,11 +354,18 @@ class Function:
         return Pointer(Value(self, name, "ptr"), element)
 
     @contextmanager
+    def scope(self) -> Iterator[None]:
+        outer, self.known = self.known, self.known.new_child()
+        yield
+        self.known = outer
+
+    @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         body, after = self._fresh("then"), self._fresh("endif")
         self.emit(f"br {condition}, label %{body}, label %{after}")
         self._lines.append(f"{body}:")
-        yield
+        with self.scope():
+            yield
         self._jump(after)
         self._lines.append(f"{after}:")
 
@@ -368,7 +378,8 @@ class Function:
         self._lines.append(f"{test}:")
         self.emit(f"br {counter.get() < stop}, label %{body}, label %{after}")
         self._lines.append(f"{body}:")
-        yield counter
+        with self.scope():
+            yield counter
         self._jump(test)
         self._lines.append(f"{after}:")
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -64,16 +63,16 @@ class Emitter:
         self.lanes = 1
         self.mask: Value | None = None
         self._buffers = buffers
-        self._known: ChainMap[Term, Value] = ChainMap(dict(known))
+        fn.known.update(known.items())
         self._vector_axis: Var | None = None
 
     @contextmanager
     def bind(self, values: Mapping[Term, Value], hoisting: Sequence[Term] = ()) -> Iterator[None]:
         """A scope in which the terms have these values. It starts with all of `hoisting` that can now be computed."""
-        outer, self._known = self._known, self._known.new_child(dict(values))
-        self.hoist(hoisting)
-        yield
-        self._known = outer
+        with self.fn.scope():
+            self.fn.known.update(values.items())
+            self.hoist(hoisting)
+            yield
 
     @contextmanager
     def nest(self, axes: Sequence[Var], start: Integer, stop: Integer, hoisting: Sequence[Term]) -> Iterator[Span]:
@@ -142,14 +141,14 @@ class Emitter:
 
     def index(self, index: Index) -> Value:
         """Its value in the first lane."""
-        if index not in self._known:
-            self._known[index] = self._polynomial(index, self._atom)
-        return self._known[index]
+        if index not in self.fn.known:
+            self.fn.known[index] = self._polynomial(index, self._atom)
+        return self.fn.known[index]
 
     def __call__(self, expr: Expr) -> Value:
-        if expr not in self._known:
-            self._known[expr] = self._evaluate(expr)
-        return self._known[expr]
+        if expr not in self.fn.known:
+            self.fn.known[expr] = self._evaluate(expr)
+        return self.fn.known[expr]
 
     def _varies(self, term: Term) -> bool:
         return self._vector_axis in term.variables
@@ -160,10 +159,10 @@ class Emitter:
         pending = [(term, False) for term in terms]
         while pending:
             term, guarded = pending.pop()
-            if term in seen or term in self._known:
+            if term in seen or term in self.fn.known:
                 continue
             seen.add(term)
-            is_ready = all(var in self._known for var in term.variables)
+            is_ready = all(var in self.fn.known for var in term.variables)
             if is_ready and not (guarded and any(isinstance(part, Load) for part in walk(term))):
                 self._materialize(term)
             else:
@@ -190,20 +189,20 @@ class Emitter:
     def _index_lanes(self, index: Index) -> Value:
         def atom(factor: Atom) -> Value:
             if factor == self._vector_axis:
-                return self._known[factor] + self.fn.vector(range(self.lanes), "i64")
+                return self.fn.known[factor] + self.fn.vector(range(self.lanes), "i64")
             return self._atom(factor)
 
         return self._polynomial(index, atom) if self._varies(index) else self.index(index)
 
     def _atom(self, atom: Atom) -> Value:
-        if atom not in self._known:
+        if atom not in self.fn.known:
             if isinstance(atom, Lookup):
                 assert isinstance(atom.source, Expr)
-                self._known[atom] = self(atom.source).min(self.index(atom.extent) - 1).max(0)
+                self.fn.known[atom] = self(atom.source).min(self.index(atom.extent) - 1).max(0)
             else:
                 assert isinstance(atom, Division), f"{atom} is not bound"
-                self._known[atom] = self._divide(atom)
-        return self._known[atom]
+                self.fn.known[atom] = self._divide(atom)
+        return self.fn.known[atom]
 
     def _divide(self, division: Division) -> Value:
         dividend, divisor = self._index_lanes(division.dividend), self.index(division.divisor).max(1)
@@ -294,12 +293,12 @@ class Emitter:
     def _row(self, row: Row) -> Pointer:
         """The kernel binds a row's axis to its place in scratch memory."""
         element = MEMORY[row.body.dtype]
-        if row not in self._known:
-            start = Pointer(self._known[RowMemory(row)], element)
+        if row not in self.fn.known:
+            start = Pointer(self.fn.known[RowMemory(row)], element)
             with self.whole_nest([row.axis], [row.body]) as span, self.vectors(span) as step:
                 self.write(start + step, self(row.body))
-            self._known[row] = start.address
-        return Pointer(self._known[row], element)
+            self.fn.known[row] = start.address
+        return Pointer(self.fn.known[row], element)
 
     def _fold(self, fold: Fold) -> Value:
         fn, body, inner = self.fn, fold.body, fold.axes[-1]

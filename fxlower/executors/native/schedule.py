@@ -25,7 +25,7 @@ from fxlower.executors.native.loops import loop_over
 from fxlower.executors.native.target import Target
 from fxlower.executors.native.templates import Sketch
 from fxlower.executors.native.terms import Rewriter, Term, find
-from fxlower.ir import Dim, DType, Graph, Node, Value, dims
+from fxlower.ir import Array, Dim, DType, Graph, Node, Value, dims
 
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice)
 _ROW_OPS = (ops.Softmax, ops.LayerNorm, ops.RmsNorm)
@@ -308,7 +308,7 @@ class _Scheduler:
                 return rewrite(group.inlined[term])
             value = self._values[term.value]
             array = _constant(value)
-            if array is not None and array.size == 1 and value not in self._stored:
+            if array is not None and _is_plain_number(array) and value not in self._stored:
                 return Literal(array.reshape(()))
             if value not in buffers:
                 buffers.append(value)
@@ -337,5 +337,10 @@ def _template(node: Node) -> convolutions.Template | None:
     return templates.matmul if isinstance(node.op, ops.Matmul) and node.output.type.dtype is DType.F32 else None
 
 
-def _constant(value: Value) -> Any:
+def _is_plain_number(array: Array) -> bool:
+    """Whether a constant may go into code. Any other might be a frozen weight, which must stay out of the disk cache."""
+    return array.size == 1 and (math.isinf(number := float(array.item())) or number.is_integer())
+
+
+def _constant(value: Value) -> Array | None:
     return value.node.op.array if value.node and isinstance(value.node.op, ops.Constant) else None

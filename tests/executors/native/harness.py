@@ -71,8 +71,8 @@ def call(executable, graph, sizes, arrays, threads=1, at_end=True):
     return outputs
 
 
-def define(function, *arrays):
-    graph, sizes = trace(function, arrays, builder=ExpandingBuilder())
+def define(function, *arrays, symbolic=False):
+    graph, sizes = trace(function, arrays, symbolic, ExpandingBuilder())
     return call(NumpyExecutor().compile(graph, None), graph, sizes, arrays)
 
 
@@ -92,12 +92,12 @@ def assert_same(results, expected, rtol=1e-5, atol=1e-5):
 
 def agrees(function, *arrays, symbolic=True, **tolerance):
     """On the host and on AVX2, with known and symbolic sizes, on one thread and on an awkward number."""
-    expected = define(function, *arrays)
-    variants = [(None, False), (target.AVX2, False)] + [(None, True), (target.AVX2, True)] * symbolic
-    for machine, is_symbolic in variants:
-        program = compiled(function, *arrays, symbolic=is_symbolic, machine=machine)
-        for threads, at_end in ((1, True), (3, False), (4, True)):
-            assert_same(call(*program, arrays, threads, at_end), expected, **tolerance)
+    for is_symbolic in (False, True)[: 1 + symbolic]:
+        expected = define(function, *arrays, symbolic=is_symbolic)
+        for machine in (None, target.AVX2):
+            program = compiled(function, *arrays, symbolic=is_symbolic, machine=machine)
+            for threads, at_end in ((1, True), (3, False), (4, True)):
+                assert_same(call(*program, arrays, threads, at_end), expected, **tolerance)
 
 
 def kernels(function, *arrays, symbolic=False):

@@ -36,7 +36,7 @@ def compilations(monkeypatch):
     return names
 
 
-def run(factor=3.25, machine=None):
+def run(factor=325, machine=None):
     """Compile, check the answer, and let go of the code."""
     (result,) = call(*compiled(lambda x: x * factor, X, machine=machine), [X])
     np.testing.assert_array_equal(result, X * np.float32(factor))
@@ -58,7 +58,7 @@ def test_a_second_compilation_comes_from_disk(compilations):
 
 def test_the_key_covers_the_code_the_processor_and_the_generator(compilations, monkeypatch):
     run()
-    run(factor=3.5)
+    run(factor=35)
     run(machine=target.AVX2)
     monkeypatch.setattr(jit, "_generator_version", lambda: "another")
     run()
@@ -95,10 +95,10 @@ def test_an_entry_of_another_key_or_user_is_not_loaded(monkeypatch):
 
 def test_the_cache_is_private_and_holds_no_tensor():
     secret = random(64)
-    compiled(lambda x: x.unsqueeze(1) * constant(x.builder, secret), X)
+    compiled(lambda x: x.unsqueeze(1) * constant(x.builder, secret) + float(secret[0]), X)
     assert entries()
     assert not any(path.stat().st_mode & 0o077 for path in [cache.directory(), *entries()])
-    assert not any(secret[:2].tobytes() in path.read_bytes() for path in entries())
+    assert not any(secret[0].tobytes() in path.read_bytes() for path in entries())
 
 
 def test_an_unusable_directory_costs_only_time(tmp_path, monkeypatch):
@@ -142,11 +142,11 @@ def test_a_reader_never_sees_half_an_entry():
 
 def test_code_and_arenas_go_with_the_last_executable(monkeypatch):
     monkeypatch.setattr(ArenaPool, "_shared", None)
-    first, second = (compiled(lambda x: x * 7.75, X) for _ in range(2))
+    first, second = (compiled(lambda x: x * 775, X) for _ in range(2))
     code, pool = weakref.ref(first[0]._codes[0]), weakref.ref(ArenaPool.shared())
     del first
     gc.collect()
-    np.testing.assert_array_equal(call(*second, [X])[0], X * np.float32(7.75))
+    np.testing.assert_array_equal(call(*second, [X])[0], X * np.float32(775))
     assert code() is second[0]._codes[0]
     del second
     assert (code(), pool()) == (None, None)
