@@ -21,7 +21,7 @@ from fxlower.ir import Node, dims, format_graph
 from fxlower.options import Options
 from fxlower.pipeline import Compiled, FallbackWarning, Observer, compile_captured, fallbacks_of
 from fxlower.runtime import Function
-from fxlower.runtime.steps import HostStep, RunStep, Sizes, Slots, Step
+from fxlower.runtime.steps import HostStep, RunStep, Slots, Step, SymbolValues
 
 _HEAVY = (ops.Matmul, ops.Conv, ops.Attention, ops.Pool)
 _TIMED_CALLS = 3
@@ -69,6 +69,7 @@ def _describe(compiled: Compiled, call: Call | None) -> GraphReport:
     returned = (each.payload for each in interface.results if each.kind in ("tensor", "number"))
     aten_nodes = (node for node in lowered.module.graph.nodes if node.op == "call_function")
     return GraphReport(
+        is_backward=any(each.is_gradient for each in interface.arguments),
         inputs=inputs,
         weights=len(interface.weights),
         outputs=[compiled.graph.outputs[at].type.spelled() for at in returned],
@@ -97,14 +98,14 @@ class _Timed:
     def __init__(self, step: Step) -> None:
         self.step, self.name, self.seconds = step, step.name, float("inf")
 
-    def __call__(self, slots: Slots, sizes: Sizes) -> None:
+    def __call__(self, slots: Slots, sizes: SymbolValues) -> None:
         start = time.perf_counter()
         self.step(slots, sizes)
         self.seconds = min(self.seconds, time.perf_counter() - start)
 
 
 def _time_steps(compiled: Compiled, call: Call) -> list[StepTime]:
-    """A whole model is often one step, so a second plan gives each heavy op, with what follows it, a step of its own."""
+    """A model is often one step, so a second plan gives each heavy op, with what follows it, a step of its own."""
     with call.again() as args:
         weights = {at: args[at] for at in compiled.frozen_positions}
         unobserved = dataclasses.replace(compiled, observer=Observer(dump=None))

@@ -11,7 +11,7 @@ from fxlower.frontend import Lowered, torch_private
 from fxlower.frontend.layout import view_base
 
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-"""Relative to a tensor's largest element."""
+"""Relative to the largest element that differs."""
 _NOISE_MARGIN = 10
 
 
@@ -21,6 +21,9 @@ class Call:
     def __init__(self, lowered: Lowered, args: Sequence[Any]) -> None:
         self._mutated = {each.argument for each in lowered.interface.write_backs}
         self._args = self._copied(args)
+        if not lowered.interface.is_guarded:
+            # A program takes any strides, but the views in its aten graph do not.
+            self._args = [arg.contiguous() if isinstance(arg, torch.Tensor) else arg for arg in self._args]
         self._random_state = torch.get_rng_state()
 
     def _copied(self, args: Sequence[Any]) -> list[Any]:
@@ -38,7 +41,7 @@ class Difference(NamedTuple):
     largest: float
 
     def __str__(self) -> str:
-        return f"by up to {self.error:.3g}, where eager's largest value is {self.largest:.3g}"
+        return f"by up to {self.error:.3g}, in values of up to {self.largest:.3g}"
 
 
 def difference(got: Any, want: Any, noisy: Any = None) -> Difference | None:
@@ -49,10 +52,16 @@ def difference(got: Any, want: Any, noisy: Any = None) -> Difference | None:
         )
     if not (isinstance(want, torch.Tensor) and want.is_cpu and want.layout is torch.strided and want.numel()):
         return None
-    largest = want.to(torch.complex128 if want.is_complex() else torch.float64).abs().nan_to_num(0, 0, 0).max().item()
+    largest = _magnitude(got, want)
     error, noise = _distance(got, want), 0 if noisy is None else _distance(noisy, want)
     allowed = _TOLERANCES.get(want.dtype.to_real(), 0) * largest + _NOISE_MARGIN * noise
     return Difference(error, largest) if error > allowed else None
+
+
+def _magnitude(got: torch.Tensor, want: torch.Tensor) -> float:
+    """The largest element, but for those that are exactly right: a mask's -1e9 must not hide a fault beside it."""
+    sizes = want.to(torch.complex128 if want.is_complex() else torch.float64).abs().nan_to_num(0, 0, 0)
+    return (sizes * (got != want) if got.shape == want.shape else sizes).max().item()
 
 
 def _distance(a: torch.Tensor, b: torch.Tensor) -> float:

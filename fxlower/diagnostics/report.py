@@ -43,6 +43,7 @@ class StepTime:
 
 @dataclass(frozen=True)
 class GraphReport:
+    is_backward: bool
     inputs: dict[str, str]
     weights: int
     outputs: list[str]
@@ -94,7 +95,7 @@ def _sections(report: Report) -> Iterator[RenderableType]:
     breaks = [(f"{each.file}:{each.line}", each.reason) for each in report.graph_breaks]
     yield from _table("Graph breaks", breaks)
     for number, graph in enumerate(report.graphs):
-        yield from _table(f"Graph {number}", _summary(graph))
+        yield from _table(f"Graph {number}{' (backward)' if graph.is_backward else ''}", _summary(graph))
         places = [(each.op, each.module, f"{each.file}:{each.line}", each.reason) for each in graph.fallbacks]
         yield from _table("Left in PyTorch", places)
         total = sum(each.seconds for each in graph.step_times)

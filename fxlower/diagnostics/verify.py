@@ -3,9 +3,10 @@
 import bisect
 import dataclasses
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
+import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -14,17 +15,24 @@ from fxlower.diagnostics.reference import Call, Difference, Eager, difference
 from fxlower.executors import Executor, NumpyExecutor
 from fxlower.frontend import torch_private
 from fxlower.frontend.interface import Result
-from fxlower.frontend.layout import view_base
+from fxlower.frontend.layout import view_base, view_root
 from fxlower.frontend.origins import origin_of
-from fxlower.ir import DType, Graph, Origin
+from fxlower.ir import DType, Graph
 from fxlower.pipeline import Compiled
 from fxlower.runtime import Boundary, Function
+
+T = TypeVar("T")
+aten = torch.ops.aten
+
+_SELECTIONS = {aten.topk, aten.sort, aten.kthvalue, aten.median, aten.nanmedian, aten.mode}
 
 
 class VerificationError(RuntimeError):
     """A compiled graph gave another answer than eager."""
 
-    def __init__(self, stage: str, origin: Origin, found: Difference) -> None:
+    def __init__(self, stage: str, node: Node, found: Difference) -> None:
+        # One of several results is named by the op that gave them.
+        origin = origin_of(node.all_input_nodes[0] if node.target is operator.getitem else node)
         super().__init__(f"{origin} differs from eager {found}; the fault is in {stage}")
         self.stage, self.origin, self.error = stage, origin, found.error
 
@@ -49,19 +57,21 @@ class _Verified:
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         call = Call(self._compiled.lowered, args)
         results = self._function(args)
-        got = {node: result for node, result in zip(self._returned, results, strict=True) if isinstance(node, Node)}
-        # What shares memory with a mutated input is checked through that input.
-        got = {node: result for node, result in got.items() if not self._is_overwritten(node)}
-        got |= {node: args[at] for at, node in self._writers.items()}
-        eager = Eager(self._compiled.lowered, call).env
+        got, eager = self._observed(args, results), Eager(self._compiled.lowered, call).env
         if any(difference(result, eager[node]) for node, result in got.items()):
-            _Search(self._compiled, call, eager).blame(got)
+            _Search(self._compiled, call, eager).blame(got, lambda: self._without_freezing(call))
         return results
 
-    def _is_overwritten(self, node: Node) -> bool:
-        while base := view_base(node):
-            node = base
-        return any(writer.args[0] is node for writer in self._writers.values())
+    def _observed(self, args: Sequence[Any], results: Sequence[Any]) -> dict[Node, Any]:
+        """What shares memory with a mutated input is checked through that input."""
+        written = {writer.args[0] for writer in self._writers.values()}
+        returned = zip(self._returned, results, strict=True)
+        got = {node: result for node, result in returned if isinstance(node, Node) and view_root(node) not in written}
+        return got | {node: args[at] for at, node in self._writers.items()}
+
+    def _without_freezing(self, call: Call) -> dict[Node, Any]:
+        with call.again() as args:
+            return self._observed(args, self._compiled.build({})(args))
 
 
 class _Search:
@@ -73,56 +83,63 @@ class _Search:
         types = {node: value.type for node, value in compiled.lowered.values.items()}
         self._nodes = [node for node, each in types.items() if each.ranked and each.dtype is not DType.OPAQUE]
         self._applied: list[passes.Rewrite] = []
+        self._excused: set[Node] = set()
+        """Where a tie or a threshold went the other way, and all that follows from there."""
 
-    def blame(self, got: Mapping[Node, Any]) -> None:
+    def blame(self, got: Mapping[Node, Any], without_freezing: Callable[[], Mapping[Node, Any]]) -> None:
         """Raises, unless rounding explains the difference."""
-        if not (wrong := self._first_wrong(got)):
+        if not self._first_wrong(got):
             return
         numpy, executor = NumpyExecutor(), self._compiled.executor
-        if self._first_wrong(values := self._probe(numpy, fuel=0)):
-            return self._report("the lowering", values)
-        if self._first_wrong(self._probe(numpy)):
+        if wrong := self._first_wrong(self._probe(numpy, fuel=0)):
+            raise VerificationError("the lowering", *wrong)
+        if wrong := self._first_wrong(self._probe(numpy)):
             applied = self._applied
-            count = bisect.bisect(
-                range(len(applied)), False, key=lambda n: bool(self._first_wrong(self._probe(numpy, n)))
-            )
-            return self._report(f"the rewrite {applied[count - 1].rule!r}", self._probe(numpy, count))
+            count = _first(range(len(applied)), lambda fuel: self._first_wrong(self._probe(numpy, fuel)))
+            raise VerificationError(f"the rewrite {applied[count - 1].rule!r}", *wrong)
         stage = f"the {executor.name} executor"
-        if self._first_wrong(values := self._probe(executor)):
-            return self._report(stage, values)
+        if wrong := self._first_wrong(self._probe(executor)):
+            raise VerificationError(stage, *wrong)
+        if not (wrong := self._first_wrong(got)):
+            return
+        if self._compiled.frozen_positions and not self._first_wrong(without_freezing()):
+            raise VerificationError("the frozen weights", *wrong)
         # Exposing every value kept the executor from fusing, and hid the fault: expose one at a time.
-        earlier = [node for node in self._nodes if node < wrong[0]]
-        first = bisect.bisect(
-            earlier, False, key=lambda node: bool(self._first_wrong(self._probe(executor, only=node)))
-        )
+        earlier = [node for node in self._nodes if node < wrong[0] and node not in self._excused]
+        first = _first(earlier, lambda node: self._first_wrong(self._probe(executor, only=node)))
         for node in earlier[first : first + 1]:
             wrong = self._first_wrong(self._probe(executor, only=node)) or wrong
-        raise VerificationError(stage, _origin(wrong[0]), wrong[1])
+        raise VerificationError(stage, *wrong)
 
     def _first_wrong(self, values: Mapping[Node, Any]) -> tuple[Node, Difference] | None:
-        found = ((node, difference(values[node], self._eager[node], self._noisy[node])) for node in sorted(values))
-        return next(((node, each) for node, each in found if each), None)
-
-    def _report(self, stage: str, values: Mapping[Node, Any]) -> None:
-        wrong = self._first_wrong(values)
-        assert wrong is not None
-        if not self._follows_from_its_operands(wrong[0], values):
-            raise VerificationError(stage, _origin(wrong[0]), wrong[1])
+        for node in self._compiled.lowered.module.graph.nodes:
+            if node in self._excused or not self._excused.isdisjoint(node.all_input_nodes):
+                self._excused.add(node)
+            elif node in values and (found := difference(values[node], self._eager[node], self._noisy[node])):
+                if not self._follows_from_its_operands(node, values):
+                    return node, found
+                self._excused.add(node)
+        return None
 
     def _follows_from_its_operands(self, node: Node, values: Mapping[Node, Any]) -> bool:
-        """Whether eager, given our operands, agrees: then a rounding merely tipped a tie or a threshold."""
+        """Whether eager, given our operands, agrees, or picks an equal element."""
 
         def redo(each: Node) -> Any:
-            if each.op != "call_function" or (each is not node and each in values):
+            if each.op != "call_function" or (
+                each is not node and (each in values or each not in node.all_input_nodes)
+            ):
                 return values.get(each, self._eager[each])
             args: Any = map_arg(each.args, redo)
             assert callable(each.target)
             return each.target(*args, **map_arg(each.kwargs, redo))
 
-        if torch_private.is_view(node.target) or torch_private.is_mutating(node.target):
+        if view_base(node) or any(torch_private.is_mutating(each.target) for each in (node, *node.all_input_nodes)):
             return False
         with self._call.again():
-            return difference(values[node], redo(node)) is None
+            want, call = redo(node), node.all_input_nodes[0] if node.all_input_nodes else node
+            if node.target is operator.getitem and node.args[1] == 1 and _leaves_ties_open(call):
+                return _select_alike(call, redo(call.all_input_nodes[0]), values[node], want)
+        return difference(values[node], want) is None
 
     def _probe(self, executor: Executor, fuel: float = float("inf"), only: Node | None = None) -> dict[Node, Any]:
         lowered, nodes = self._compiled.lowered, [only] if only else self._nodes
@@ -142,6 +159,20 @@ class _Search:
             return dict(zip(nodes, Boundary(graph, interface, executor)(args), strict=True))
 
 
-def _origin(node: Node) -> Origin:
-    """One of several results is named by the op that gave them."""
-    return origin_of(node.all_input_nodes[0] if node.target is operator.getitem else node)
+def _first(candidates: Sequence[T], is_wrong: Callable[[T], object]) -> int:
+    """The position of the first wrong one, if all after it are wrong too."""
+    return bisect.bisect(candidates, False, key=lambda each: bool(is_wrong(each)))
+
+
+def _leaves_ties_open(call: Node) -> bool:
+    is_selection = getattr(call.target, "overloadpacket", None) in _SELECTIONS
+    return is_selection and not call.kwargs.get("stable")
+
+
+def _select_alike(call: Node, x: torch.Tensor, ours: torch.Tensor, eagers: torch.Tensor) -> bool:
+    assert isinstance(call.target, torch_private.OpOverload)
+    axis = torch_private.axis_argument(call.target, call.args, dict(call.kwargs))
+    if ours.shape != eagers.shape or ours.min() < 0 or ours.max() >= x.shape[axis]:
+        return False
+    picked = (x.gather(axis, index if index.dim() == x.dim() else index.unsqueeze(axis)) for index in (ours, eagers))
+    return difference(*picked) is None

@@ -7,15 +7,12 @@ import torch
 
 from fxlower.frontend.declarations import Declarations
 from fxlower.frontend.fakes import is_symbolic
-from fxlower.frontend.lowering import Context, Scalar
+from fxlower.frontend.lowering import TORCH_DTYPES, Context, Scalar, number_dtype
 from fxlower.frontend.torch_private import pytree
-from fxlower.ir import OPAQUE, Dim, DType, TensorType, Value, dims
+from fxlower.ir import OPAQUE, Dim, TensorType, Value, dims
 from fxlower.ops import Tensor, TorchCall
 
 _Filler = Callable[[Sequence[Any], Sequence[int]], Any]
-
-_NUMBER_DTYPES = {torch.SymInt: DType.I64, torch.SymFloat: DType.F64, torch.SymBool: DType.BOOL}
-_TORCH_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 def emit_call(
@@ -28,10 +25,7 @@ def emit_call(
     reason: str | None,
     new_symbols: frozenset[str] = frozenset(),
 ) -> list[Tensor]:
-    """`function` returns one object for each of `results`.
-
-    A call with a reason is a fallback, and keeps its place among the effects: it may draw, communicate or raise.
-    """
+    """`function` returns one object for each of `results`. A call with a `reason` is a fallback."""
     operands: list[Value] = []
     integers: list[Dim] = []
 
@@ -59,9 +53,7 @@ def emit_call(
     def call(operands: Sequence[Any], integers: Sequence[int]) -> Sequence[Any]:
         return function(*fill_args(operands, integers), **fill_kwargs(operands, integers))
 
-    op = TorchCall(
-        tuple(results), target, call, tuple(integers), reason, effect=reason is not None, new_symbols=new_symbols
-    )
+    op = TorchCall(tuple(results), target, call, tuple(integers), reason, new_symbols=new_symbols)
     return [Tensor(ctx.builder, value) for value in ctx.builder.add(op, *operands).outputs]
 
 
@@ -88,7 +80,11 @@ def call_like(
     def type_of(leaf: Any) -> TensorType:
         if isinstance(leaf, torch.Tensor):
             return declarations.type_of(leaf, new_size)
-        return TensorType(_NUMBER_DTYPES[type(leaf)], ()) if type(leaf) in _NUMBER_DTYPES else OPAQUE
+        return (
+            TensorType(number_dtype(leaf), ())
+            if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool)
+            else OPAQUE
+        )
 
     def flat_call(*args: Any, **kwargs: Any) -> list[Any]:
         result = function(*args, **kwargs)
@@ -108,8 +104,8 @@ def name_of(target: object) -> str:
 
 
 def _as_tensor(result: Any) -> Any:
-    dtype = _TORCH_DTYPES.get(type(result))
-    return result if dtype is None else torch.tensor(result, dtype=dtype, device="cpu")
+    is_number = isinstance(result, int | float)
+    return torch.tensor(result, dtype=TORCH_DTYPES[number_dtype(result)], device="cpu") if is_number else result
 
 
 def _as_lowered(ctx: Context, declarations: Declarations, example: Any, result: Tensor) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fxlower import ops
-from fxlower.frontend.lowering import Context, Scalar
+from fxlower.frontend.lowering import Context, Scalar, number_dtype
 from fxlower.ir import Dim, DType, Graph, ShapeError, TensorType, dims
 from fxlower.ops import Tensor
 
@@ -54,7 +54,7 @@ def _subgraph(
     inner, interpret = nested(module)
 
     def enter(outer: Any) -> Any:
-        kind = outer.type if isinstance(outer, Tensor) else TensorType(_number_dtype(outer), ())
+        kind = outer.type if isinstance(outer, Tensor) else TensorType(number_dtype(outer), ())
         return _unpack(inner, outer, Tensor(inner.builder, inner.builder.input(kind)))
 
     results = interpret(*map(enter, varying), *(enter(each) if isinstance(each, Tensor) else each for each in fixed))
@@ -71,12 +71,8 @@ def _tensors(operands: Sequence[Any]) -> list[Tensor]:
     return [operand for operand in operands if isinstance(operand, Tensor)]
 
 
-def _number_dtype(number: Any) -> DType:
-    return DType.BOOL if isinstance(number, bool) else DType.F64 if isinstance(number, float) else DType.I64
-
-
 def _pack(ctx: Context, lowered: Any) -> Tensor:
-    return lowered if isinstance(lowered, Tensor) else ctx.scalar(lowered, _number_dtype(lowered))
+    return lowered if isinstance(lowered, Tensor) else ctx.scalar(lowered, number_dtype(lowered))
 
 
 def _unpack(ctx: Context, model: Any, x: Tensor) -> Any:

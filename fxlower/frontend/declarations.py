@@ -49,14 +49,14 @@ class Declarations:
 
     def dim(self, number: Integer) -> Dim | None:
         """None if it mentions a symbol, or uses a function, that has no dim yet."""
-        return number if isinstance(number, int) else self._convert(torch_private.expression(number))
+        return number if isinstance(number, int) else self.convert(torch_private.expression(number))
 
     def dims(self, numbers: Iterable[Integer]) -> Shape | None:
         converted = [self.dim(number) for number in numbers]
         known = tuple(dim for dim in converted if dim is not None)
         return known if len(known) == len(converted) else None
 
-    def _convert(self, expression: sympy.Expr) -> Dim | None:
+    def convert(self, expression: sympy.Expr) -> Dim | None:
         if expression.is_Integer:
             return int(expression)
         if expression not in self._known:
@@ -66,7 +66,7 @@ class Declarations:
                 name, parts = torch_private.SIZE_FUNCTIONS[type(expression)], expression.args
             else:
                 return None
-            operands = [self._convert(part) for part in parts]
+            operands = [self.convert(part) for part in parts]
             if any(operand is None for operand in operands):
                 return None
             self._known[expression] = dims.normal(functools.reduce(_FUNCTIONS[name], operands))

@@ -21,6 +21,7 @@ from fxlower.frontend.lowering import LOWERINGS, Context, Scalar, Unsupported
 from fxlower.frontend.origins import op_name, origin_of
 from fxlower.frontend.torch_private import OpOverload, OpOverloadPacket, pytree
 from fxlower.ir import Builder, DType, ShapeError, TensorType, dims
+from fxlower.ir.sizes import comparison
 from fxlower.ops import Tensor, TensorStaticInfoCast
 
 aten = torch.ops.aten
@@ -124,6 +125,8 @@ class Interpreter(torch.fx.Interpreter):
         if target is aten._assert_scalar.default and self._require(node.args[0], args[1]):
             return None
         if target in _READ_STRIDES:
+            if (source := node.all_input_nodes[0]) not in self.layout.real and example_of(source) is None:
+                raise ValueError("its operand's strides are unknown: keep the graph's metadata")
             return self._call_in_torch(node, reason=None)
         try:
             return self._call_compiled(node, target, args, kwargs)
@@ -173,7 +176,8 @@ class Interpreter(torch.fx.Interpreter):
         if "val" not in node.meta and example is None:
             example = self.ctx.fakes.run(node.target, *self.fetch_args_kwargs_from_env(node))
             declarations = self.ctx.fakes.declarations
-        args, kwargs = map_arg((node.args, node.kwargs), self.layout.of)
+        reads_strides = node.target in _READ_STRIDES
+        args, kwargs = map_arg((node.args, node.kwargs), self.layout.of if reads_strides else self.layout.as_operand)
         results = self.layout.real[node] = call_like(
             self.ctx, declarations, op_name(node), node.target, args, kwargs, example, reason
         )
@@ -188,7 +192,9 @@ class Interpreter(torch.fx.Interpreter):
             return False
         sides, _ = self.fetch_args_kwargs_from_env(condition)
         if all(map(dims.is_dim, sides)):
-            self.ctx.sizes.require(*scalars.COMPARISONS[condition.target](*sides), message, RuntimeError)
+            self.ctx.sizes.require(
+                *comparison(sides[0], scalars.COMPARISONS[condition.target], sides[1]), message, RuntimeError
+            )
         return all(map(dims.is_dim, sides))
 
     def _nested(self, module: GraphModule) -> tuple[Context, Callable[..., Sequence[Any]]]:

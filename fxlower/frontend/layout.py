@@ -25,6 +25,12 @@ def view_base(node: Node) -> Node | None:
     return source if is_piece or torch_private.is_view(node.target) else None
 
 
+def view_root(node: Node) -> Node:
+    while base := view_base(node):
+        node = base
+    return node
+
+
 def _is_laid_out(lowered: object) -> bool:
     return isinstance(lowered, Tensor) and not isinstance(lowered, Scalar) and lowered.dtype is not DType.OPAQUE
 
@@ -36,6 +42,11 @@ class EagerLayout:
         self._ctx, self._declarations, self._lowered = ctx, declarations, lowered
         self.real: dict[Node, Any] = {}
         """The values that will be PyTorch's own tensors at run time, or look just like them."""
+        self.knows_input_strides = True
+
+    def as_operand(self, node: Node) -> Any:
+        """A view that was traced for some strides may not exist for others, so then a copy stands in for it."""
+        return self.of(node) if self.knows_input_strides or node in self.real else self.detached(node)
 
     def of(self, node: Node) -> Any:
         views = []

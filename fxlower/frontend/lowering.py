@@ -48,6 +48,15 @@ class Scalar(Tensor):
     """A Python float or bool that is known only at run time, as a rank-0 f64 or bool. It promotes as a number does."""
 
 
+def number_dtype(number: object) -> DType:
+    """The dtype in which a Python number travels, whether it is plain, traced or lowered."""
+    if isinstance(number, Scalar):
+        return number.dtype
+    if isinstance(number, bool | torch.SymBool):
+        return DType.BOOL
+    return DType.F64 if isinstance(number, float | torch.SymFloat) else DType.I64
+
+
 def core_dtype(dtype: torch.dtype) -> DType:
     if dtype not in CORE_DTYPES:
         raise Unsupported(f"{dtype} is not supported")

@@ -10,9 +10,9 @@ import torch
 
 from fxlower.frontend.calls import emit_call, name_of
 from fxlower.frontend.fakes import is_symbolic
-from fxlower.frontend.lowering import TORCH_DTYPES, Context, Scalar, lowers
+from fxlower.frontend.lowering import TORCH_DTYPES, Context, Scalar, lowers, number_dtype
 from fxlower.ir import Dim, DType, TensorType, dims
-from fxlower.ir.sizes import Relation
+from fxlower.ir.sizes import Relation, comparison
 from fxlower.ops import Tensor
 
 aten = torch.ops.aten
@@ -31,13 +31,13 @@ _ON_DIMS: dict[Any, Callable[..., Dim]] = {
     **dict.fromkeys([torch.sym_int, math.floor, math.ceil, math.trunc], operator.pos),
 }
 
-COMPARISONS: dict[Any, Callable[[Dim, Dim], tuple[Dim, Relation, Dim]]] = {
-    operator.eq: lambda a, b: (a, "==", b),
-    operator.ne: lambda a, b: (a, "!=", b),
-    operator.ge: lambda a, b: (a, ">=", b),
-    operator.gt: lambda a, b: (a, ">=", b + 1),
-    operator.le: lambda a, b: (b, ">=", a),
-    operator.lt: lambda a, b: (b, ">=", a + 1),
+COMPARISONS: dict[Any, str] = {
+    operator.eq: "==",
+    operator.ne: "!=",
+    operator.ge: ">=",
+    operator.gt: ">",
+    operator.le: "<=",
+    operator.lt: "<",
 }
 
 _ON_TRUTHS: dict[Any, Callable[..., Tensor]] = {
@@ -69,10 +69,10 @@ def lower_python(ctx: Context, function: Callable[..., Any], args: tuple[Any, ..
         if function is operator.pow and isinstance(args[1], int) and args[1] >= 0:
             return dims.product([args[0]] * args[1])
         if function in COMPARISONS:
-            return _compare(ctx, *COMPARISONS[function](*args))
+            return _compare(ctx, *comparison(args[0], COMPARISONS[function], args[1]))
         if function is torch.sym_float:
             return _as_scalar(ctx.scalar(args[0], DType.F64))
-    if function in _ON_TRUTHS and all(_dtype_of(arg) is DType.BOOL for arg in args):
+    if function in _ON_TRUTHS and all(number_dtype(arg) is DType.BOOL for arg in args):
         truths = (arg if isinstance(arg, Tensor) else ctx.scalar(arg, DType.BOOL) for arg in args)
         return _as_scalar(_ON_TRUTHS[function](*truths))
     return _leave_to_python(ctx, function, args, _result_dtype(function, args, example))
@@ -83,20 +83,12 @@ def _compare(ctx: Context, left: Dim, relation: Relation, right: Dim) -> Scalar:
     return _as_scalar(gap >= 0 if relation == ">=" else gap.eq(0) if relation == "==" else gap.ne(0))
 
 
-def _dtype_of(number: Any) -> DType:
-    if isinstance(number, Scalar):
-        return number.dtype
-    if isinstance(number, bool | torch.SymBool):
-        return DType.BOOL
-    return DType.F64 if isinstance(number, float | torch.SymFloat) else DType.I64
-
-
 def _result_dtype(function: Callable[..., Any], args: tuple[Any, ...], example: Any) -> DType:
     if example is not None:
-        return _dtype_of(example)
+        return number_dtype(example)
     if function in COMPARISONS:
         return DType.BOOL
-    floats = function in _GIVES_FLOAT or DType.F64 in map(_dtype_of, args)
+    floats = function in _GIVES_FLOAT or DType.F64 in map(number_dtype, args)
     return DType.F64 if floats and function not in _GIVES_INTEGER else DType.I64
 
 

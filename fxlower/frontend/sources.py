@@ -1,5 +1,6 @@
 """Brings a GraphModule or an ExportedProgram to one form: functional, with its weights as its last inputs."""
 
+import dataclasses
 import operator
 from dataclasses import dataclass, field
 
@@ -9,13 +10,14 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
 from fxlower.frontend import torch_private
-from fxlower.frontend.layout import view_base
+from fxlower.frontend.layout import view_base, view_root
 from fxlower.frontend.origins import origin_of
 
 aten = torch.ops.aten
 
-_LITERALS = ("_tensor_constant", "lifted_tensor")
-"""How tracers name a tensor that was written out in the traced code. Any other may change between calls."""
+_LIFTS = {aten.lift_fresh.default, aten.lift_fresh_copy.default}
+_EXPORTED_LITERAL = "lifted_tensor_"
+_ADVICE = "trace torch.func.functionalize(fn), or use torch.export"
 
 
 @dataclass
@@ -24,6 +26,7 @@ class Source:
     weights: list[torch.Tensor]
     size_names: dict[str, str] = field(default_factory=dict)
     """Names to use for torch's symbols."""
+    is_exported: bool = False
 
 
 def source_of(graph: GraphModule | ExportedProgram) -> Source:
@@ -36,9 +39,14 @@ def source_of(graph: GraphModule | ExportedProgram) -> Source:
         node: operator.attrgetter(str(node.target))(module) for node in module.graph.find_nodes(op="get_attr")
     }
     weights = {node: tensor for node, tensor in attributes.items() if isinstance(tensor, torch.Tensor)}
-    source = _with_weights_last(module, {n: t for n, t in weights.items() if not str(n.target).startswith(_LITERALS)})
+    source = _with_weights_last(module, {n: t for n, t in weights.items() if not _is_literal(n)})
     _make_functional(module.graph)
     return source
+
+
+def _is_literal(node: Node) -> bool:
+    """Whether the tensor was written out in the traced code. Any other may change between calls."""
+    return bool(node.users) and all(user.target in _LIFTS for user in node.users)
 
 
 def _from_exported(program: ExportedProgram) -> Source:
@@ -60,9 +68,13 @@ def _from_exported(program: ExportedProgram) -> Source:
         else:
             raise ValueError(f"an ExportedProgram with an output of kind {spec.kind.name} is not supported")
     output.args = (tuple(returned),)
-    return _with_weights_last(
-        module, {n: state[str(s.target)] for s, n in inputs if s.kind is not InputKind.USER_INPUT}
-    )
+    weights = {node: state[str(spec.target)] for spec, node in inputs if spec.kind is not InputKind.USER_INPUT}
+    for node in (node for spec, node in inputs if str(spec.target).startswith(_EXPORTED_LITERAL)):
+        module.register_buffer(node.name, weights.pop(node))
+        with graph.inserting_before(min(node.users)):
+            node.replace_all_uses_with(graph.get_attr(node.name))
+        graph.erase_node(node)
+    return dataclasses.replace(_with_weights_last(module, weights), is_exported=True)
 
 
 def _editable_copy(module: GraphModule) -> GraphModule:
@@ -86,17 +98,22 @@ def _with_weights_last(module: GraphModule, weights: dict[Node, torch.Tensor]) -
 def _make_functional(graph: torch.fx.Graph) -> None:
     """An in-place op on a temporary that nothing else can see is its out-of-place twin. Any other is refused."""
     steps = [node for node in graph.nodes if node.op == "call_function"]
+    write_backs = []
     while steps and steps[-1].target is aten.copy_.default and steps[-1].all_input_nodes[0].op == "placeholder":
-        steps.pop()
+        write_backs.append(steps.pop())
+    late_reads = [*graph.output_node().all_input_nodes, *(node.all_input_nodes[-1] for node in write_backs)]
+    for node in write_backs:
+        if any(view_root(each) is node.args[0] for each in late_reads):
+            raise ValueError(f"{origin_of(node)} mutates an input that is read afterwards: {_ADVICE}")
     for node in steps:
         if torch_private.is_mutating(node.target):
             twin = torch_private.out_of_place_twin(node.target)
             if twin is None or not _is_private(node.args[0]):
-                raise ValueError(
-                    f"{origin_of(node)} mutates a tensor that is read elsewhere: "
-                    "trace torch.func.functionalize(fn), or use torch.export"
-                )
-            node.target = twin
+                raise ValueError(f"{origin_of(node)} mutates a tensor that is read elsewhere: {_ADVICE}")
+            # The result takes the dtype of what it overwrites.
+            with graph.inserting_before(node):
+                result = graph.call_function(twin, node.args, node.kwargs)
+            node.target, node.args, node.kwargs = aten.copy.default, (node.args[0], result), {}
 
 
 def _is_private(node: object) -> bool:

@@ -1,6 +1,7 @@
 """Every use of torch's private API, so that a new release of torch breaks one file."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.utils import graph_break_reasons
+from torch._dynamo.utils import get_compilation_metrics, graph_break_reasons
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -81,11 +82,21 @@ def functionalize_and_compile(
 def graph_breaks() -> Iterator[list[tuple[str, str, int]]]:
     """Afterwards, the list holds the reason, file and line of each graph break that Dynamo made meanwhile."""
     found: list[tuple[str, str, int]] = []
-    earlier = len(graph_break_reasons)
+    earlier, start = len(graph_break_reasons), time.time_ns() // 1000
     yield found
     for each in graph_break_reasons[earlier:]:
         frames = [(frame.filename, frame.lineno or 0) for frame in each.user_stack] or [("", 0)]
         found.append((each.reason.strip().partition("\n")[0], *frames[-1]))
+    for frame in get_compilation_metrics():
+        if frame.fail_reason and (frame.start_time_us or 0) >= start:
+            reason = f"all of {frame.co_name} runs in eager: {frame.fail_reason.strip().splitlines()[0]}"
+            found.append(
+                (
+                    reason,
+                    frame.fail_user_frame_filename or frame.co_filename or "",
+                    frame.fail_user_frame_lineno or frame.co_firstlineno or 0,
+                )
+            )
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[..., Any]:
@@ -181,6 +192,13 @@ def positional_arguments(
     return positional, keywords
 
 
+def axis_argument(target: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A call's `dim`, which is the last axis unless given."""
+    positional, keywords = positional_arguments(target, args, kwargs)
+    names = (parameter.name for parameter in target._schema.arguments)
+    return (dict(zip(names, positional, strict=False)) | keywords).get("dim", -1)
+
+
 def decomposition_of(target: OpOverload) -> Callable[..., Any]:
     return decomposition_table[target]
 
@@ -222,6 +240,13 @@ def guarded_range(number: torch.SymInt) -> tuple[float, float]:
     )
 
 
+def guards_on(number: torch.SymInt) -> list[sympy.Basic]:
+    """Every condition on sizes that the trace with this SymInt relied on."""
+    environment = number.node.shape_env
+    guards = (environment.replace(guard.expr) for guard in environment.guards)
+    return [guard for guard in guards if guard is not sympy.true]
+
+
 def fake_mode_of(examples: Sequence[Any]) -> FakeTensorMode:
     return next((each.fake_mode for each in examples if hasattr(each, "fake_mode")), None) or new_fake_mode()
 
@@ -256,7 +281,11 @@ def unknown_integer(mode: FakeTensorMode, low: float, high: float) -> torch.SymI
 
 def trace_functional(function: Callable[..., Any], inputs: Sequence[Any]) -> torch.fx.GraphModule:
     """Trace to aten and prims ops that mutate nothing. Call it while `faking`."""
+    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+    before = versions(tensors)
     module: torch.fx.GraphModule = make_fx(function, _allow_fake_constant=True)(*inputs)
+    if versions(tensors) != before:
+        raise ValueError("it mutates its operand: trace torch.func.functionalize(fn), or use torch.export")
     if any(is_mutating(node.target) for node in module.graph.nodes):
         module = make_fx(dispatch_functionalize(function), _allow_fake_constant=True)(*inputs)
     module.graph.eliminate_dead_code()

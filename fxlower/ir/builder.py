@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from fxlower.ir.dtypes import DType
-from fxlower.ir.errors import CompilerBug, ShapeError
+from fxlower.ir.errors import CompilerBug
 from fxlower.ir.graph import Graph, Node, Value
 from fxlower.ir.op import Op
 from fxlower.ir.origin import Origin
@@ -15,8 +15,7 @@ from fxlower.ir.types import TensorType
 def infer_types(op: Op, sizes: Sizes, operands: Sequence[TensorType]) -> tuple[TensorType, ...]:
     if not op.takes_any_value:
         for operand in operands:
-            if not operand.ranked:
-                raise ShapeError(f"only a reshape can read {operand}: its rank is unknown")
+            operand.require_ranked()
             if operand.dtype is DType.OPAQUE:
                 raise CompilerBug(f"{op.name} cannot read an opaque value")
     inferred = op.infer(sizes, *(operand.simplified(sizes) for operand in operands))

@@ -130,17 +130,24 @@ def mod(dividend: Dim, divisor: Dim) -> Dim:
 
 
 def minimum(left: Dim, right: Dim) -> Dim:
-    gap = normal(left - right)
-    return normal(left if gap <= 0 else right) if isinstance(gap, int) else Min(*_ordered(left, right))
+    return _extreme(Min, -1, normal(left), normal(right))
 
 
 def maximum(left: Dim, right: Dim) -> Dim:
-    gap = normal(left - right)
-    return normal(left if gap >= 0 else right) if isinstance(gap, int) else Max(*_ordered(left, right))
+    return _extreme(Max, 1, normal(left), normal(right))
 
 
-def _ordered(*dims: Dim) -> list[Dim]:
-    return sorted(map(normal, dims), key=show)
+def _extreme(atom: type[Atom], sign: int, left: Dim, right: Dim) -> Dim:
+    if isinstance(gap := normal(left - right), int):
+        return left if sign * gap >= 0 else right
+    for nested, other in ((left, right), (right, left)):
+        # max(max(n, 0) - 2, 0) is max(n - 2, 0): the inner bound cannot win.
+        for term, times in terms(nested).items():
+            if times == 1 and isinstance(term, atom):
+                for kept, bound in (term.operands, term.operands[::-1]):
+                    if isinstance(margin := normal(other - (nested - term + bound)), int) and sign * margin >= 0:
+                        return _extreme(atom, sign, normal(nested - term + kept), other)
+    return atom(*sorted((left, right), key=show))
 
 
 def fold(dim: Dim, leaf: Callable[[int | str], T], combine: Callable[[str, T, T], T]) -> T:

@@ -1,5 +1,6 @@
 """The core graph: typed SSA values, with no strides and no aliasing."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from fxlower.ir import dims
@@ -29,6 +30,9 @@ class Node:
         (only,) = self.outputs
         return only
 
+    def subgraphs(self) -> dict[str, "Graph"]:
+        return {name: each for name, each in self.op.attributes().items() if isinstance(each, Graph)}
+
     def symbols(self) -> frozenset[str]:
         """The size symbols that its attributes and types mention."""
         shapes = (value.type.shape for value in self.inputs + self.outputs)
@@ -42,6 +46,13 @@ class Graph:
     """In an order in which they can run."""
     outputs: list[Value]
     sizes: Sizes
+
+    def walk(self) -> Iterator[Node]:
+        """Its nodes, and those of their subgraphs."""
+        for node in self.nodes:
+            yield node
+            for subgraph in node.subgraphs().values():
+                yield from subgraph.walk()
 
     def users(self) -> dict[Value, list[Node]]:
         """The nodes that read each value, once for each operand. Being an output of the graph is not listed."""

@@ -28,9 +28,8 @@ def _lines(graph: Graph, title: str, numbers: Iterator[int]) -> Iterator[str]:
     for node in graph.nodes:
         call = f"{node.op.name}({', '.join([*(names[value] for value in node.inputs), *format_attributes(node)])})"
         yield f"  {', '.join(map(define, node.outputs))} = {call}" if node.outputs else f"  {call}"
-        for name, attribute in node.op.attributes().items():
-            if isinstance(attribute, Graph):
-                yield from (f"    {line}" for line in _lines(attribute, name, numbers))
+        for name, subgraph in node.subgraphs().items():
+            yield from (f"    {line}" for line in _lines(subgraph, name, numbers))
     yield f"  return {', '.join(names[value] for value in graph.outputs)}".rstrip()
 
 

@@ -17,6 +17,19 @@ from fxlower.ir.origin import Origin
 
 Relation = Literal["==", ">=", "!="]
 
+_OPPOSITES: dict[Relation, tuple[Relation, int]] = {"==": ("!=", 0), "!=": ("==", 0), ">=": (">=", 1)}
+"""What -x is compared with, and how, to refute a relation of x to 0."""
+_MOST_CASE_SPLITS = 2
+"""A proof that needs more is not found, which costs a run-time check and never a wrong answer."""
+
+
+def comparison(left: Dim, sign: str, right: Dim) -> tuple[Dim, Relation, Dim]:
+    """Any of Python's six comparisons of integers, as one of the three that can be required."""
+    if sign in ("==", "!="):
+        return left, "==" if sign == "==" else "!=", right
+    larger, smaller = (left, right) if sign in (">", ">=") else (right, left)
+    return larger, ">=", smaller + int(sign in (">", "<"))
+
 
 @dataclass(frozen=True)
 class SizeCheck:
@@ -133,15 +146,16 @@ class Sizes:
         variable = dims.terms(gap)
         return variable.pop(1, 0) % math.gcd(*variable.values()) != 0
 
-    def _is_non_negative(self, dim: Dim) -> bool:
+    def _is_non_negative(self, dim: Dim, splits: int = _MOST_CASE_SPLITS) -> bool:
         if isinstance(dim, int):
             return dim >= 0
         if self._range(dim).low >= 0 or (">=", dim) in self._unsolved:
             return True
         for term, times in dims.terms(dim).items():
             # A minimum that is subtracted, or a maximum that is added, is bounded by either of its operands.
-            if isinstance(term, Min if times < 0 else Max):
-                return any(self._is_non_negative(normal(dim + times * (each - term))) for each in term.operands)
+            if splits and isinstance(term, Min if times < 0 else Max):
+                cases = (normal(dim + times * (each - term)) for each in term.operands)
+                return any(self._is_non_negative(case, splits - 1) for case in cases)
         # Counting each symbol from its lowest value shows, for one, that a*b - a >= 0 when b >= 1.
         lows = {each: self._ranges.get(each.name, ANY_SIZE).low for each in dim.free_symbols}
         if dim.has(Atom) or not all(map(math.isfinite, lows.values())):
@@ -176,8 +190,7 @@ class Sizes:
 
     def _learn(self, check: SizeCheck) -> None:
         gap = self.simplify(check.left - check.right)
-        opposite: tuple[Relation, int] = {"==": ("!=", 0), "!=": ("==", 0), ">=": (">=", 1)}[check.relation]  # type: ignore[assignment]
-        if self._is_proved(-gap, *opposite):
+        if self._is_proved(-gap, *_OPPOSITES[check.relation]):
             left, right = (dims.show(self.simplify(side)) for side in (check.left, check.right))
             raise check.error(f"{check.message}: {left} {check.relation} {right} cannot hold")
         if check.relation != ">=":

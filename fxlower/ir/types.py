@@ -36,11 +36,10 @@ class TensorType:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
-    def ranked_shape(self) -> Shape:
+    def require_ranked(self) -> "TensorType":
         if not self.ranked:
             raise ShapeError(f"only a reshape can read {self}: its rank is unknown")
-        return self.shape
+        return self
 
     @cached_property
     def numel(self) -> Dim:
@@ -100,6 +99,8 @@ _DTYPES = {str(dtype): dtype for dtype in DType if dtype is not DType.OPAQUE}
 
 def parse_type(text: str, sizes: Sizes) -> TensorType:
     """Read an input type such as `f32[batch,384,?]`, and declare its symbols."""
+    if not isinstance(text, str):
+        raise TypeError(f"a type is a string such as 'f32[batch,384]', not {type(text).__name__}")
     if not (parts := _TYPE.fullmatch(text)):
         raise ValueError(f"{text!r} is not a type: write a dtype and sizes, as in 'f32[batch,384]'")
     if parts[1] not in _DTYPES:

@@ -22,8 +22,7 @@ def verify(graph: Graph) -> None:
         ):
             raise CompilerBug(f"{where} has the types {recorded}, but infers {inferred}")
         defined.update(node.outputs)
-        for attribute in node.op.attributes().values():
-            if isinstance(attribute, Graph):
-                verify(attribute)
+        for subgraph in node.subgraphs().values():
+            verify(subgraph)
     if not defined.issuperset(graph.outputs):
         raise CompilerBug("the graph returns a value that it does not define")

@@ -11,54 +11,54 @@ from fxlower.ir.dtypes import BOOLS, INTEGERS, NUMBERS, REALS
 from fxlower.ops import scalar_math
 
 
-class Function(NamedTuple):
+class Row(NamedTuple):
     arity: int
     dtypes: frozenset[DType]
     compute: Callable[..., Array]
     gives_bool: bool = False
 
 
-FUNCTIONS: dict[str, Function] = {
-    "neg": Function(1, NUMBERS, np.negative),
-    "abs": Function(1, NUMBERS, np.abs),
-    "not": Function(1, BOOLS | INTEGERS, np.invert),
-    "floor": Function(1, REALS, np.floor),
-    "round": Function(1, REALS, np.rint),
-    "sqrt": Function(1, REALS, np.sqrt),
-    "exp": Function(1, REALS, np.exp),
-    "expm1": Function(1, REALS, np.expm1),
-    "log": Function(1, REALS, np.log),
-    "log1p": Function(1, REALS, np.log1p),
-    "erf": Function(1, REALS, scalar_math.erf),
-    "sin": Function(1, REALS, np.sin),
-    "cos": Function(1, REALS, np.cos),
-    "tan": Function(1, REALS, np.tan),
-    "asin": Function(1, REALS, np.arcsin),
-    "acos": Function(1, REALS, np.arccos),
-    "atan": Function(1, REALS, np.arctan),
-    "sinh": Function(1, REALS, np.sinh),
-    "cosh": Function(1, REALS, np.cosh),
-    "tanh": Function(1, REALS, np.tanh),
-    "asinh": Function(1, REALS, np.arcsinh),
-    "acosh": Function(1, REALS, np.arccosh),
-    "atanh": Function(1, REALS, np.arctanh),
-    "add": Function(2, NUMBERS, np.add),
-    "sub": Function(2, NUMBERS, np.subtract),
-    "mul": Function(2, NUMBERS, np.multiply),
-    "div": Function(2, NUMBERS, scalar_math.divide),
-    "rem": Function(2, NUMBERS, np.fmod),  # Takes the dividend's sign; 0 for an integer divisor of 0.
-    "pow": Function(2, NUMBERS, scalar_math.power),
-    "atan2": Function(2, REALS, np.arctan2),
-    "maximum": Function(2, NUMBERS, np.maximum),  # NaN wins, here and in minimum.
-    "minimum": Function(2, NUMBERS, np.minimum),
-    "and": Function(2, BOOLS | INTEGERS, np.bitwise_and),
-    "or": Function(2, BOOLS | INTEGERS, np.bitwise_or),
-    "xor": Function(2, BOOLS | INTEGERS, np.bitwise_xor),
-    "shift_left": Function(2, INTEGERS, np.left_shift),  # A negative or too large count shifts every bit out.
-    "shift_right": Function(2, INTEGERS, np.right_shift),
-    "eq": Function(2, BOOLS | NUMBERS, np.equal, gives_bool=True),
-    "lt": Function(2, NUMBERS, np.less, gives_bool=True),
-    "le": Function(2, NUMBERS, np.less_equal, gives_bool=True),
+FUNCTIONS: dict[str, Row] = {
+    "neg": Row(1, NUMBERS, np.negative),
+    "abs": Row(1, NUMBERS, np.abs),
+    "not": Row(1, BOOLS | INTEGERS, np.invert),
+    "floor": Row(1, REALS, np.floor),
+    "round": Row(1, REALS, np.rint),
+    "sqrt": Row(1, REALS, np.sqrt),
+    "exp": Row(1, REALS, np.exp),
+    "expm1": Row(1, REALS, np.expm1),
+    "log": Row(1, REALS, np.log),
+    "log1p": Row(1, REALS, np.log1p),
+    "erf": Row(1, REALS, scalar_math.erf),
+    "sin": Row(1, REALS, np.sin),
+    "cos": Row(1, REALS, np.cos),
+    "tan": Row(1, REALS, np.tan),
+    "asin": Row(1, REALS, np.arcsin),
+    "acos": Row(1, REALS, np.arccos),
+    "atan": Row(1, REALS, np.arctan),
+    "sinh": Row(1, REALS, np.sinh),
+    "cosh": Row(1, REALS, np.cosh),
+    "tanh": Row(1, REALS, np.tanh),
+    "asinh": Row(1, REALS, np.arcsinh),
+    "acosh": Row(1, REALS, np.arccosh),
+    "atanh": Row(1, REALS, np.arctanh),
+    "add": Row(2, NUMBERS, np.add),
+    "sub": Row(2, NUMBERS, np.subtract),
+    "mul": Row(2, NUMBERS, np.multiply),
+    "div": Row(2, NUMBERS, scalar_math.divide),
+    "rem": Row(2, NUMBERS, np.fmod),  # Takes the dividend's sign; 0 for an integer divisor of 0.
+    "pow": Row(2, NUMBERS, scalar_math.power),
+    "atan2": Row(2, REALS, np.arctan2),
+    "maximum": Row(2, NUMBERS, np.maximum),  # NaN wins, here and in minimum.
+    "minimum": Row(2, NUMBERS, np.minimum),
+    "and": Row(2, BOOLS | INTEGERS, np.bitwise_and),
+    "or": Row(2, BOOLS | INTEGERS, np.bitwise_or),
+    "xor": Row(2, BOOLS | INTEGERS, np.bitwise_xor),
+    "shift_left": Row(2, INTEGERS, np.left_shift),  # A negative or too large count shifts every bit out.
+    "shift_right": Row(2, INTEGERS, np.right_shift),
+    "eq": Row(2, BOOLS | NUMBERS, np.equal, gives_bool=True),
+    "lt": Row(2, NUMBERS, np.less, gives_bool=True),
+    "le": Row(2, NUMBERS, np.less_equal, gives_bool=True),
 }
 
 

@@ -89,13 +89,13 @@ class TorchCall(Declared):
     function: Callable[[Sequence[Any], Sequence[int]], Sequence[Any]]
     integers: tuple[Dim, ...] = ()
     reason: str | None = None
-    """Why it was not lowered. None for what belongs in PyTorch, such as a view of an input or a random draw."""
-    effect: bool = False
-    unprinted = (*Declared.unprinted, "function", "effect")
+    """Why it was not lowered. None for what computes nothing of tensors, such as a view of an input."""
+    unprinted = (*Declared.unprinted, "function")
 
     @property
     def is_effect(self) -> bool:
-        return self.effect
+        """A fallback may draw, communicate or raise."""
+        return self.reason is not None
 
 
 @dataclass(frozen=True)

@@ -43,11 +43,11 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
-        return self.type.ranked_shape
+        return self.type.require_ranked().shape
 
     @property
     def rank(self) -> int:
-        return len(self.value.type.ranked_shape)
+        return self.value.type.require_ranked().rank
 
     @property
     def numel(self) -> Dim:

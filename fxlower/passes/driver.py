@@ -7,7 +7,7 @@ cheaper ones, and nothing after it gets dearer.
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fxlower import ops
 from fxlower.ir import Builder, CompilerBug, Graph, Node, Op, Origin, Value
@@ -69,15 +69,15 @@ class _Sweep:
             inputs = tuple(new.get(value, value) for value in node.inputs)
             if frozen and node.op.is_pure:
                 inputs = tuple(frozen.get(value, value) for value in inputs)
-            op = self._with_rewritten_bodies(node.op)
+            op = self._with_rewritten_bodies(node)
             self._builder.origin = node.origin
             new.update(zip(node.outputs, self._add(op, inputs), strict=True))
 
-    def _with_rewritten_bodies(self, op: Op) -> Op:
-        if not isinstance(op, ops.Cond | ops.While):
-            return op
-        bodies = {name: self._driver.run(body) for name, body in op.attributes().items() if isinstance(body, Graph)}
-        return dataclasses.replace(op, **bodies)  # type: ignore[arg-type]
+    def _with_rewritten_bodies(self, node: Node) -> Op:
+        if node.op.is_pure:
+            return node.op
+        bodies: dict[str, Any] = {name: self._driver.run(body) for name, body in node.subgraphs().items()}
+        return dataclasses.replace(node.op, **bodies)
 
     def _add(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
         if not op.is_pure:

@@ -30,13 +30,10 @@ class Fallback(NamedTuple):
 
 
 def fallbacks_of(graph: Graph) -> Iterator[Fallback]:
-    for node in graph.nodes:
+    for node in graph.walk():
         if isinstance(node.op, TorchCall) and node.op.reason is not None:
             types = ", ".join(str(value.type) for value in node.inputs)
             yield Fallback(node.op.target, types, node.op.reason, node.origin)
-        for attribute in node.op.attributes().values():
-            if isinstance(attribute, Graph):
-                yield from fallbacks_of(attribute)
 
 
 def report_fallbacks(graph: Graph, *, allowed: bool) -> None:

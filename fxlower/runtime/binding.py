@@ -22,6 +22,8 @@ class Binder:
             self._solve(dim, read)
         checked = [] if interface.is_guarded else list(enumerate(interface.arguments))
         self._fixed = [(at, each) for at, each in checked if each.type is None]
+        written = {each.argument for each in interface.write_backs}
+        self._mutated = [(at, each.name) for at, each in checked if at in written]
         self._expected = [
             _Expectation(at, each.name, each.type, sizes)
             for at, each in checked
@@ -46,6 +48,13 @@ class Binder:
         expectations = self._expected_inputs if is_usual else self._expected
         for expected in expectations:
             expected.check_kind(args[expected.at])
+        for at, argument in self._fixed:
+            if argument.dim is not None and type(args[at]) is not int:
+                raise TypeError(f"input {argument.name!r} must be an int, not {type(args[at]).__name__}")
+        for at, name in self._mutated:
+            memory = args[at].untyped_storage()
+            if sum(isinstance(each, torch.Tensor) and each.untyped_storage() is memory for each in args) > 1:
+                raise ValueError(f"input {name!r} is updated in place, so it cannot share memory with another")
         sizes = {name: read(args) for name, read in self._readers.items()}
         for expected in expectations:
             expected.check_sizes(args[expected.at], sizes)

@@ -11,7 +11,7 @@ from fxlower.executors import Dump, Executor
 from fxlower.frontend import torch_private
 from fxlower.ir import DType, Graph, Node, SizeCheck, Value, dims
 from fxlower.runtime.schedule import Run, schedule
-from fxlower.runtime.steps import CheckSizes, HostStep, RunStep, Sizes, Step
+from fxlower.runtime.steps import CheckSizes, HostStep, RunStep, Step, SymbolValues
 
 
 class Plan:
@@ -55,7 +55,7 @@ class Plan:
         self._blank = [None] * (len(values) - len(graph.inputs))
         self._outputs = [slot_of[value] for value in graph.outputs]
 
-    def __call__(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
+    def __call__(self, inputs: Sequence[Any], sizes: SymbolValues) -> list[Any]:
         slots = [*inputs, *self._blank]
         is_profiled = torch_private.profiler_is_on()
         for step, spent in self.program:

@@ -16,8 +16,8 @@ from fxlower.ir import CompilerBug, Graph, Node, SizeCheck, Value, dims
 from fxlower.runtime.schedule import Run
 
 Slots = list[Any]
-Sizes = dict[str, int]
-Subplan = Callable[[Sequence[Any], Sizes], list[Any]]
+SymbolValues = dict[str, int]
+Subplan = Callable[[Sequence[Any], SymbolValues], list[Any]]
 
 _RELATIONS = {"==": operator.eq, ">=": operator.ge, "!=": operator.ne}
 _CPU = torch.device("cpu")
@@ -27,7 +27,7 @@ _address = torch.Tensor.data_ptr
 class Step(Protocol):
     name: str
 
-    def __call__(self, slots: Slots, sizes: Sizes) -> None: ...
+    def __call__(self, slots: Slots, sizes: SymbolValues) -> None: ...
 
 
 class CheckSizes:
@@ -39,7 +39,7 @@ class CheckSizes:
         self._lefts = dims.evaluator(tuple(check.left for check in checks))
         self._rights = dims.evaluator(tuple(check.right for check in checks))
 
-    def __call__(self, slots: Slots, sizes: Sizes) -> None:
+    def __call__(self, slots: Slots, sizes: SymbolValues) -> None:
         try:
             if all(map(operator.call, self._relations, self._lefts(sizes), self._rights(sizes))):
                 return
@@ -74,7 +74,7 @@ class RunStep:
         }
         self._unvouched = [(at, value) for at, value in enumerate(run.reads) if _is_from_torch(value)]
 
-    def __call__(self, slots: Slots, sizes: Sizes) -> None:
+    def __call__(self, slots: Slots, sizes: SymbolValues) -> None:
         inputs = [slots[slot].contiguous() for slot in self._reads]
         for at, value in self._unvouched:
             inputs[at] = _vouched(inputs[at], value, sizes)
@@ -110,7 +110,7 @@ def _is_from_torch(value: Value) -> bool:
     return value.node is not None and isinstance(value.node.op, ops.TorchCall)
 
 
-def _vouched(tensor: torch.Tensor, value: Value, sizes: Sizes) -> torch.Tensor:
+def _vouched(tensor: torch.Tensor, value: Value, sizes: SymbolValues) -> torch.Tensor:
     """An executor reads raw memory, so a custom op's fake implementation is not taken at its word."""
     shape = dims.evaluator(value.type.shape)(sizes)
     if tensor.shape != shape or tensor.dtype is not TORCH_DTYPES[value.type.dtype] or not tensor.is_cpu:
@@ -136,7 +136,7 @@ class HostStep:
             if isinstance(node.op, ops.Declared) and dims.show(dim) in node.op.binds
         ]
 
-    def __call__(self, slots: Slots, sizes: Sizes) -> None:
+    def __call__(self, slots: Slots, sizes: SymbolValues) -> None:
         results = self._perform([slots[slot] for slot in self._reads], sizes)
         for name, at, axis in self._new_sizes:
             sizes[name] = results[at].shape[axis]
@@ -144,25 +144,25 @@ class HostStep:
             slots[slot] = result
 
 
-def _performer(node: Node, plan: Callable[[Graph], Subplan]) -> Callable[[list[Any], Sizes], Sequence[Any]]:
+def _performer(node: Node, plan: Callable[[Graph], Subplan]) -> Callable[[list[Any], SymbolValues], Sequence[Any]]:
     match node.op:
         case ops.TorchCall(function=function, integers=integers):
             evaluate = dims.evaluator(integers)
 
-            def perform(operands: list[Any], sizes: Sizes) -> Sequence[Any]:
+            def perform(operands: list[Any], sizes: SymbolValues) -> Sequence[Any]:
                 # A backward graph may be called under autocast, although it was traced without.
                 with torch_private.autocast_disabled():
                     return function(operands, evaluate(sizes))
 
         case ops.Item(symbol):
 
-            def perform(operands: list[Any], sizes: Sizes) -> Sequence[Any]:
+            def perform(operands: list[Any], sizes: SymbolValues) -> Sequence[Any]:
                 sizes[symbol] = int(operands[0])
                 return ()
 
         case ops.Nonzero(symbol):
 
-            def perform(operands: list[Any], sizes: Sizes) -> Sequence[Any]:
+            def perform(operands: list[Any], sizes: SymbolValues) -> Sequence[Any]:
                 coordinates = torch.from_numpy(np.argwhere(np.from_dlpack(operands[0].detach())))
                 sizes[symbol] = len(coordinates)
                 return (coordinates,)
@@ -170,13 +170,13 @@ def _performer(node: Node, plan: Callable[[Graph], Subplan]) -> Callable[[list[A
         case ops.Cond(then=then, otherwise=otherwise):
             branches = plan(otherwise), plan(then)
 
-            def perform(operands: list[Any], sizes: Sizes) -> Sequence[Any]:
+            def perform(operands: list[Any], sizes: SymbolValues) -> Sequence[Any]:
                 return branches[bool(operands[0])](operands[1:], dict(sizes))
 
         case ops.While(results=results, condition=condition, body=body):
             proceeds, advance = plan(condition), plan(body)
 
-            def perform(operands: list[Any], sizes: Sizes) -> Sequence[Any]:
+            def perform(operands: list[Any], sizes: SymbolValues) -> Sequence[Any]:
                 carried, others = operands[: len(results)], operands[len(results) :]
                 while proceeds(carried + others, dict(sizes))[0]:
                     carried = advance(carried + others, dict(sizes))

@@ -65,6 +65,18 @@ def test_explaining_often_keeps_compiling():
     assert all(fxlower.explain(fn, executor="numpy")(torch.ones(2)).graphs for _ in range(10))
 
 
+def test_a_function_that_dynamo_gives_up_on_is_reported():
+    def looping(x):
+        for _ in range(2):
+            x = x.sin()
+            print(end="")
+        return x
+
+    (given_up,) = fxlower.explain(looping)(torch.ones(2)).graph_breaks
+    assert given_up.reason.startswith("all of looping runs in eager")
+    assert given_up.line == inspect.getsourcelines(looping)[1] + 3
+
+
 def test_the_users_names_stay_text():
     model = nn.Sequential()
     model.add_module(HOSTILE.replace("\\N", "").replace("\x1b", ""), nn.Linear(2, 2))

@@ -69,14 +69,14 @@ def test_a_fault_in_an_executor(monkeypatch, only_when_fused):
 
 def test_a_fault_in_a_mutation_is_found(monkeypatch):
     monkeypatch.setitem(LOWERINGS, torch.ops.aten.sin.default, lambda ctx, x: x)
-    with pytest.raises(fxlower.VerificationError, match="aten.sin"):
+    with pytest.raises(fxlower.VerificationError, match=r"aten\.sin"):
         Compiled(lambda x: x.sin_() is None, verify=True)(torch.randn(3))
 
 
 def test_a_program_verifies_too(monkeypatch):
     monkeypatch.setitem(LOWERINGS, torch.ops.aten.sin.default, lambda ctx, x: x)
     program = fxlower.lower(aten_graph(model(), torch.ones(3, 4)), "f32[n,4]", executor="numpy", verify=True)
-    with pytest.raises(fxlower.VerificationError, match="aten.sin"):
+    with pytest.raises(fxlower.VerificationError, match=r"aten\.sin"):
         program(torch.ones(5, 4))
 
 
@@ -102,3 +102,30 @@ def test_rounding_is_no_fault(executor, dtype):
     compiled = Compiled(fn, executor, verify=True)
     compiled(torch.randn(4, 16, 32, dtype=dtype))[0].backward()
     assert compiled.runs == 2
+
+
+def test_ties_are_no_fault(executor):
+    def fn(x):
+        x = x.relu()
+        return x.topk(30).indices, x.sort(0).indices, x.kthvalue(3, 1).indices, x.mode().indices
+
+    Compiled(fn, executor, verify=True)(torch.randn(6, 40))
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: (x.relu().topk(30).indices, x.sin()), lambda x: x.sin().masked_fill(x > 1, -1e9)]
+)
+def test_neither_a_tie_nor_a_mask_hides_a_fault(monkeypatch, fn):
+    monkeypatch.setitem(LOWERINGS, torch.ops.aten.sin.default, lambda ctx, x: x.map("cos"))
+    with pytest.raises(fxlower.VerificationError, match=r"aten\.sin"):
+        Compiled(fn, verify=True)(torch.randn(6, 40))
+
+
+@torch.no_grad()
+def test_a_write_that_freeze_misses_is_blamed_on_it():
+    model = nn.Linear(100, 100)
+    compiled = Compiled(model, freeze=True, verify=True)
+    compiled(torch.ones(100))
+    model.weight.data[3, 7] += 1
+    with pytest.raises(fxlower.VerificationError, match="the frozen weights"):
+        compiled(torch.ones(100))

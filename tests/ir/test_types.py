@@ -25,7 +25,7 @@ def test_any_string_gives_a_type_or_an_error_that_quotes_it(text):
         printed = str(parse_type(text, Sizes()))
     except ValueError as error:
         printed = str(error)
-        assert repr(text) in printed  # noqa: PT017
+        assert repr(text) in printed
     else:
         assert str(parse_type(printed, Sizes())) == printed
 

@@ -118,3 +118,33 @@ def test_nothing_is_copied_by_default_or_in_training(copies, freeze, grad):
     with grad():
         Compiled(new_model(), freeze=freeze)(torch.randn(2, 2, 4, 4))
     assert not copies
+
+
+def test_a_fused_step_on_a_few_rows_is_seen():
+    table, ids = nn.Embedding(1000, 4), torch.tensor([123])
+    compiled = Compiled(table, freeze=True)
+    for _ in range(2):
+        with torch.no_grad():
+            torch.testing.assert_close(compiled(ids), table(ids))
+        table(ids).sum().backward()
+        torch.optim.Adam(table.parameters(), lr=0.1, fused=True).step()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_buffer_that_changes_stops_being_frozen(copies, mode):
+    with mode():
+        model = nn.Linear(2, 2, bias=False)
+        model.register_buffer("cache", torch.zeros(1000, 2))
+        compiled = Compiled(lambda model: model(model.cache).sum(), freeze=True)
+        for row in range(1, 6):
+            model.cache[row] = 1
+            torch.testing.assert_close(compiled(model), model(model.cache).sum())
+    assert len(copies) <= 3
+
+
+def test_a_frozen_program_sees_new_strides():
+    model, x = nn.Linear(3, 3), torch.randn(2, 3)
+    program = fxlower.lower(torch.export.export(model, (x,)), executor="numpy", freeze=True)
+    program(x)
+    model.weight.data = model.weight.data.t()
+    torch.testing.assert_close(program(x), (model(x),))

@@ -203,3 +203,112 @@ def test_a_weight_that_no_longer_fits_is_refused():
     model.weight.data = torch.ones(2, 1)
     with pytest.raises(RuntimeError, match=r"weight' must be f32\[2,4\], but is f32\[2,1\]"):
         program(torch.ones(3, 4))
+
+
+class Calls(nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, x, y):
+        return self.fn(x, y)
+
+
+def exported(fn, x, y, shapes=None):
+    return torch.export.export(Calls(fn), (x, y), dynamic_shapes=shapes)
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [lambda a, b: a % 2 == 0, lambda a, b: a > b, lambda a, b: (a == 3 * b) | (a > 2 * b), lambda a, b: a != 5],
+)
+def test_the_guards_of_a_trace_become_checks(condition):
+    def fn(x, y):
+        return x + 1 if condition(x.shape[0], y.shape[0]) else x - 1
+
+    program = fxlower.lower(exported(fn, torch.ones(8), torch.ones(2), [[torch.export.Dim.AUTO]] * 2), executor="numpy")
+    assert program(torch.ones(10), torch.ones(3))[0].sum() == 20
+    with pytest.raises(RuntimeError, match="traced"):
+        program(torch.ones(5), torch.ones(6))
+
+
+def test_given_types_meet_the_exported_ones():
+    def fn(x, y):
+        return x.sum() / y.shape[0]
+
+    static = fxlower.lower(exported(fn, torch.ones(4), torch.ones(4)), "f32[a]", "f32[b]", executor="numpy")
+    shared = exported(fn, torch.ones(4), torch.ones(4), [[torch.export.Dim("n")]] * 2)
+    for program in (static, fxlower.lower(shared, "f32[a]", "f32[b]", executor="numpy")):
+        with pytest.raises(RuntimeError, match="input 'y' must be"):
+            program(torch.ones(4), torch.ones(8))
+
+
+def view_then_copy(x, y):
+    view = x.view(-1)
+    x.copy_(y)
+    return view
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        lambda: aten_graph(view_then_copy, torch.ones(2), torch.ones(2)),
+        lambda: aten_graph(lambda x, y: (x.copy_(y), y.copy_(x))[1], torch.ones(2), torch.ones(2)),
+        lambda: fx_graph(lambda x, y: aten.add_(t := aten.neg.default(x), y) * t),
+        lambda: fx_graph(lambda x, y: nn.functional.relu(t := x + y, inplace=True) * t),
+    ],
+)
+def test_no_mutation_slips_through(graph):
+    with pytest.raises(ValueError, match="mutates"):
+        fxlower.lower(graph(), "f32[2]", "f32[2]", executor="numpy")
+
+
+def test_an_in_place_op_keeps_its_operands_dtype():
+    program = fxlower.lower(aten_graph(lambda x: (x + 1).lt_(2), torch.ones(2)), "f32[n]", executor="numpy")
+    torch.testing.assert_close(program(torch.tensor([0.0, 3.0])), (torch.tensor([1.0, 0.0]),))
+
+
+def test_a_mutated_input_may_not_alias_another():
+    program = fxlower.lower(exported(lambda x, y: x.add_(1) * y, torch.ones(2), torch.ones(2)), executor="numpy")
+    with pytest.raises(ValueError, match="cannot share memory"):
+        program(x := torch.ones(2), x)
+
+
+def test_a_traced_modules_buffers_are_read_in_place():
+    norm, x = nn.BatchNorm1d(2).eval().requires_grad_(False), torch.randn(3, 2)
+    program = fxlower.lower(aten_graph(norm, x), "f32[n,2]", executor="numpy")
+    norm.running_mean.add_(5)
+    torch.testing.assert_close(program(x), (norm(x),))
+
+
+def test_an_exported_literal_is_folded():
+    program = fxlower.lower(exported(lambda x, y: x + torch.tensor([1.0, 2.0]).exp(), torch.ones(2), torch.ones(2)))
+    assert "exp" not in str(program)
+
+
+@pytest.mark.filterwarnings("ignore::fxlower.FallbackWarning")
+def test_a_fallback_reads_a_view_of_an_input_with_any_strides():
+    def fn(x, y):
+        return torch.linalg.inv(x.reshape(2, 2, 2))
+
+    program = fxlower.lower(exported(fn, torch.ones(4, 2), torch.ones(1)), executor="numpy", verify=True)
+    x = torch.randn(2, 4).t()
+    torch.testing.assert_close(program(x, torch.ones(1)), (fn(x, None),))
+
+
+def test_the_size_of_a_slice_of_a_slice_stays_short():
+    def fn(x):
+        for _ in range(12):
+            x = aten.slice.Tensor(x, 0, 1, -1)
+        return x
+
+    assert output_types(fn, "f32[n]") == ["f32[max(0,n-24)]"]
+
+
+def test_every_slice_of_a_symbolic_axis():
+    bounds = [None, -3, -1, 0, 2, 4]
+    cuts = [slice(start, end, step) for start in bounds for end in bounds for step in (1, 2)]
+    graph = fx_graph(lambda x: [aten.slice.Tensor(x, 0, cut.start, cut.stop, cut.step) for cut in cuts])
+    program = fxlower.lower(graph, "i64[n]", executor="numpy")
+    for x in map(torch.arange, range(9)):
+        torch.testing.assert_close(program(x), tuple(x[cut] for cut in cuts))
