@@ -23,12 +23,7 @@ _TRUTH = TensorType(DType.BOOL, ())
 
 
 def unexportable(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        if not support.supports(node):
-            yield node
-        for attribute in node.op.attributes().values():
-            if isinstance(attribute, Graph):
-                yield from unexportable(attribute)
+    return (node for node in graph.walk() if not support.supports(node))
 
 
 def save(graph: Graph, path: Path, output_names: Sequence[str]) -> None:

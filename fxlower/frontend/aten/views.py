@@ -189,7 +189,13 @@ def slice_span(ctx: Context, x: Tensor, dim: int, start: "Dim | None", end: "Dim
         return simplify(dims.minimum(simplify(dims.maximum(from_end(ctx, bound, extent), 0)), extent))
 
     first, last = 0 if start is None else clamped(start), extent if end is None else clamped(end)
-    return Span(axis, first, simplify(dims.ceil_div(simplify(dims.maximum(last - first, 0)), step)), step)
+    length = last - first
+    start, end = start or 0, _NO_END if end is None else end
+    if isinstance(start, int) and isinstance(end, int) and -_NO_END < start and not start < 0 <= end < _NO_END:
+        # The extent appears once in these, so that the size of a slice of a slice does not double in length.
+        kept = simplify(dims.minimum(extent, -start)) if start < 0 else extent - start
+        length = kept if end >= _NO_END else kept + end if end < 0 else simplify(dims.minimum(kept, end - start))
+    return Span(axis, first, simplify(dims.ceil_div(simplify(dims.maximum(length, 0)), step)), step)
 
 
 def select_span(ctx: Context, x: Tensor, dim: int, index: Dim) -> Span:
