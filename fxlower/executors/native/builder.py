@@ -274,7 +274,7 @@ class Function:
         self._lines: list[str] = []
         self._names = 0
         self.known: ChainMap[Hashable, Value] = ChainMap()
-        """Values to use again. Those added in a branch or a loop are forgotten at its end, where they cease to exist."""
+        """Values to use again. Those added in a branch or a loop are forgotten at its end."""
 
     def integer_parameter(self) -> Value:
         self._parameters.append(Value(self, self._fresh("%p"), "i64"))

@@ -105,37 +105,39 @@ def _winograd_kernel(
 
 
 def _depthwise(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction:
-    flat = len(op.strides) == 1  # A line is an image of one row.
-    window = (1,) * flat + tuple(extent.constant or 0 for extent in weight.shape[2:])
-    strides, dilations, padding = (1,) * flat + op.strides, (1,) * flat + op.dilations, ((0, 0),) * flat + op.padding
-    (plane, planes), (tap, taps) = (
-        ix.variable("b", ix.product(out.shape[:2])),
-        ix.variable("k", ix.number(math.prod(window))),
-    )
-    (y, down), (across_var, across) = map(ix.variable, "yx", (ONE,) * flat + out.shape[2:])
-    padded_y, column, phase = Var("py", _UNBOUNDED), Var("px", _UNBOUNDED), Var("phase", ix.number(strides[1]))
-    source = [padded_y.index - padding[0][0], column.index * strides[1] + phase.index - padding[1][0]][flat:]
-    image, channel = ix.unflatten(planes, out.shape[:2])
+    missing = 2 - len(op.strides)  # A line is an image of one row.
+    window = (1,) * missing + tuple(extent.constant or 0 for extent in weight.shape[2:])
+    strides, dilations = (1,) * missing + op.strides, (1,) * missing + op.dilations
+    (top, _), (left, _) = ((0, 0),) * missing + op.padding
+    shape = ix.product(out.shape[:2]), *(ONE,) * missing, *out.shape[2:]
+    axes, point = zip(*map(ix.variable, "byx", shape), strict=True)
+    image, channel = ix.unflatten(point[0], out.shape[:2])
+
+    padded = Var("py", _UNBOUNDED), Var("px", _UNBOUNDED), Var("phase", ix.number(strides[1]))
+    source = [padded[0].index - top, padded[1].index * strides[1] + padded[2].index - left][missing:]
     inside = x[(image, channel // (weight.shape[0] // op.groups), *source)].widened()
     element = bounded(source, x.shape[2:], inside, literal(0, DType.F32))
+    tap, taps = ix.variable("k", ix.number(math.prod(window)))
     factor = weight[(channel, ZERO, *ix.unflatten(taps, weight.shape[2:]))].widened()
-    offset = (planes * y.extent + down) * across_var.extent + across
-    arguments = (
-        offset,
-        (window, strides, dilations),
-        plane,
-        padded_y,
-        column,
-        phase,
-        element,
-        tap,
-        factor,
-        y,
-        across_var,
-    )
-    return Contraction(Sketch(_depthwise_kernel, arguments), Accumulator(y.index + across_var.index))
+    arguments = *axes, *padded, element, tap, factor, (window, strides, dilations), ix.flatten(point, shape)
+    return Contraction(Sketch(_depthwise_kernel, arguments), Accumulator(axes[1].index + axes[2].index))
 
 
-def _depthwise_kernel(offset: Index, geometry: tuple[Any, ...], *arguments: Any) -> Kernel:
-    *fields, _, var, value = arguments
-    return Depthwise(*fields, result(value.dtype, offset), substitute(value, var, offset), *geometry)  # type: ignore[call-arg]
+def _depthwise_kernel(
+    plane: Var,
+    y: Var,
+    x: Var,
+    padded_y: Var,
+    column: Var,
+    phase: Var,
+    element: Expr,
+    tap: Var,
+    weight: Expr,
+    geometry: tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]],
+    offset: Index,
+    target: Target,
+    var: Var,
+    value: Expr,
+) -> Kernel:
+    out, value = result(value.dtype, offset), substitute(value, var, offset)
+    return Depthwise(plane, padded_y, column, phase, element, tap, weight, y, x, out, value, *geometry)

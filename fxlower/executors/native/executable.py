@@ -32,15 +32,18 @@ class NativeExecutable:
         }
         arena = plan_arena(steps, given | set(constants))
         sizes = list(dict.fromkeys(step.sizes[size] for step in steps for size in step.kernel.sizes))
-        order = [*constants, *sizes, *range(len(arena.slot_bytes)), *inputs, *schedule.outputs]
-        slots: dict[object, int] = {thing: driver.HEADER_WORDS + n for n, thing in enumerate(order)}
-        slots |= {value: slots[slot] for value, slot in arena.slot_of.items()}
+        position = itertools.count(driver.HEADER_WORDS)
+        slots = dict(zip(constants, position, strict=False))
+        size_slots = dict(zip(sizes, position, strict=False))
+        arena_slots = [next(position) for _ in arena.slot_bytes]
+        slots |= zip([*inputs, *schedule.outputs], position, strict=False)
+        slots |= {value: arena_slots[slot] for value, slot in arena.slot_of.items()}
 
         self._driver, *self._codes = jit.load([driver.Driver(), *(step.kernel for step in steps)], target)
         calls = []
         for step, code in zip(steps, self._codes, strict=True):
             buffers, writes = [slots[value] for value in step.buffers], step.check is None
-            arguments = [slots[step.sizes[size]] for size in step.kernel.sizes], buffers[:writes], buffers[writes:]
+            arguments = [size_slots[step.sizes[size]] for size in step.kernel.sizes], buffers[:writes], buffers[writes:]
             calls.append(driver.Call(code.address, step.kernel.is_serial, *arguments))
         self._program = array("q", driver.encode(calls))
         self._is_serial = all(call.is_serial for call in calls)
@@ -63,11 +66,8 @@ class NativeExecutable:
         arena = self._arenas.borrow(end + (end - scratch) * (threads - 1))
         base = arena.address
         table = self._header + array("q", [*magnitudes, *[base + start for start in starts], *inputs, *outputs])
-        table[driver.THREADS], table[driver.SCRATCH], table[driver.SCRATCH_PITCH] = (
-            threads,
-            base + scratch,
-            end - scratch,
-        )
+        table[driver.THREADS] = threads
+        table[driver.SCRATCH], table[driver.SCRATCH_PITCH] = base + scratch, end - scratch
         driver.launch(self._driver.address, table.buffer_info()[0], threads)
         self._arenas.give_back(arena)
         if table[driver.FAILED_STEP] >= 0:

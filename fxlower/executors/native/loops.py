@@ -168,10 +168,10 @@ def loop_over(var: Var, out: Load, value: Expr, combine: str | None = None, row:
     """The kernel that stores the value for each `var`. If it holds rows, the nest is first cut at their length."""
     axes, (_, out, value) = split_axis(var, [var.index // row, out, split_folds(value)])
     *others, inner = axes
-    if combine is not None or not others or find(Fold, [value]):
+    if combine is not None or not others or out.offset.stride(inner) != ONE or find(Fold, [value]):
         return Loop(axes, out, value, combine)
     count = inner.extent.constant
-    if count is not None and count <= LONGEST_SHUFFLED_STRIDE:
+    if count is not None and count <= LONGEST_SHUFFLED_STRIDE and out.offset.stride(others[-1]) == inner.extent:
         values = tuple(substitute(value, inner, number(n)) for n in range(count))
         return InterleavingLoop(tuple(others), substitute(out, inner, ZERO), values)
     guarded = set(find(Load, find(Guard, [value])))

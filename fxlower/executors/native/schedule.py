@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,26 +30,14 @@ from fxlower.ir import Array, Dim, DType, Graph, Node, Value, dims
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice)
 _ROW_OPS = (ops.Softmax, ops.LayerNorm, ops.RmsNorm)
 _FOLDING_OPS = (ops.Reduce, ops.ArgReduce, ops.Pool, ops.Conv, ops.Matmul, stages.Overlap)
-_OWN_KERNELS = (ops.Attention, ops.Scatter, ops.Scan)
 _CHEAP_FUNCTIONS = {
-    "neg",
-    "abs",
-    "not",
-    "add",
-    "sub",
-    "mul",
-    "maximum",
-    "minimum",
-    "and",
-    "or",
-    "xor",
-    "eq",
-    "lt",
-    "le",
-}
+    "neg", "abs", "not", "add", "sub", "mul", "maximum", "minimum", "and", "or", "xor", "eq", "lt", "le", "where",
+}  # fmt: skip
 
 _MOST_REPEATED_COST = 1
 """Operations that are computed again at each read rather than stored."""
+_MOST_FUSED_PARTS = 12
+"""A longer concatenation takes a kernel for each part, which equal parts share."""
 _DEEPEST = 32
 _MOST_INLINED = 256
 """With `_DEEPEST`, this bounds the size of one kernel, and with it recursion and LLVM's time."""
@@ -173,12 +161,11 @@ class _Scheduler:
         op = node.op
         if _template(node) or isinstance(op, _ROW_OPS):
             return math.inf  # What follows is best done once, in the same kernel.
-        if isinstance(op, _FOLDING_OPS + _OWN_KERNELS):
-            return 0
+        if isinstance(op, (*_FOLDING_OPS, ops.Pad)) or _has_own_kernels(node):
+            return 0  # Padding is only a mask, and its operand is judged by its own cost.
         is_free = not node.inputs or isinstance(op, (*_VIEWS, ops.Cast, ops.Bitcast))
-        is_cheap = isinstance(op, ops.Where | ops.Pad) or op.name in _CHEAP_FUNCTIONS
-        operands = (self._costs.get(value, 0) for value in node.inputs)
-        return 0 if isinstance(op, ops.Pad) else sum(operands) + (0 if is_free else 1 if is_cheap else 4)
+        own = 0 if is_free else 1 if op.name in _CHEAP_FUNCTIONS else 4
+        return own + sum(self._costs.get(value, 0) for value in node.inputs)
 
     def _place_outputs(self) -> list[Value]:
         """A result is computed straight into its output. Inputs, constants and repeats are copied."""
@@ -204,31 +191,27 @@ class _Scheduler:
         uses = self._uses[value]
         if isinstance(op, ops.Constant) or out.numel == ZERO or not (uses or value in self._stored):
             return
-        if isinstance(op, ops.Attention):
-            self._start(value, node, templates.attention(op, self, out, *operands))
-        elif isinstance(op, ops.Scan):
-            self._start(value, node, templates.scan(op, out, *operands))
-        elif isinstance(op, ops.Scatter):
-            for sketch in reversed(templates.scatter(op, out, *operands)):
+        if _has_own_kernels(node):
+            for sketch in reversed(templates.own_kernels(op, self, out, *operands)):
                 self._start(value, node, sketch)
-        else:
-            if value in self._stored or not self._can_inline(node, uses):
-                uses.clear()
-                self._start_loop(value, out)
-            for (group, read), use in uses.items():
-                self._inline(node, group, read, use)
+            return
+        if value in self._stored or not self._can_inline(node, uses):
+            uses.clear()
+            self._start_loop(value, out)
+        for (group, read), use in uses.items():
+            self._inline(node, group, read, use)
 
     def _start(self, out: Value | None, node: Node, sketch: Sketch) -> None:
         self._groups.append(_Group(out, [node], sketch))
-        is_template = isinstance(node.op, ops.Attention)
-        self._record(self._groups[-1], sketch.arguments, lambda _: _Use(is_repeated=is_template, is_nested=True))
+        is_repeated = isinstance(node.op, ops.Attention)
+        self._record(self._groups[-1], sketch.arguments, lambda _: _Use(is_repeated=is_repeated, is_nested=True))
 
     def _start_loop(self, out: Value, source: Tensor) -> None:
         var, _, point = templates.all_points(source)
         self._groups.append(_Group(out, [], var=var, element=source[point]))
         self._record(self._groups[-1], [source[point]], lambda _: _Use())
 
-    def _record(self, group: _Group, terms: Any, use_of: Callable[[Read], _Use]) -> None:
+    def _record(self, group: _Group, terms: Iterable[object], use_of: Callable[[Read], _Use]) -> None:
         for read in find(Read, (term for term in terms if isinstance(term, Term))):
             uses, use = self._uses[self._values[read.value]], use_of(read)
             old = uses.get((group, read), use)
@@ -266,11 +249,8 @@ class _Scheduler:
             product = template(op, self, out, *map(self._tensor, node.inputs))
             group.sketch = product.sketch(self._target, group.var, group.element)
             group.inlined[read] = product.accumulator
-            self._record(
-                group,
-                [*product.operands.arguments, product.accumulator],
-                lambda _: _Use(0, is_repeated=True, is_nested=True),
-            )
+            operands = [*product.operands.arguments, product.accumulator]
+            self._record(group, operands, lambda _: _Use(is_repeated=True, is_nested=True))
             return
         element = group.inlined[read] = self._define(node, read)
         has_folds = isinstance(op, _ROW_OPS + _FOLDING_OPS)
@@ -330,6 +310,11 @@ def _build(build: Callable[..., Kernel], *arguments: Any) -> Kernel:
     return build(*arguments)
 
 
+def _has_own_kernels(node: Node) -> bool:
+    is_long = isinstance(node.op, ops.Concat) and len(node.inputs) > _MOST_FUSED_PARTS
+    return is_long or isinstance(node.op, ops.Attention | ops.Scatter | ops.Scan)
+
+
 def _template(node: Node) -> convolutions.Template | None:
     """For a node that is a product with an epilogue."""
     if isinstance(node.op, ops.Conv):
@@ -338,7 +323,7 @@ def _template(node: Node) -> convolutions.Template | None:
 
 
 def _is_plain_number(array: Array) -> bool:
-    """Whether a constant may go into code. Any other might be a frozen weight, which must stay out of the disk cache."""
+    """Whether a constant may go into code. Any other might be a frozen weight, which must not reach the disk."""
     return array.size == 1 and (math.isinf(number := float(array.item())) or number.is_integer())
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import singledispatch
 from typing import Any, Protocol
 
 from fxlower import ops
@@ -26,7 +27,7 @@ from fxlower.executors.native.packing import Epilogue, Packer
 from fxlower.executors.native.product import Matrix, Product
 from fxlower.executors.native.target import Target
 from fxlower.executors.native.tiles import DOT_COLUMNS
-from fxlower.ir import DType, dims
+from fxlower.ir import Dim, DType, Op, dims
 
 _FEWEST_STREAMED_ROWS = 12
 
@@ -125,7 +126,14 @@ def matmul(op: ops.Matmul, memory: Memory, out: Tensor, a: Tensor, b: Tensor) ->
     return product(batch, left, right, depth, memory.in_place(from_a, left, depth), from_b, offset, transposed=False)
 
 
-def attention(op: ops.Attention, memory: Memory, out: Tensor, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Sketch:
+@singledispatch
+def own_kernels(op: Op, memory: Memory, out: Tensor, *operands: Tensor) -> list[Sketch]:
+    """The kernels that write `out`, in order."""
+    raise NotImplementedError(f"{op.name} has no kernel of its own")
+
+
+@own_kernels.register
+def _(op: ops.Attention, memory: Memory, out: Tensor, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> list[Sketch]:
     head, heads = ix.variable("h", ix.product(q.shape[:2]))
     (query, i), (key, j) = ix.variable("i", q.shape[2]), ix.variable("j", k.shape[2])
     (feature, e), (value_feature, f) = ix.variable("e", q.shape[3]), ix.variable("f", v.shape[3])
@@ -138,7 +146,7 @@ def attention(op: ops.Attention, memory: Memory, out: Tensor, q: Tensor, k: Tens
     bias = mask[0][image, query_head, i, j] if mask else None
     place = result(out.dtype, (heads * query.extent + i) * value_feature.extent + f)
     axes = head, query, key, feature, value_feature
-    return Sketch(_attention, (*axes, scaled, keys, values, bias, place, op.causal, is_single))
+    return [Sketch(_attention, (*axes, scaled, keys, values, bias, place, op.causal, is_single))]
 
 
 def _attention(
@@ -165,7 +173,8 @@ def _attention(
     return TiledAttention(heads, Packer.of(scaled, feature, query), mask, epilogue, causal)
 
 
-def scatter(op: ops.Scatter, out: Tensor, data: Tensor, indices: Tensor, updates: Tensor) -> list[Sketch]:
+@own_kernels.register
+def _(op: ops.Scatter, memory: Memory, out: Tensor, data: Tensor, indices: Tensor, updates: Tensor) -> list[Sketch]:
     var, offset, point = all_points(out)
     copy = Sketch(_copy, (var, result(out.dtype, offset), data[point]))
     if updates.numel == ix.ZERO:
@@ -185,11 +194,25 @@ def _copy(var: Var, out: Load, value: Expr) -> Kernel:
     return Copy(Loop((var,), out, value)) if is_plain else loop_over(var, out, value)
 
 
-def scan(op: ops.Scan, out: Tensor, x: Tensor) -> Sketch:
+@own_kernels.register
+def _(op: ops.Concat, memory: Memory, out: Tensor, *parts: Tensor) -> list[Sketch]:
+    sketches: list[Sketch] = []
+    start: Dim = 0
+    for part in (part for part in parts if part.numel != ix.ZERO):
+        var, _, point = all_points(part)
+        # Even a known start is passed as a size, so that it does not set this part's kernel apart.
+        place = ix.flatten(replaced(point, op.axis, point[op.axis] + ix.Size(start).index), out.shape)
+        sketches.append(Sketch(loop_over, (var, result(out.dtype, place), part[point])))
+        start += part.shape[op.axis].as_dim()
+    return sketches
+
+
+@own_kernels.register
+def _(op: ops.Scan, memory: Memory, out: Tensor, x: Tensor) -> list[Sketch]:
     lines = replaced(x.shape, op.axis, ONE)
     (line, number), (step, index) = ix.variable("i", ix.product(lines)), ix.variable("j", x.shape[op.axis])
     point = replaced(ix.unflatten(number, lines), op.axis, index)
-    return Sketch(RunningTotal, (op.kind, line, step, result(out.dtype, ix.flatten(point, out.shape)), x[point]))
+    return [Sketch(RunningTotal, (op.kind, line, step, result(out.dtype, ix.flatten(point, out.shape)), x[point]))]
 
 
 def check(condition: Tensor) -> Sketch:

@@ -77,6 +77,12 @@ def test_large_reductions(shape):
     agrees(function, random(*shape))
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("shape", [(5, 9, 3), (1, 20, 1)], ids=str)
+def test_a_long_concatenation(shape, axis):
+    agrees(lambda x: concat([x, x + 1, x.slice(axis, 0, 0), x.slice(axis, 0, 1)] * 5, axis), random(*shape))
+
+
 def test_outputs_that_are_inputs_constants_or_repeats():
     def function(x):
         y = x + 1

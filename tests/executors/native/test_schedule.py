@@ -87,6 +87,11 @@ def test_kernels_are_shared_between_different_symbols():
     assert first.sizes != second.sizes
 
 
+def test_a_long_concatenation_is_one_small_kernel_many_times():
+    graph, _ = trace(lambda *parts: concat(parts, 1), [random(4, 1, 32)] * 300)
+    assert len({step.kernel for step in schedule(graph, target.host()).steps}) == 1
+
+
 def test_the_dump_has_the_schedule_and_the_llvm_ir():
     files = {}
     graph, _ = trace(lambda x: (x @ x).map("tanh"), [np.eye(20, dtype=np.float32)])
