@@ -51,7 +51,7 @@ def explain(fn: Callable[..., Any], **options: object) -> Callable[..., Report]:
 
         # Isolated, so that explaining does not use up the user's own limit of recompilations.
         with warnings.catch_warnings(action="ignore", category=FallbackWarning), torch_private.graph_breaks() as breaks:
-            torch.compile(fn, backend=backend, isolate_recompiles=True)(*args, **kwargs)
+            torch.compile(fn, backend=backend, isolate_recompiles=True)(*args, **kwargs)  # type: ignore[call-overload]
         # Dynamo keeps the compiled functions, which must not keep the user's tensors: hence `pop`.
         reports = [_describe(compiled, first_calls.pop(number, None)) for number, compiled in enumerate(graphs)]
         return Report(reports, [GraphBreak(*each) for each in dict.fromkeys(breaks)])

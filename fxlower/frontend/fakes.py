@@ -57,7 +57,12 @@ class Fakes:
         """The fake result of a call."""
         with torch_private.faking(self._mode):
             args, kwargs = pytree.tree_map(self._fake, (args, kwargs))
-            return function(*args, **kwargs)
+            try:
+                return function(*args, **kwargs)
+            except torch_private.CANNOT_TRACE as error:
+                raise ValueError(
+                    "torch cannot type it for these sizes: give static ones, or keep the metadata"
+                ) from error
 
     def trace(self, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[torch.fx.GraphModule, list[Any]]:
         """A call as a functional graph, and the arguments that became its inputs. Repeated layers share one trace."""

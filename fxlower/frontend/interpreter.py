@@ -144,8 +144,8 @@ class Interpreter(torch.fx.Interpreter):
         if lower := _CONTROL.get(torch_private.higher_order_name(target)):
             return lower(self.ctx, self._nested, *args)
         if torch_private.higher_order_name(target) == "invoke_subgraph":
-            region, _, *operands = args
-            return Interpreter(region, self.ctx, self.declarations.child(self.ctx.sizes)).run(*operands)
+            region, _, *inputs = args
+            return Interpreter(region, self.ctx, self.declarations.child(self.ctx.sizes)).run(*inputs)
         if not kwargs and args and all(map(scalars.is_number, pytree.tree_leaves(args))):
             return scalars.lower_python(self.ctx, target, args, example_of(node))
         if torch_private.higher_order_name(target):
