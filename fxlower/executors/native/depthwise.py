@@ -19,6 +19,7 @@ from fxlower.executors.native.packing import Block
 from fxlower.executors.native.terms import find
 
 _BAND_WORDS = 3072
+_FEWEST_OWN_ROWS = 24
 _GROUP = 4
 """Vectors that are summed together, to hide the latency of each."""
 _SLACK = _GROUP * 16
@@ -75,11 +76,15 @@ class Depthwise(Kernel):
             (row, phase_y), (column, phase_x) = divmod(dy, self.strides[0]), divmod(dx, self.strides[1])
             (distances + tap).store(plane_words * (phase_y * self.strides[1] + phase_x) + pitch * row + column)
 
-        bands = height.ceil_div(band_rows)
-        first, last = worker.share(em.index(self.plane.extent) * bands)
-        with fn.loop(first, last) as unit, em.bind({self.plane: unit // bands}, [self.value, self.element]):
-            top = unit % bands * band_rows
-            band = Block(top, (height - top).min(band_rows))
+        # Tall images are shared by rows, as the products around this are, so that each core finds its part in cache.
+        by_rows, planes = height >= worker.count * _FEWEST_OWN_ROWS, em.index(self.plane.extent)
+        (first, last), (top, bottom) = worker.share(planes), worker.share(height)
+        with (
+            fn.loop(fn.select(by_rows, 0, first), fn.select(by_rows, planes, last)) as plane,
+            em.bind({self.plane: plane}, [self.value, self.element]),
+            fn.blocks(fn.select(by_rows, top, 0), fn.select(by_rows, bottom, height), band_rows) as rows,
+        ):
+            band = Block(*rows)
             self._copy_band(em, band, padded, pitch, plane_words)
             self._sum_taps(em, padded, distances, sums, band.length * pitch)
             self._store_band(em, band, sums, pitch)

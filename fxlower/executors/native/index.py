@@ -16,7 +16,7 @@ import sympy
 from fxlower.executors.native.terms import Term
 from fxlower.ir import Dim, Shape, dims
 
-_CACHE_SIZE = 1 << 14
+_CACHE_SIZE = 1 << 12
 
 
 class Atom(Term):

@@ -49,6 +49,7 @@ _STRAGGLERS_AT = 3 * _MOST_PANEL_WORDS
 _SUMS_AT = _STRAGGLERS_AT + _MOST_PANEL_WORDS
 _SCRATCH_WORDS = _SUMS_AT + (_MOST_PENDING_ROWS + CHUNK_ROWS) * (_MOST_BLOCK_COLUMNS + 16)
 
+_SHORTEST_SPLIT_ROW = 2048
 _SMALLEST_SHARED_WORK = 1 << 14
 
 
@@ -139,6 +140,15 @@ class Product(Kernel):
     def _per_word(self) -> int:
         return 2 if self.scalars is Scalars.BF16_PAIRS else 1
 
+    @property
+    def _column_cost(self) -> int:
+        """What a thread pays to pack a column, in rows multiplied. The more it is, the sooner threads split columns."""
+        if self.packer.along_depth:
+            return 32
+        # Threads that split short rows of the result fight over its cache lines, which matters if it is the larger.
+        rows, columns, depth = (extent.constant or 0 for extent in (self.rows, self.columns, self.depth))
+        return 1 if rows > depth and 0 < columns < _SHORTEST_SPLIT_ROW else 8
+
     def _stragglers(self, target: Target) -> Stragglers | None:
         """The routine for a few columns past the last whole vector, if there can be any."""
         columns = self.columns.constant
@@ -160,7 +170,7 @@ class Product(Kernel):
             em.index(self.batch.extent) * vectors,
             rows,
             granule=lanes if self.epilogue.transposed else 2,
-            column_cost=32 if self.packer.along_depth else 8,
+            column_cost=self._column_cost,
             row_cost=2,
             stragglers=blocking.stragglers,
         )
