@@ -155,7 +155,8 @@ def _initialize_llvm() -> None:
 @functools.cache
 def _linker() -> llvm.LLJIT:
     _initialize_llvm()
-    return llvm.create_lljit_compiler()
+    # The default linker maps code and constants apart, and aborts the process if they land over 2 GiB from each other.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 @functools.cache
