@@ -23,7 +23,7 @@ _EXACT_IN_TORCH = {
         hann_window.periodic hardshrink hardsigmoid_backward hardswish_backward huber_loss huber_loss_backward
         log_sigmoid_backward logit_backward mse_loss mse_loss_backward norm.Scalar norm.ScalarOpt_dim
         norm.ScalarOpt_dim_dtype norm.ScalarOpt_dtype renorm rrelu_with_noise_backward smooth_l1_loss
-        smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softplus_backward softshrink
+        smooth_l1_loss_backward soft_margin_loss_backward softplus_backward softshrink
     """,
 }
 """By the dtypes that eager takes as a first operand. None of these hides a check that eager makes on data."""

@@ -32,8 +32,10 @@ FALLBACKS = {
 UNTRACEABLE = {
     "allclose", "corrcoef", "cov", "equal", "linalg.lstsq", "linalg.lstsq.grad_oriented", "nn.functional.ctc_loss",
     "nn.functional.gaussian_nll_loss", "resize_", "resize_as_", "sparse.mm.reduce", "sparse.sampled_addmm",
+    "jiterator_unary", "jiterator_binary", "jiterator_binary_return_by_ref", "jiterator_2inputs_2outputs",
+    "jiterator_4inputs_with_extra_args",
 }  # fmt: skip
-"""torch cannot trace any of their samples, so no backend meets them."""
+"""torch cannot trace any of their samples, or run them on a CPU, so no backend meets them."""
 
 
 def reason_for_fallback(name):

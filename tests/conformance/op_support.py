@@ -14,7 +14,6 @@ from tests.conformance.known_fallbacks import FALLBACKS
 PAGE = Path(__file__).parents[2] / "docs" / "op-support.md"
 
 CORE_ELSEWHERE = {
-    "The interpreter answers it": "_local_scalar_dense sym_numel sym_size",
     "PyTorch answers it, from strides": "as_strided sym_is_contiguous sym_storage_offset sym_stride",
     "Random, so it stays in PyTorch": "rand randn randperm",
     "Complex, so it stays in PyTorch": "_fft_c2r _fft_r2c",

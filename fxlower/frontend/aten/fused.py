@@ -66,12 +66,13 @@ def multi_head_attention(
 
 @lowers(aten._transformer_encoder_layer_fwd.default)
 def encoder_layer(ctx: Context, x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-    projections, (uses_gelu, norm_first, eps), norms, dense, (mask, mask_type) = (
-        rest[:4], rest[4:7], rest[7:11], rest[11:15], rest[15:],
-    )  # fmt: skip
+    projections, (uses_gelu, norm_first, eps), norms, dense = rest[:4], rest[4:7], rest[7:11], rest[11:15]
+    mask, mask_type = rest[15:]
 
     def attend(x: Tensor) -> Tensor:
-        return multi_head_attention(ctx, x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]  # type: ignore[call-arg]
+        arguments = x, x, x, width, heads, *projections, mask, False, False, mask_type
+        attended: Tensor = ctx.call(aten._native_multi_head_attention.default, *arguments)[0]
+        return attended
 
     def feed_forward(x: Tensor) -> Tensor:
         hidden = ctx.call(aten.gelu.default if uses_gelu else aten.relu.default, linear(ctx, x, *dense[:2]))

@@ -9,7 +9,7 @@ from fxlower.frontend.aten.assembly import add_at
 from fxlower.frontend.aten.indexing import checked
 from fxlower.frontend.aten.reductions import p_norm
 from fxlower.frontend.lowering import Context, lowers
-from fxlower.frontend.promotion import accept, align, convert, same_dtype
+from fxlower.frontend.promotion import accept, align, convert, expand, same_dtype
 from fxlower.ir import Dim, DType, ShapeError, dims
 from fxlower.ir.dtypes import FLOATS, REALS
 from fxlower.ops import Operand, Tensor
@@ -91,6 +91,16 @@ def binary_cross_entropy(ctx: Context, x: Tensor, target: Tensor, weight: Tensor
     if weight is not None:
         losses = ctx.call(aten.mul.Tensor, losses, weight)
     return _reduced(losses, reduction).cast(dtype)
+
+
+@lowers(aten.soft_margin_loss.default)
+def soft_margin_loss(ctx: Context, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    """Eager rounds after each step, so a float16 exponential can overflow."""
+    dtype = same_dtype(x, target, accepted=FLOATS)
+    losses = -x.widened() * expand(ctx, target, x.shape).widened()
+    for function in ("exp", "log1p"):
+        losses = losses.cast(dtype).widened().map(function)
+    return _reduced(losses.cast(dtype).widened(), reduction).cast(dtype)
 
 
 @lowers(aten.multi_margin_loss.default)

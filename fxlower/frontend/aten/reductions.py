@@ -141,6 +141,11 @@ lowers(aten.var.correction)(lambda *args, **kwargs: moments(False, *args, **kwar
 lowers(aten.std.correction)(lambda *args, **kwargs: moments(True, *args, **kwargs)[0])
 
 
+@lowers(aten.var.dim)
+def var(ctx: Context, x: Tensor, dim: Axes, unbiased: bool, keepdim: bool) -> Tensor:
+    return moments(False, ctx, x, dim, correction=int(unbiased), keepdim=keepdim)[0]
+
+
 @lowers(aten.logsumexp.default)
 def logsumexp(ctx: Context, x: Tensor, dim: Axes, keepdim: bool) -> Tensor:
     dtype, axes = floating(x.dtype), reduced_axes(x, dim)

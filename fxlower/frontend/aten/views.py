@@ -191,7 +191,7 @@ def slice_span(ctx: Context, x: Tensor, dim: int, start: "Dim | None", end: "Dim
     first, last = 0 if start is None else clamped(start), extent if end is None else clamped(end)
     length = last - first
     start, end = start or 0, _NO_END if end is None else end
-    if isinstance(start, int) and isinstance(end, int) and -_NO_END < start and not start < 0 <= end < _NO_END:
+    if isinstance(start, int) and isinstance(end, int) and start > -_NO_END and not start < 0 <= end < _NO_END:
         # The extent appears once in these, so that the size of a slice of a slice does not double in length.
         kept = simplify(dims.minimum(extent, -start)) if start < 0 else extent - start
         length = kept if end >= _NO_END else kept + end if end < 0 else simplify(dims.minimum(kept, end - start))

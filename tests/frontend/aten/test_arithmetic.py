@@ -69,6 +69,11 @@ def test_half_precision_rounds_where_eager_does(executor, dtype):
     assert_like_eager(fn, torch.tensor([0.001, 1.0, -0.37, 0.0]).to(dtype), wide, executor=executor, **EXACT)
 
 
+def test_a_float16_loss_overflows_where_eagers_does(executor):
+    x, target = torch.tensor([-12.0, 0.3]).half(), torch.ones(2).half()
+    assert_like_eager(lambda a, b: F.soft_margin_loss(a, b, reduction="none"), x, target, executor=executor)
+
+
 def test_float64_scalars_keep_their_precision(executor):
     def fn(x):
         return (
