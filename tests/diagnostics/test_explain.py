@@ -111,5 +111,5 @@ def test_the_command_shows_the_set_up_and_clears_the_cache(tmp_path, monkeypatch
     monkeypatch.setattr(sys, "argv", ["fxlower", "--clear-cache"])
     main()
     shown = capsys.readouterr().out
-    assert all(part in shown for part in (torch.__version__, str(tmp_path), executor_named("auto").name))
+    assert all(part in shown for part in (torch.__version__.split("+")[0], str(tmp_path), executor_named("auto").name))
     assert not native.cache.size()
