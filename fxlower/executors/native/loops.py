@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from dataclasses import dataclass
 
 from fxlower.executors.native import arithmetic
@@ -135,7 +133,10 @@ class TransposingLoop(Kernel):
         height, width = em.index(self.across.extent), em.index(self.inner.extent)
         shape = [em.index(axis.extent) for axis in self.outer]
         bands, strips = height.ceil_div(_PATCH), width.ceil_div(_PATCH)
-        with fn.loop(*worker.share(functools.reduce(operator.mul, shape, bands * strips))) as patch:
+        patches = bands * strips
+        for extent in shape:
+            patches *= extent
+        with fn.loop(*worker.share(patches)) as patch:
             left, top, rest = patch % strips * _PATCH, patch // strips % bands * _PATCH, patch // strips // bands
             place: dict[Term, Value] = {}
             for axis, extent in zip(reversed(self.outer), reversed(shape), strict=True):
@@ -157,9 +158,9 @@ class TransposingLoop(Kernel):
                     lines.append(em.address(load).load(lanes, mask))
             for n, line in enumerate(transposed(lines)):
                 (square + n * lanes).store(line)
-        with fn.loop(0, rows.length) as n, em.bind({self.across: rows.start + n}):
+        with fn.loop(0, rows.length) as row, em.bind({self.across: rows.start + row}):
             loaded: dict[Term, Value] = {
-                load: (square + n * lanes).load(lanes) for load, square in zip(self.crossed, squares, strict=True)
+                load: (square + row * lanes).load(lanes) for load, square in zip(self.crossed, squares, strict=True)
             }
             with em.vector(self.inner, columns.start, fn.first_lanes(columns.length)), em.bind(loaded):
                 em.store(self.out, em(self.value))
