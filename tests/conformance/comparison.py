@@ -1,5 +1,7 @@
 """What counts as eager's answer. Tolerances are those of `torch.testing`, but for the reasons stated here."""
 
+import re
+
 import torch
 from torch.testing._comparison import default_tolerances
 
@@ -8,19 +10,9 @@ UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_
 OPEN_TIES = {"topk": 1, "kthvalue": 1, "median": 0, "nanmedian": 0, "mode": 0}
 """Their indices need only select equal values. With each, the position of its `dim` argument."""
 
-SUMS_WITH_CANCELLATION = (
-    "conv",
-    "matmul",
-    "mm",
-    "linear",
-    "einsum",
-    "tensordot",
-    "multi_dot",
-    "attention",
-    "grid_sample",
-)
-"""Parts of names. These add terms of both signs in an order of their own, so the error in a result that comes out
-small is still that of the large terms: the relative tolerance applies to the largest result."""
+SUMS_WITH_CANCELLATION = re.compile(r"conv|matmul|mm($|\.)|\.(bi)?linear$|einsum|dot$|kron|attention|grid_sample")
+"""These add terms of both signs in an order of their own, so the error in a result that comes out small is
+still that of the large terms: the relative tolerance applies to the largest result."""
 
 
 ACCIDENTAL_ON_NONFINITE = {
@@ -76,7 +68,7 @@ def _is_rounding(name, ours, eagers, exact, at):
     relative, absolute = default_tolerances(eagers)
     ours, eagers, exact = ours.double(), eagers.double(), exact[at].double()
     size = eagers.abs().nan_to_num(0, 0, 0)
-    if any(part in name for part in SUMS_WITH_CANCELLATION):
+    if SUMS_WITH_CANCELLATION.search(name):
         size = size.max()
     slack = absolute + relative * size
     as_eager = ours.isclose(eagers, 0, 0, equal_nan=True) | ((ours - eagers).abs() <= slack)

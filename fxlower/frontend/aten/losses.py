@@ -149,7 +149,9 @@ def _distance_gradient(grad: Tensor, gap: Tensor, distance: Tensor, order: float
 
 @lowers(aten._cdist_backward.default)
 def cdist_backward(ctx: Context, grad: Tensor, a: Tensor, b: Tensor, order: Operand, distances: Tensor) -> Tensor:
-    same_dtype(grad, a, b, accepted=REALS)
+    dtype = same_dtype(grad, a, b, accepted=REALS)
+    if 0 in (a.numel, b.numel):
+        return ctx.full(a.shape, 0, dtype)  # Only here is the batch not broadcast.
     gap, last = a.unsqueeze(a.rank - 1) - b.unsqueeze(b.rank - 2), grad.rank
     pulls = _distance_gradient(grad.unsqueeze(last), gap, distances.unsqueeze(last), static_float(order))
     return pulls.reduce("sum", [last - 1]).squeeze(last - 1)

@@ -79,6 +79,14 @@ def test_attention_gradients_with_shared_keys_and_a_blind_query(executor):
     assert_same_gradients(fn, Compiled(fn, executor), torch.randn(2, 4, 5, 8), *torch.randn(2, 2, 2, 6, 8))
 
 
+@pytest.mark.parametrize("batch", [3, 0])
+def test_distance_gradients_with_a_broadcast_batch(batch):
+    def fn(a, b):
+        return torch.cdist(a, b, 3.0)
+
+    assert_same_gradients(fn, Compiled(fn), torch.randn(1, 4, 5), torch.randn(batch, 2, 5))
+
+
 def test_image_gradients_at_dynamic_sizes(executor):
     def fn(x, weight):
         y = F.conv2d(x, weight, stride=2, padding=1, groups=2)
