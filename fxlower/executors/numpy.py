@@ -22,6 +22,7 @@ def array_at(address: int, type: Concrete) -> Array:
 class NumpyExecutor:
     name = "numpy"
     updates_in_place = False
+    has_own_threads = False
 
     def supports(self, node: Node) -> bool:
         return not isinstance(node.op, Composite)

@@ -28,6 +28,10 @@ class Executor(Protocol):
         The runtime does that only if nothing else reads that input. No check may then fail after the scatter wrote.
         """
 
+    @property
+    def has_own_threads(self) -> bool:
+        """Whether it computes on a thread pool other than PyTorch's."""
+
     def supports(self, node: Node) -> bool:
         """Asked of pure ops only. A refused composite is expanded; a refused primitive runs on numpy."""
 

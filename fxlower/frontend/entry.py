@@ -56,7 +56,11 @@ def _guarded_argument(name: str, example: Any, declarations: Declarations) -> Ar
     is_permuted = order is not None and list(order) != sorted(order)
     declared = declarations.type_of(example, lambda axis: declarations.guarded_input(example.shape[axis]))
     return Argument(
-        name, declared, memory_order=order if is_permuted else None, is_gradient=name.startswith("tangents")
+        name,
+        declared,
+        memory_order=order if is_permuted else None,
+        is_dense=order is not None,
+        is_gradient=name.startswith("tangents"),
     )
 
 

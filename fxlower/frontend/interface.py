@@ -18,6 +18,8 @@ class Argument:
     """Set if it is an integer."""
     memory_order: tuple[int, ...] | None = None
     """Set if it is a permuted dense tensor, which enters as its dense base."""
+    is_dense: bool = False
+    """Its traced strides leave no gaps. Dynamo guards that for the weights of an inference graph."""
     is_number: bool = False
     """A Python float or bool, which enters as a rank-0 tensor."""
     is_gradient: bool = False

@@ -30,7 +30,9 @@ class Boundary:
         dump: Dump | None = None,
         starts_step: Callable[[Node], bool] | None = None,
     ) -> None:
-        self.plan = Plan(graph, executor, dump, interface.borrowed, _destinations(graph, interface), starts_step)
+        inputs = zip(input_positions(interface), graph.inputs, strict=True)
+        dense = {value for at, value in inputs if at in interface.weights and interface.arguments[at].is_dense}
+        self.plan = Plan(graph, executor, dump, interface.borrowed, _destinations(graph, interface), starts_step, dense)
         self._bind = Binder(interface, graph.sizes)
         self._positions = input_positions(interface)
         entering = list(enumerate(interface.arguments[at] for at in self._positions))

@@ -25,8 +25,12 @@ class Plan:
         borrowed: Collection[int] = (),
         destinations: Mapping[int, Value] | None = None,
         starts_step: Callable[[Node], bool] | None = None,
+        dense: Collection[Value] = (),
     ) -> None:
-        """Outputs get memory of their own unless `borrowed`; some will be copied to inputs, their `destinations`."""
+        """Outputs get memory of their own unless `borrowed`; some will be copied to inputs, their `destinations`.
+
+        The caller vouches that the `dense` inputs are contiguous.
+        """
         graph = _with_owned_outputs(graph, borrowed)
         overwrites = _safe_overwrites(graph, destinations or {})
         scheduled = schedule(graph, executor, starts_step)
@@ -36,7 +40,7 @@ class Plan:
         def step(number: int, each: Run | Node) -> Step:
             numbered = dump and (lambda name, content: dump(f"step{number}-{name}", content))
             if isinstance(each, Run):
-                return RunStep(each, slot_of, overwrites, numbered)
+                return RunStep(each, slot_of, overwrites, dense, numbered)
             return HostStep(each, slot_of, lambda body: Plan(body, executor, numbered))
 
         last_readers = {value: at for at, each in enumerate(scheduled[:-1]) for value in _reads(each)}

@@ -1,8 +1,8 @@
 """The steps of a plan. Each reads and writes numbered slots that hold torch tensors, and may bind size symbols."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,8 +12,9 @@ from fxlower import ops
 from fxlower.executors import Dump
 from fxlower.frontend import torch_private
 from fxlower.frontend.lowering import TORCH_DTYPES
-from fxlower.ir import CompilerBug, Graph, Node, SizeCheck, Value, dims
+from fxlower.ir import CompilerBug, DType, Graph, Node, SizeCheck, Value, dims
 from fxlower.runtime.schedule import Run
+from fxlower.runtime.thread_pool import rest_torch_threads
 
 Slots = list[Any]
 SymbolValues = dict[str, int]
@@ -55,27 +56,31 @@ class RunStep:
     """Hands an executor the addresses of its inputs, and of fresh tensors for its outputs."""
 
     def __init__(
-        self, run: Run, slot_of: Mapping[Value, int], overwrites: Mapping[Value, Value], dump: Dump | None
+        self,
+        run: Run,
+        slot_of: Mapping[Value, int],
+        overwrites: Mapping[Value, Value],
+        dense: Collection[Value],
+        dump: Dump | None,
     ) -> None:
         self.run = run
         self.name = f"fxlower::{run.executor.name}"
         self._executable = run.executor.compile(run.graph, dump)
         self._reads = [slot_of[value] for value in run.reads]
         self._writes = [slot_of[value] for value in run.writes]
-        # Repeated layers give many outputs of one layout, which is then evaluated once a call.
-        layouts = [(value.type.shape, _strides(value), TORCH_DTYPES[value.type.dtype]) for value in run.writes]
-        distinct = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
-        self._layouts = [(dims.evaluator(shape), dims.evaluator(strides), dtype) for shape, strides, dtype in distinct]
-        self._layout_numbers = [distinct[layout] for layout in layouts]
+        self._allocators = [_allocator(value) for value in run.writes]
         self._in_place = {
             at: run.reads.index(overwrites[value])
             for at, value in enumerate(run.writes)
             if run.executor.updates_in_place and overwrites.get(value) in run.reads
         }
+        self._maybe_strided = [at for at, value in enumerate(run.reads) if value not in dense]
         self._unvouched = [(at, value) for at, value in enumerate(run.reads) if _is_from_torch(value)]
 
     def __call__(self, slots: Slots, sizes: SymbolValues) -> None:
-        inputs = [slots[slot].contiguous() for slot in self._reads]
+        inputs = [slots[slot] for slot in self._reads]
+        for at in self._maybe_strided:
+            inputs[at] = inputs[at].contiguous()
         for at, value in self._unvouched:
             inputs[at] = _vouched(inputs[at], value, sizes)
         addresses = list(map(_address, inputs))
@@ -83,15 +88,11 @@ class RunStep:
             inputs = [each if address else _in_memory(each) for each, address in zip(inputs, addresses, strict=True)]
             addresses = list(map(_address, inputs))
         in_place = self._in_place
-        allocators = [
-            partial(torch.empty_strided, shape(sizes), strides(sizes), dtype=dtype, device=_CPU)
-            for shape, strides, dtype in self._layouts
-        ]
-        outputs = [
-            inputs[in_place[at]] if at in in_place else allocators[number]()
-            for at, number in enumerate(self._layout_numbers)
-        ]
-        self._executable(sizes, addresses, list(map(_address, outputs)), torch.get_num_threads())
+        outputs = [inputs[in_place[at]] if at in in_place else new(sizes) for at, new in enumerate(self._allocators)]
+        threads = torch.get_num_threads()
+        if threads > 1 and self.run.executor.has_own_threads:
+            rest_torch_threads()
+        self._executable(sizes, addresses, list(map(_address, outputs)), threads)
         for slot, tensor in zip(self._writes, outputs, strict=True):
             slots[slot] = tensor
 
@@ -101,9 +102,20 @@ def _in_memory(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU).copy_(tensor)
 
 
-def _strides(value: Value) -> dims.Shape:
-    op = value.node.op if value.node else None
-    return op.strides if isinstance(op, ops.Materialize) else dims.dense_strides(value.type.shape)
+def _allocator(value: Value) -> Callable[[SymbolValues], torch.Tensor]:
+    op, dense = value.node.op if value.node else None, dims.dense_strides(value.type.shape)
+    shape, model = dims.evaluator(value.type.shape), _empty_tensor(value.type.dtype)
+    # A tensor's own methods parse no dtype or device, which is most of the cost of a small allocation.
+    if not isinstance(op, ops.Materialize) or op.strides == dense:
+        return lambda sizes: model.new_empty(shape(sizes))
+    strides = dims.evaluator(op.strides)
+    return lambda sizes: model.new_empty_strided(shape(sizes), strides(sizes))
+
+
+@cache
+def _empty_tensor(dtype: DType) -> torch.Tensor:
+    with torch_private.real_tensors(), torch.inference_mode(False):
+        return torch.empty(0, dtype=TORCH_DTYPES[dtype], device=_CPU)
 
 
 def _is_from_torch(value: Value) -> bool:

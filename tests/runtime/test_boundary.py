@@ -125,3 +125,11 @@ def test_a_lazily_negated_gradient(executor):
     x = torch.randn(1, requires_grad=True)
     minus_two = torch.tensor([2j]).conj().imag
     torch.testing.assert_close(torch.autograd.grad(Compiled(torch.sin, executor)(x), x, minus_two)[0], -2 * x.cos())
+
+
+def test_a_weight_may_change_its_strides(executor):
+    model, x = torch.nn.Linear(3, 3).requires_grad_(False), torch.randn(2, 3)
+    compiled = Compiled(model, executor)
+    for weight in (torch.randn(3, 3), torch.randn(3, 3).t(), torch.randn(3, 6)[:, ::2], torch.randn(3).expand(3, 3)):
+        model.weight.data = weight
+        assert_like_eager(model, x, compiled=compiled)

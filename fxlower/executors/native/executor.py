@@ -22,6 +22,7 @@ def describe_host() -> str:
 class NativeExecutor:
     name = "native"
     updates_in_place = True
+    has_own_threads = False
 
     def __init__(self, machine: target.Target | None = None) -> None:
         self._target = machine or target.host()

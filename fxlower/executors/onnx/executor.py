@@ -19,6 +19,7 @@ from fxlower.ir import Array, Bindings, DType, Graph, Node, TensorType, dims
 class OnnxExecutor:
     name = "onnx"
     updates_in_place = False
+    has_own_threads = True
 
     def supports(self, node: Node) -> bool:
         return support.supports(node)
