@@ -25,7 +25,7 @@ SUITES = {
     "dynamic": Suite(inference.run, ["fxlower", "fxlower+dynamic"], [*workloads.MAIN]),
     "latency": Suite(inference.run, [*PEERS, "fxlower", "fxlower+lower"], ["minilm-1x16"]),
     "first-call": Suite(first_call.run, ["aot_eager", *EXECUTORS], ["bert-1x128"]),
-    "stream": Suite(stream.run, ["eager", "aot_eager", "fxlower"], ["minilm-1x16"], TEXT_MODELS),
+    "stream": Suite(stream.run, ["aot_eager", "fxlower"], ["minilm-1x16"], TEXT_MODELS),
     "scaling": Suite(scaling.run, ["fxlower"], [], ()),
     "training": Suite(training.run, ["eager", "fxlower"], ["minilm-8x128"]),
     "memory": Suite(memory.run, ["aot_eager", "fxlower"], ["bert-1x128"], TEXT_MODELS),

@@ -40,16 +40,19 @@ def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]
             runner = contenders.compiled(contender, model)
             serve(runner, warm_up)
             first, again = serve(runner, unseen), serve(runner, unseen)
-            total = measure.interleave({contender: partial(serve, runner, unseen)}, min(rounds, 2))[contender]
+            # The reset drops earlier contenders, so each takes turns with eager instead.
+            turns = {"eager": partial(serve, model, unseen), contender: partial(serve, runner, unseen)}
+            median = measure.interleave(turns, min(rounds, 3))
             rows.append(
                 {
                     "workload": name,
                     "contender": contender,
                     "compiles": counters["stats"]["unique_graphs"],
-                    "ms": 1e3 * total,
+                    "ms": 1e3 * median[contender],
+                    "x eager": median["eager"] / median[contender],
                     "longest stall ms": 1e3 * max(new - seen for new, seen in zip(first, again, strict=True)),
                     "error": max(measure.relative_error(runner(*request), model(*request)) for request in unseen[:4]),
                 }
             )
-        table.rows += measure.with_speedups(rows)
+        table.rows += rows
     return [table]

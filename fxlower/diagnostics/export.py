@@ -42,7 +42,9 @@ def export(
 
     observer = Observer()
     graph = legalise(optimise(_with_weights_inside(lowered), observer), executor_named("onnx"), observer)
-    if problems := dict.fromkeys([*_interface_problems(lowered), *map(_problem, standalone.unexportable(graph))]):
+    # `materialize` only prepares an operand for an op that is listed itself.
+    refused = (node for node in standalone.unexportable(graph) if not isinstance(node.op, ops.Materialize))
+    if problems := dict.fromkeys([*_interface_problems(lowered), *map(_problem, refused)]):
         raise ExportError("this model cannot be exported to ONNX:" + "".join(f"\n  {each}" for each in problems))
     names = zip(lowered.interface.results, _leaf_names(program.call_spec.out_spec), strict=True)
     standalone.save(graph, path, [name for result, name in names if result.payload is not None])

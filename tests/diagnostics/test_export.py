@@ -153,6 +153,7 @@ def test_every_obstacle_is_listed_and_the_old_file_stays(path):
     assert f"aten.linalg_inv_ex.default(f32[2,2]) at {__file__}:{line + 1}" in message
     assert f"aten.erf.default(f64[2,2]) at {__file__}:{line + 2}" in message
     assert "aten.rand" in message
+    assert "materialize" not in message
     assert "x is updated in place" in message
     assert [each.read_text() for each in path.parent.iterdir()] == ["before"]
 
