@@ -9,7 +9,7 @@ from fxlower.ops.host import Cond, Declared, HostOp, Item, Materialize, Nonzero,
 from fxlower.ops.indexing import Gather, Scatter, Take
 from fxlower.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from fxlower.ops.reduction import ArgReduce, Reduce, Scan, Topk, identity
-from fxlower.ops.sources import Constant, DimValue, Iota
+from fxlower.ops.sources import Constant, DimValue, Iota, constant_of
 from fxlower.ops.tensor import Number, Operand, Tensor, concat, constant, emit, full, iota, scalar
 
 __all__ = [
@@ -17,6 +17,6 @@ __all__ = [
     "Constant", "Conv", "Declared", "DimValue", "Elementwise", "Gather", "Gelu", "HostOp", "Iota", "Item", "LayerNorm",
     "Materialize", "Matmul", "Nonzero", "Number", "Operand", "Pad", "Pointwise", "Pool", "Reduce", "Reshape", "RmsNorm",
     "Scan", "Scatter", "Sigmoid", "Slice", "Softmax", "Take", "Tensor", "TensorStaticInfoCast", "Topk", "TorchCall",
-    "Transpose", "Where", "While", "broadcast_shapes", "concat", "constant", "emit", "evaluate", "full", "identity",
-    "iota", "scalar",
+    "Transpose", "Where", "While", "broadcast_shapes", "concat", "constant", "constant_of", "emit", "evaluate",
+    "full", "identity", "iota", "scalar",
 ]  # fmt: skip

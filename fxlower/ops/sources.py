@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fxlower.ir import Array, Concrete, Dim, DType, Op, Sizes, TensorType
+from fxlower.ir import Array, Concrete, Dim, DType, Op, Sizes, TensorType, Value
 
 _MOST_BYTES_COMPARED = 4096
 
@@ -41,6 +41,10 @@ class Constant(Op):
 
     def __hash__(self) -> int:
         return hash(self._key)
+
+
+def constant_of(value: Value) -> Array | None:
+    return value.node.op.array if value.node and isinstance(value.node.op, Constant) else None
 
 
 @dataclass(frozen=True)

@@ -291,7 +291,7 @@ class Emitter:
         return self._varies(expr) and all(isinstance(term, Load) and self._varies(term) for term in accesses)
 
     def _row(self, row: Row) -> Pointer:
-        """The kernel binds a row's axis to its place in scratch memory."""
+        """The kernel binds `RowMemory(row)` to the row's place in scratch memory."""
         element = MEMORY[row.body.dtype]
         if row not in self.fn.known:
             start = Pointer(self.fn.known[RowMemory(row)], element)

@@ -78,7 +78,7 @@ class Read(Expr):
 
 
 class Load(Expr):
-    """An element of one of the kernel's buffers, which are numbered in order of first use."""
+    """An element of one of the kernel's buffers, which are numbered in order of first use, after the one written."""
 
     def __init__(self, buffer: int, dtype: DType, offset: Index) -> None:
         self.buffer, self.dtype, self.offset = buffer, dtype, offset

@@ -1,4 +1,4 @@
-"""The one template for matrix products and convolutions.
+"""The template for matrix products and direct convolutions.
 
 for each block of columns that is this thread's:
     for each block of the depth:

@@ -174,7 +174,7 @@ class _Scheduler:
             value = output
             while value in self._costs and value.node and isinstance(value.node.op, ops.Reshape):
                 value = value.node.inputs[0]
-            if value not in self._costs or value in self._stored or _constant(value) is not None:
+            if value not in self._costs or value in self._stored or ops.constant_of(value) is not None:
                 source, value = self._tensor(value), Value(output.type)
                 if source.numel != ZERO:
                     self._start_loop(value, source)
@@ -287,7 +287,7 @@ class _Scheduler:
             if term in group.inlined:
                 return rewrite(group.inlined[term])
             value = self._values[term.value]
-            array = _constant(value)
+            array = ops.constant_of(value)
             if array is not None and _is_plain_number(array) and value not in self._stored:
                 return Literal(array.reshape(()))
             if value not in buffers:
@@ -325,7 +325,3 @@ def _template(node: Node) -> convolutions.Template | None:
 def _is_plain_number(array: Array) -> bool:
     """Whether a constant may go into code. Any other might be a frozen weight, which must not reach the disk."""
     return array.size == 1 and (math.isinf(number := float(array.item())) or number.is_integer())
-
-
-def _constant(value: Value) -> Array | None:
-    return value.node.op.array if value.node and isinstance(value.node.op, ops.Constant) else None

@@ -68,7 +68,7 @@ class Contraction:
     """A product before its epilogue is known."""
 
     operands: Sketch
-    """Its `build` also takes the stored value, and the variable in which that is given: the offset."""
+    """Its `build` also takes the target, the offset's variable, and the stored value."""
     accumulator: Expr
     """What stands for the product's element in the epilogue."""
 

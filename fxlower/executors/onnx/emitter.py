@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxscript import TapeBuilder
 
 from fxlower.ir import Array, Builder, CompilerBug, Dim, DType, Graph, Node, Op, Shape, Sizes, TensorType, Value, dims
-from fxlower.ops import Check, Constant, Conv, Matmul, Tensor
+from fxlower.ops import Check, Conv, Matmul, Tensor
 
 OPSET = 23
 """The one opset at which ONNX Runtime has a kernel for Attention; later ones expand it, at a third of the speed."""
@@ -251,10 +251,6 @@ def unreshaped(value: ir.Value) -> ir.Value:
 
 def producer(value: Value, op_type: type[Op]) -> Node | None:
     return value.node if value.node and isinstance(value.node.op, op_type) else None
-
-
-def constant_of(value: Value) -> Array | None:
-    return value.node.op.array if value.node and isinstance(value.node.op, Constant) else None
 
 
 def _magnified(graph: Graph) -> set[Value]:

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from fxlower.executors.onnx.emitter import IR_VERSION, OPSET
 from fxlower.ir import Array
 
 UNSOUND_OPTIMIZERS = [
@@ -51,7 +52,9 @@ def _ort_value(array: Array) -> ort.OrtValue:
 def _absorb_denormal_reset() -> None:
     """The first session of a process sets the denormal mode of the thread that opens it. Spend a thread on that."""
     value = ir.val("x", ir.DataType.FLOAT, [])
-    model = ir.Model(ir.Graph([value], [value], nodes=[], name="first", opset_imports={"": 23}), ir_version=11)
+    model = ir.Model(
+        ir.Graph([value], [value], nodes=[], name="first", opset_imports={"": OPSET}), ir_version=IR_VERSION
+    )
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     with ThreadPoolExecutor(1) as thread:

@@ -1,4 +1,4 @@
-"""Reading aten's arguments as eager does: axes, positions, and lists with an entry for each spatial axis."""
+"""Reading aten's arguments as eager does: axes, positions and per-axis lists. Also small helpers for shapes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +10,8 @@ from fxlower.ir import Dim, ShapeError, dims
 from fxlower.ops import Operand, Tensor
 
 aten: Any = torch.ops.aten
+
+Ints = Sequence[int]
 
 
 def wrap_axis(axis: int, rank: int) -> int:

@@ -7,10 +7,12 @@ from functools import partial
 
 from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import aten
+from fxlower.frontend.aten.reductions import orderable
 from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.promotion import (
     ARITHMETIC,
     BITS,
+    EVERY_DTYPE,
     accept,
     align,
     convert,
@@ -161,12 +163,8 @@ def power(ctx: Context, base: Operand, exponent: Operand) -> Tensor:
     return a.map("pow", b).cast(dtype)
 
 
-def _ordered(x: Tensor) -> Tensor:
-    return x.cast(DType.U8) if x.dtype is DType.BOOL else x
-
-
 def _extreme(function: str, a: Tensor, b: Tensor) -> Tensor:
-    return _ordered(a).map(function, _ordered(b))
+    return orderable(a).map(function, orderable(b))
 
 
 def _extreme_of_numbers(function: str, a: Tensor, b: Tensor) -> Tensor:
@@ -201,7 +199,7 @@ def _real(formula: Formula, ctx: Context, left: Operand, right: Operand) -> Tens
 
 
 def _comparison(formula: Formula, ctx: Context, left: Operand, right: Operand) -> Tensor:
-    return formula(*map(_ordered, promote(ctx, result_type(left, right), left, right)))
+    return formula(*map(orderable, promote(ctx, result_type(left, right), left, right)))
 
 
 def _logical(formula: Formula, ctx: Context, left: Operand, right: Operand) -> Tensor:
@@ -211,10 +209,10 @@ def _logical(formula: Formula, ctx: Context, left: Operand, right: Operand) -> T
 _TABLE: dict[str, Callable[[Context, Operand, Operand], Tensor]] = {
     "fmod": partial(_closed, _fmod, ARITHMETIC),
     "remainder": partial(_closed, _remainder, ARITHMETIC),
-    "maximum": partial(_closed, partial(_extreme, "maximum"), ARITHMETIC | BITS),
-    "minimum": partial(_closed, partial(_extreme, "minimum"), ARITHMETIC | BITS),
-    "fmax": partial(_closed, partial(_extreme_of_numbers, "maximum"), ARITHMETIC | BITS),
-    "fmin": partial(_closed, partial(_extreme_of_numbers, "minimum"), ARITHMETIC | BITS),
+    "maximum": partial(_closed, partial(_extreme, "maximum"), EVERY_DTYPE),
+    "minimum": partial(_closed, partial(_extreme, "minimum"), EVERY_DTYPE),
+    "fmax": partial(_closed, partial(_extreme_of_numbers, "maximum"), EVERY_DTYPE),
+    "fmin": partial(_closed, partial(_extreme_of_numbers, "minimum"), EVERY_DTYPE),
     "bitwise_and": partial(_closed, operator.and_, BITS),
     "bitwise_or": partial(_closed, operator.or_, BITS),
     "bitwise_xor": partial(_closed, operator.xor, BITS),

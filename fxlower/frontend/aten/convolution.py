@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fxlower import ops
-from fxlower.frontend.aten.arguments import along, as_list, aten, flatten_from, per_axis, require_rank, static_int
+from fxlower.frontend.aten.arguments import Ints, along, as_list, aten, flatten_from, per_axis, require_rank, static_int
 from fxlower.frontend.aten.assembly import add_at, pad_or_crop
 from fxlower.frontend.aten.windows import flat_positions, sliding_positions
 from fxlower.frontend.lowering import Context, Unsupported, lowers
@@ -12,8 +12,6 @@ from fxlower.frontend.promotion import ARITHMETIC, accept, same_dtype
 from fxlower.ir import Dim, DType, Shape, ShapeError, dims
 from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Tensor
-
-Ints = Sequence[int]
 
 
 def _geometry(count: int, strides: Ints, padding: Ints, dilations: Ints, groups: int = 1) -> ops.Conv:

@@ -1,4 +1,4 @@
-"""Small formulas on f32 and f64 that several families share."""
+"""Small formulas that several families share."""
 
 import math
 

@@ -1,8 +1,7 @@
-"""Ops that stand for many: the fast paths of `nn.TransformerEncoderLayer`, and the optimizers' ops on lists."""
+"""The fast paths of `nn.TransformerEncoderLayer` and `nn.MultiheadAttention`."""
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from fxlower import ops
@@ -10,10 +9,9 @@ from fxlower.frontend.aten.arguments import aten, require_rank, static_int
 from fxlower.frontend.aten.linear import linear
 from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.promotion import same_dtype
-from fxlower.frontend.torch_private import OpOverload
-from fxlower.ir import DType, ShapeError
+from fxlower.ir import DType
 from fxlower.ir.dtypes import FLOATS
-from fxlower.ops import Operand, Tensor
+from fxlower.ops import Tensor
 
 _MASKS_KEYS = 1
 """The `mask_type` of a [batch, keys] mask. The others already broadcast to the scores."""
@@ -86,35 +84,3 @@ def encoder_layer(ctx: Context, x: Tensor, width: int, heads: int, *rest: Any) -
         x = ctx.call(aten.add.Tensor, x, block(normalize(x, parameters) if norm_first else x))
         x = x if norm_first else normalize(x, parameters)
     return x
-
-
-def _for_each(target: OpOverload, ctx: Context, *args: Any, **kwargs: Any) -> list[Tensor]:
-    """A list has an entry for each call; anything else serves them all."""
-    counts = {len(arg) for arg in args if isinstance(arg, Sequence)}
-    if len(counts) != 1:
-        raise ShapeError(f"the lists must have one length, not {sorted(counts)}")
-    rows = ([arg[at] if isinstance(arg, Sequence) else arg for arg in args] for at in range(counts.pop()))
-    if target in (aten.addcmul.default, aten.addcdiv.default):
-        return [ctx.call(target, *row[:3], value=row[3]) for row in rows]
-    return [ctx.call(target, *row, **kwargs) for row in rows]
-
-
-_ON_LISTS: dict[OpOverload, str] = {
-    **{
-        getattr(aten, name).default: "default"
-        for name in ["abs", "exp", "log", "neg", "reciprocal", "rsqrt", "sign", "sqrt", "zero", "copy"]
-    },
-    **{getattr(aten, name).Tensor: "List Scalar ScalarList Tensor" for name in ("add", "mul", "div")},
-    **{getattr(aten, name).Tensor: "List Scalar ScalarList" for name in ("sub", "lerp", "clamp_min", "clamp_max")},
-    **{getattr(aten, name).default: "List Scalar ScalarList" for name in ("maximum", "minimum")},
-    **{getattr(aten, name).default: "Scalar ScalarList" for name in ("addcmul", "addcdiv")},
-    aten.pow.Tensor_Tensor: "List Scalar ScalarList ScalarAndTensor",
-}
-for _target, _overloads in _ON_LISTS.items():
-    _packet = getattr(aten, f"_foreach_{_target.overloadpacket.__name__}")
-    lowers(*(getattr(_packet, name) for name in _overloads.split()))(partial(_for_each, _target))
-
-
-@lowers(aten._foreach_norm.Scalar)
-def norms_of_each(ctx: Context, tensors: Sequence[Tensor], order: Operand, dtype: Any) -> list[Tensor]:
-    return [ctx.call(aten.linalg_vector_norm.default, x, order, dtype=dtype) for x in tensors]

@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fxlower.frontend.aten.arguments import along, at_least_1d, aten, require_rank, with_dim, wrap_axis
 from fxlower.frontend.aten.assembly import add_at, inverse_permutation
-from fxlower.frontend.lowering import TORCH_DTYPES, Context, Unsupported, lowers
+from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.promotion import (
     ARITHMETIC,
     accept,
     align,
     broadcast_together,
-    convert,
     convert_checked,
     expand,
     is_tensor,
@@ -381,18 +380,3 @@ def repeat_interleave(ctx: Context, repeats: Tensor, *, output_size: "Dim | None
         total.eq(output_size).check(RuntimeError, "output_size does not match the sum of the repeats")
     ends = add_at(ctx, ctx.full(repeats.shape, 1, DType.I64), 0, repeats.apply(Scan("sum", 0)), output_size + 1)
     return ends.slice(0, 0, output_size).apply(Scan("sum", 0)).cast(dtype)
-
-
-@lowers(aten._assert_async.default, aten._assert_async.msg)
-def assert_async(ctx: Context, condition: Tensor, message: str = "Expected a Tensor with one nonzero value") -> None:
-    convert(ctx, condition, DType.BOOL).reshape([]).check(RuntimeError, message)
-
-
-@lowers(aten._assert_tensor_metadata.default)
-def assert_metadata(
-    ctx: Context, x: Tensor, shape: Sequence[Dim] | None, strides: object, dtype: Any, **_: Any
-) -> None:
-    if strides is not None or dtype not in (None, TORCH_DTYPES[x.dtype]):
-        raise Unsupported("it asks about strides, or fails")
-    if shape is not None:
-        ctx.sizes.require_same_shape(x.shape, tuple(shape), "Tensor sizes mismatch")

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from fxlower import ops
 from fxlower.frontend.aten import floats
-from fxlower.frontend.aten.arguments import along, as_list, aten, flatten_from, per_axis, require_rank, with_dim
+from fxlower.frontend.aten.arguments import Ints, along, as_list, aten, flatten_from, per_axis, require_rank, with_dim
 from fxlower.frontend.aten.indexing import checked
 from fxlower.frontend.aten.windows import Taps, flat_positions, sliding_positions
 from fxlower.frontend.lowering import Context, Lowering, Unsupported, lowers
@@ -14,8 +14,6 @@ from fxlower.frontend.promotion import ARITHMETIC, accept
 from fxlower.ir import Dim, DType, Shape, ShapeError, dims
 from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Tensor
-
-Ints = Sequence[int]
 
 
 class _Slide(NamedTuple):

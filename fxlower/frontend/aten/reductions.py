@@ -81,20 +81,20 @@ lowers(aten.any.default, aten.any.dim, aten.any.dims, aten._is_any_true.default)
 lowers(aten.all.default, aten.all.dim, aten.all.dims, aten._is_all_true.default)(partial(_truth, "min"))
 
 
-def _require_elements(ctx: Context, x: Tensor, axes: Sequence[int], error: type[Exception]) -> None:
+def require_elements(ctx: Context, x: Tensor, axes: Sequence[int], error: type[Exception]) -> None:
     for axis in axes:
         ctx.sizes.require(x.shape[axis], ">=", 1, f"Expected reduction dim {axis} to have non-zero size", error)
 
 
 def extreme(kind: Extreme, ctx: Context, x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
     axes = reduced_axes(x, dim)
-    _require_elements(ctx, x, axes, ShapeError if dim in (None, [], ()) else IndexError)
+    require_elements(ctx, x, axes, ShapeError if dim in (None, [], ()) else IndexError)
     return finish(x.widened().reduce(kind, axes).cast(x.dtype), axes, keepdim)
 
 
 def _position(kind: Extreme, ctx: Context, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     axes = reduced_axes(x, dim)
-    _require_elements(ctx, x, axes, IndexError)
+    require_elements(ctx, x, axes, IndexError)
     line, axis = (x, axes[0]) if len(axes) == 1 else (x.reshape([x.numel]), 0)
     kept = [1 if each in axes else size for each, size in enumerate(x.shape)]
     return finish(orderable(line).apply(ops.ArgReduce(kind, axis)).reshape(kept), axes, keepdim)
@@ -171,7 +171,7 @@ def vector_norm(
     accept(x.dtype, FLOATS)
     axes, result, order = reduced_axes(x, dim), accept(_total_dtype(x, dtype), FLOATS), static_float(order)
     if order < 0 or order == math.inf:
-        _require_elements(ctx, x, axes, ShapeError)
+        require_elements(ctx, x, axes, ShapeError)
     return finish(p_norm(x.cast(result).widened(), order, axes).cast(result), axes, keepdim)
 
 

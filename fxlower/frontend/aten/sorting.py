@@ -5,7 +5,7 @@ from functools import partial
 from fxlower import ops
 from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import at_least_1d, aten, wrap_axis
-from fxlower.frontend.aten.reductions import orderable
+from fxlower.frontend.aten.reductions import orderable, require_elements
 from fxlower.frontend.lowering import Context, lowers
 from fxlower.frontend.promotion import ARITHMETIC, accept, convert, result_type
 from fxlower.ir import Dim, DType, ShapeError, dims
@@ -39,7 +39,7 @@ def topk(ctx: Context, x: Tensor, k: Dim, dim: int, largest: bool, in_order: boo
 def _line(ctx: Context, x: Tensor, dim: int) -> tuple[Tensor, int]:
     accept(x.dtype, ARITHMETIC)
     axis, line = wrap_axis(dim, x.rank), at_least_1d(x)
-    ctx.sizes.require(line.shape[axis], ">=", 1, f"Expected reduction dim {axis} to have non-zero size", IndexError)
+    require_elements(ctx, line, [axis], IndexError)
     return line, axis
 
 

@@ -86,7 +86,7 @@ for _table, _lowering in ((REAL_FUNCTIONS, real_function), (_ROUNDINGS, _roundin
         lowers(getattr(aten, _name).default)(partial(_lowering, _formula))
 
 
-@lowers(aten.neg.default)
+@lowers(aten.neg.default, aten._neg_view.default, aten._neg_view_copy.default)
 def neg(ctx: Context, x: Tensor) -> Tensor:
     dtype = accept(x.dtype, ARITHMETIC)
     return (-x.widened()).cast(dtype)

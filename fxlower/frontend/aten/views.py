@@ -19,7 +19,7 @@ from fxlower.frontend.aten.arguments import (
     wrap_axis,
 )
 from fxlower.frontend.lowering import Context, Unsupported, core_dtype, lowers
-from fxlower.frontend.promotion import ARITHMETIC, accept, expand
+from fxlower.frontend.promotion import expand
 from fxlower.ir import Dim, DType, ShapeError, dims
 from fxlower.ops import Tensor
 
@@ -134,12 +134,6 @@ def view_dtype(ctx: Context, x: Tensor, dtype: Any) -> Tensor:
         pieces = unflatten(ctx, bits, -1, [dims.floor_div(x.shape[-1], parts), parts]) & (256**narrow - 1)
         bits = pieces.map("shift_left", shifts).reduce("sum", [x.rank]).squeeze(x.rank)
     return _reinterpreted(bits.cast(_INTEGERS_BY_WIDTH[target.itemsize]), target)
-
-
-@lowers(aten._neg_view.default, aten._neg_view_copy.default)
-def negative_view(ctx: Context, x: Tensor) -> Tensor:
-    dtype = accept(x.dtype, ARITHMETIC)
-    return (-x.widened()).cast(dtype)
 
 
 @lowers(aten.permute.default, aten.permute_copy.default)

@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from fxlower.executors.onnx.emitter import Emitter, constant_of
+from fxlower.executors.onnx.emitter import Emitter
 from fxlower.ir import DType, Node, Value
-from fxlower.ops import Elementwise, Tensor
+from fxlower.ops import Elementwise, Tensor, constant_of
 
 NARROW = frozenset({DType.U8, DType.I8, DType.I16})
 """Few kernels take these. Computing in i32 and casting back wraps in the same way."""

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from fxlower.executors.onnx.emitter import Emitter, constant_of, onnx_dtype, translate
+from fxlower.executors.onnx.emitter import Emitter, onnx_dtype, translate
 from fxlower.executors.onnx.rules import fusions
 from fxlower.executors.onnx.rules.common import NARROW, number_of, via
 from fxlower.ir import DType, Node, Value
-from fxlower.ops import Bitcast, Cast, Check, Elementwise, Tensor, Where, constant
+from fxlower.ops import Bitcast, Cast, Check, Elementwise, Tensor, Where, constant, constant_of
 
 RENAMED = {
     "eq": "Equal",

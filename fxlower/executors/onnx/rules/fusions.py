@@ -4,11 +4,11 @@ import math
 
 import onnx_ir as ir
 
-from fxlower.executors.onnx.emitter import Emitter, constant_of, producer
+from fxlower.executors.onnx.emitter import Emitter, producer
 from fxlower.executors.onnx.rules import composites, heavy
 from fxlower.executors.onnx.rules.common import bounded
 from fxlower.ir import DType, Node, Value
-from fxlower.ops import Conv, Elementwise, Matmul, RmsNorm, Sigmoid
+from fxlower.ops import Conv, Elementwise, Matmul, RmsNorm, Sigmoid, constant_of
 
 
 def absorbing(e: Emitter, node: Node) -> ir.Value | None:

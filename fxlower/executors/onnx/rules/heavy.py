@@ -5,10 +5,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from fxlower.executors.onnx.emitter import Emitter, constant_of, translate
+from fxlower.executors.onnx.emitter import Emitter, translate
 from fxlower.executors.onnx.rules.common import NARROW, bounded, nan_or_zero, via
 from fxlower.ir import DType, Node, Value, dims
-from fxlower.ops import Conv, Matmul, Pool, Transpose
+from fxlower.ops import Conv, Matmul, Pool, Transpose, constant_of
 
 
 @translate.register
