@@ -16,7 +16,7 @@ from fxlower.ir import DType, Graph, Node, Value, verify
 from fxlower.options import Options
 from fxlower.pipeline.fallbacks import report_fallbacks
 from fxlower.pipeline.observer import Observer
-from fxlower.runtime import Boundary, FrozenFunctions, Function, input_positions
+from fxlower.runtime import Boundary, FrozenFunctions, Function, inputs_by_position
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Compiled:
 
     def _as_constants(self, weights: Mapping[int, torch.Tensor]) -> dict[Value, ops.Constant]:
         interface = self.lowered.interface
-        inputs = dict(zip(input_positions(interface), self.graph.inputs, strict=True))
+        inputs = inputs_by_position(self.graph, interface)
         orders = {at: interface.arguments[at].memory_order or tuple(range(each.dim())) for at, each in weights.items()}
         return {inputs[at]: ops.Constant(to_array(each.permute(orders[at]))) for at, each in weights.items()}
 

@@ -1,7 +1,7 @@
 """Runs core graphs on torch tensors."""
 
-from fxlower.runtime.boundary import Boundary, Function, input_positions
+from fxlower.runtime.boundary import Boundary, Function, inputs_by_position
 from fxlower.runtime.frozen import FrozenFunctions
 from fxlower.runtime.plan import Plan
 
-__all__ = ["Boundary", "FrozenFunctions", "Function", "Plan", "input_positions"]
+__all__ = ["Boundary", "FrozenFunctions", "Function", "Plan", "inputs_by_position"]

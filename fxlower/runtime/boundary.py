@@ -16,9 +16,10 @@ Function = Callable[[Sequence[Any]], list[Any]]
 """Takes the FX graph's arguments as one sequence, and gives its results."""
 
 
-def input_positions(interface: Interface) -> list[int]:
-    """The argument behind each input of the core graph."""
-    return [at for at, argument in enumerate(interface.arguments) if argument.type is not None]
+def inputs_by_position(graph: Graph, interface: Interface) -> dict[int, Value]:
+    """The inputs of the core graph, in order, by the position of the argument behind each."""
+    positions = (at for at, argument in enumerate(interface.arguments) if argument.type is not None)
+    return dict(zip(positions, graph.inputs, strict=True))
 
 
 class Boundary:
@@ -30,11 +31,13 @@ class Boundary:
         dump: Dump | None = None,
         starts_step: Callable[[Node], bool] | None = None,
     ) -> None:
-        inputs = zip(input_positions(interface), graph.inputs, strict=True)
-        dense = {value for at, value in inputs if at in interface.weights and interface.arguments[at].is_dense}
-        self.plan = Plan(graph, executor, dump, interface.borrowed, _destinations(graph, interface), starts_step, dense)
+        inputs = inputs_by_position(graph, interface)
+        dense = {value for at, value in inputs.items() if at in interface.weights and interface.arguments[at].is_dense}
+        self.plan = Plan(
+            graph, executor, dump, interface.borrowed, _destinations(inputs, interface), starts_step, dense
+        )
         self._bind = Binder(interface, graph.sizes)
-        self._positions = input_positions(interface)
+        self._positions = list(inputs)
         entering = list(enumerate(interface.arguments[at] for at in self._positions))
         self._permuted = [(slot, each.memory_order) for slot, each in entering if each.memory_order]
         self._numbers = [
@@ -77,9 +80,8 @@ def _reader(result: Result) -> Callable[[list[Any], dict[str, int]], Any]:
             return lambda outputs, sizes: payload
 
 
-def _destinations(graph: Graph, interface: Interface) -> dict[int, Value]:
+def _destinations(inputs: dict[int, Value], interface: Interface) -> dict[int, Value]:
     """The input that each written-back output replaces, where the two have one layout."""
-    inputs = dict(zip(input_positions(interface), graph.inputs, strict=True))
     return {
         each.output: inputs[each.argument]
         for each in interface.write_backs

@@ -11,8 +11,8 @@ import numpy as np
 from fxlower.executors import NumpyExecutor
 from fxlower.executors.native import NativeExecutor, target
 from fxlower.executors.native.schedule import schedule
-from fxlower.ir import Builder, DType, TensorType
-from fxlower.ops import Composite, Tensor
+from fxlower.ir import DType
+from tests.executors.graphs import ExpandingBuilder, addresses, assert_same, trace
 
 LIBC = ctypes.CDLL(None)
 
@@ -21,29 +21,6 @@ def random(*shape, dtype=DType.F32):
     generator = np.random.default_rng(sum(shape))
     values = generator.standard_normal(shape) if dtype.is_float else generator.integers(-9, 10, shape)
     return np.asarray(values > 0 if dtype is DType.BOOL else values).astype(dtype.numpy)
-
-
-class ExpandingBuilder(Builder):
-    def add(self, op, *inputs):
-        if isinstance(op, Composite):
-            return op.expand(*(Tensor(self, value) for value in inputs)).value.node
-        return super().add(op, *inputs)
-
-
-def trace(function, arrays, symbolic=False, builder=None):
-    """The graph of `function`, and its sizes. If `symbolic`, each distinct size but 1 is a symbol."""
-    builder, sizes = builder or Builder(), {}
-
-    def dim(size):
-        if not symbolic or size == 1:
-            return size
-        name = next((name for name, known in sizes.items() if known == size), f"n{len(sizes)}")
-        sizes[name] = size
-        return builder.sizes.declare(name)
-
-    types = [TensorType(DType.of(array), tuple(map(dim, array.shape))) for array in arrays]
-    results = function(*(Tensor(builder, builder.input(type)) for type in types))
-    return builder.finish(each.value for each in (results if isinstance(results, tuple) else (results,))), sizes
 
 
 def fenced(array, at_end=True):
@@ -57,10 +34,6 @@ def fenced(array, at_end=True):
     copy = pages[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
-
-
-def addresses(arrays):
-    return [array.ctypes.data if array.size else 0 for array in arrays]
 
 
 def call(executable, graph, sizes, arrays, threads=1, at_end=True):
@@ -80,14 +53,6 @@ def compiled(function, *arrays, symbolic=False, machine=None):
     graph, sizes = trace(function, arrays, symbolic)
     assert all(map(NativeExecutor().supports, graph.nodes))
     return NativeExecutor(machine).compile(graph, None), graph, sizes
-
-
-def assert_same(results, expected, rtol=1e-5, atol=1e-5):
-    for result, wanted in zip(results, expected, strict=True):
-        if DType.of(wanted).is_float:
-            np.testing.assert_allclose(result.astype(np.float64), wanted.astype(np.float64), rtol, atol)
-        else:
-            np.testing.assert_array_equal(result, wanted)
 
 
 def agrees(function, *arrays, symbolic=True, **tolerance):

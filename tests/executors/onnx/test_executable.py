@@ -35,11 +35,11 @@ def test_the_first_failed_check_raises_and_the_next_call_works():
     graph, _ = trace(function, [f32([0, 0])], symbolic=True)
     executable = OnnxExecutor().compile(graph, None)
     with pytest.raises(IndexError, match="too large"):
-        call(executable, graph, {"n2": 2}, [f32([1, 11])])
+        call(executable, graph, {"n0": 2}, [f32([1, 11])])
     with pytest.raises(ValueError, match="large"):
-        call(executable, graph, {"n2": 1}, [f32([6])])
-    assert call(executable, graph, {"n2": 0}, [f32([])])[0].size == 0
-    assert call(executable, graph, {"n2": 3}, [f32([1, 2, 3])])[0].tolist() == [2, 3, 4]
+        call(executable, graph, {"n0": 1}, [f32([6])])
+    assert call(executable, graph, {"n0": 0}, [f32([])])[0].size == 0
+    assert call(executable, graph, {"n0": 3}, [f32([1, 2, 3])])[0].tolist() == [2, 3, 4]
 
 
 def test_memory_is_read_anew_in_each_call_at_any_thread_count():

@@ -14,22 +14,13 @@ def _clamped_indices(e: Emitter, node: Node, axis: int) -> ir.Value:
 
 
 @translate.register
-def _take(op: Take, e: Emitter, node: Node) -> ir.Value:
+def _read(op: Take | Gather, e: Emitter, node: Node) -> ir.Value:
     x, _ = node.inputs
+    name = "Gather" if isinstance(op, Take) else "GatherElements"
     return e.unless_empty(
         [x.type.shape[op.axis]],
         node.output.type,
-        lambda e: e.op("Gather", e[x], _clamped_indices(e, node, op.axis), axis=op.axis),
-    )
-
-
-@translate.register
-def _gather(op: Gather, e: Emitter, node: Node) -> ir.Value:
-    x, _ = node.inputs
-    return e.unless_empty(
-        [x.type.shape[op.axis]],
-        node.output.type,
-        lambda e: e.op("GatherElements", e[x], _clamped_indices(e, node, op.axis), axis=op.axis),
+        lambda e: e.op(name, e[x], _clamped_indices(e, node, op.axis), axis=op.axis),
     )
 
 
