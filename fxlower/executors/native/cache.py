@@ -15,6 +15,7 @@ from pathlib import Path
 import platformdirs
 
 LIMIT_BYTES = 256 * 2**20
+_TRIMS_PER_FILL = 64
 _SUFFIX = ".kernel"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -53,19 +54,22 @@ def load(key: str) -> bytes | None:
 
 
 def store(key: str, code: bytes) -> None:
-    folder = directory()
+    folder, digest = directory(), _digest(key, code)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # The draft has an entry's suffix so that, if this process dies now, `trim` removes it in time.
         descriptor, draft = tempfile.mkstemp(prefix="draft-", suffix=_SUFFIX, dir=folder)
         try:
             with os.fdopen(descriptor, "wb") as file:
-                file.write(_digest(key, code) + code)
+                file.write(digest + code)
             os.replace(draft, folder / (key + _SUFFIX))
         finally:
             Path(draft).unlink(missing_ok=True)
     except OSError as error:
         _log.info("a compiled kernel was not cached: %s", error)
+    # Listing a full cache takes longer than compiling. The digest draws lots for it, so processes share no count.
+    if int.from_bytes(digest) % LIMIT_BYTES < len(code) * _TRIMS_PER_FILL:
+        trim()
 
 
 def trim() -> None:

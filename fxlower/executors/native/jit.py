@@ -67,11 +67,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 def load(routines: Sequence[Routine], target: Target) -> list[Code]:
     with _lock:
-        compiled_before = _compiler(target).compiled
-        codes = [_load(routine, target) for routine in routines]
-        if _compiler(target).compiled != compiled_before:
-            cache.trim()
-        return codes
+        return [_load(routine, target) for routine in routines]
 
 
 def torch_library() -> Path:
@@ -112,7 +108,6 @@ class _Compiler:
     def __init__(self, target: Target) -> None:
         _initialize_llvm()
         self.target = target
-        self.compiled = 0
         features = ",".join(f"+{feature}" for feature in target.features)
         if not target.has_avx512:  # A hypervisor may hide what the processor's name implies.
             features += ",-avx512f"
@@ -128,7 +123,6 @@ class _Compiler:
             module.verify()
             self._optimize(module)
             imports = [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]
-            self.compiled += 1
             return " ".join(imports).encode() + b"\n" + bytes(self.machine.emit_object(module))
 
     def _optimize(self, module: llvm.ModuleRef) -> None:

@@ -128,6 +128,16 @@ def test_the_least_recently_used_entries_go_first(monkeypatch):
     assert [path.stem for path in entries()] == ["a", "c"]
 
 
+def test_the_cache_stays_near_its_limit_and_is_seldom_listed(monkeypatch):
+    sizes, trim = [], cache.trim
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 128_000)
+    monkeypatch.setattr(cache, "trim", lambda: (sizes.append(cache.size()), trim()))
+    for key in range(1500):
+        cache.store(str(key), bytes(200))
+    assert cache.LIMIT_BYTES < max(*sizes, cache.size()) < 1.2 * cache.LIMIT_BYTES
+    assert len(sizes) < 200
+
+
 def test_a_reader_never_sees_half_an_entry():
     versions = [bytes([n]) * 100_000 for n in range(4)]
     cache.store("key", versions[0])
