@@ -1,7 +1,7 @@
 """Runs samples of PyTorch's OpInfo database against eager.
 
 Dynamo and AOTAutograd cost far more than a small op's compilation, so by default a sample is traced once, straight to
-the functional aten graph that they would give, and every executor compiles that. `Mode.DYNAMO` takes the whole way.
+the functional aten graph that they would give, and lowered once for all executors. `Mode.DYNAMO` takes the whole way.
 """
 
 import contextlib
@@ -9,12 +9,13 @@ import enum
 import functools
 import random
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves
 
+from fxlower.executors import executor_named
 from fxlower.frontend import lower_captured, torch_private
 from fxlower.frontend.decompositions import BEFORE_CAPTURE
 from fxlower.frontend.lowering import CORE_DTYPES
@@ -146,12 +147,22 @@ def _observe(function, tensors):
 def _traced_candidates(function, tensors, mode, finish):
     module, examples, integers = _trace(function, tensors, mode)
     mutates = any(torch_private.is_mutating(node.target) for node in module.graph.nodes)
+    chosen = None
+
+    def on_chosen_executor(compiled):
+        return lambda args: finish(replace(compiled, executor=executor_named(chosen)))(args)
+
+    @functools.cache
+    def lowered():
+        if mutates:
+            return compile_captured(module, examples, Options(), on_chosen_executor)
+        call = on_chosen_executor(compile_graph(lambda: lower_captured(module, examples, frozenset()), Options()))
+        return lambda *args: call(args)
 
     def run(executor, *tensors):
-        if mutates:
-            return compile_captured(module, examples, Options(executor), finish)(*tensors, *integers)
-        compiled = compile_graph(lambda: lower_captured(module, examples, frozenset()), Options(executor))
-        return finish(compiled)([*tensors, *integers])
+        nonlocal chosen
+        chosen = executor
+        return lowered()(*tensors, *integers)
 
     return lambda *tensors: module(*tensors, *integers), run
 

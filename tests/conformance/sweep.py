@@ -5,7 +5,8 @@ import dataclasses
 import gc
 import json
 import logging
-import multiprocessing
+import multiprocessing.connection
+import os
 import re
 import resource
 import sys
@@ -19,6 +20,8 @@ from tests.conformance.known_fallbacks import surprise
 from tests.support import EXECUTORS
 
 _MOST_CPU_SECONDS = 900
+_JOBS_PER_WORKER = 60
+"""LLVM keeps a little of each kernel for ever, so no worker lives long."""
 
 
 def _parse():
@@ -29,35 +32,42 @@ def _parse():
     parser.add_argument("--executors", nargs="+", choices=EXECUTORS, default=EXECUTORS)
     parser.add_argument("--limit", type=int, help="at most this many samples of each entry and dtype")
     parser.add_argument("--seed", type=int, default=0, help="chooses those samples")
+    parser.add_argument("--workers", type=int, default=os.cpu_count(), help="processes; by default one for each core")
     parser.add_argument("--log", type=Path, help="keeps outcomes; a second run repeats only what failed")
     return parser.parse_args()
 
 
+def _work(jobs, options, pipe):
+    for name, dtype, mode in jobs:
+        used = resource.getrusage(resource.RUSAGE_SELF)
+        resource.setrlimit(resource.RLIMIT_CPU, (int(used.ru_utime + used.ru_stime) + _MOST_CPU_SECONDS, -1))
+        pipe.send(run_entry(name, dtype, mode, options.executors, options.limit, options.seed))
+
+
 def _isolated(jobs, options):
-    """Yields each job's outcome from a forked worker, which is replaced if a job kills it."""
-
-    def work(jobs, pipe):
-        for name, dtype, mode in jobs:
-            used = resource.getrusage(resource.RUSAGE_SELF)
-            resource.setrlimit(resource.RLIMIT_CPU, (int(used.ru_utime + used.ru_stime) + _MOST_CPU_SECONDS, -1))
-            pipe.send(run_entry(name, dtype, mode, options.executors, options.limit, options.seed))
-
-    done = 0
-    while done < len(jobs):
-        receiver, sender = multiprocessing.Pipe(duplex=False)
-        # Compiled kernels are never freed, so no worker lives long.
-        batch = jobs[done : done + 100]
-        worker = multiprocessing.get_context("fork").Process(target=work, args=(batch, sender), daemon=True)
-        worker.start()
-        sender.close()
-        for _ in batch:
-            done += 1
+    """Yields each job with its outcome, from forked workers. One that a job kills is replaced."""
+    waiting = [jobs[start : start + _JOBS_PER_WORKER] for start in range(0, len(jobs), _JOBS_PER_WORKER)]
+    running = {}
+    while waiting or running:
+        while waiting and len(running) < options.workers:
+            (receiver, sender), batch = multiprocessing.Pipe(duplex=False), waiting.pop(0)
+            worker = multiprocessing.get_context("fork").Process(target=_work, args=(batch, options, sender))
+            worker.daemon = True
+            worker.start()
+            sender.close()
+            running[receiver] = worker, batch
+        for receiver in multiprocessing.connection.wait(running):
+            worker, batch = running[receiver]
+            job = batch.pop(0)
             try:
-                yield receiver.recv()
+                yield job, receiver.recv()
             except EOFError:
                 worker.join()
-                yield Outcome(faults=[f"the process died with code {worker.exitcode}"])
-                break
+                yield job, Outcome(faults=[f"the process died with code {worker.exitcode}"])
+                waiting += [batch] * bool(batch)
+                batch = []
+            if not batch:
+                del running[receiver]
 
 
 def _summarise(outcomes):
@@ -82,7 +92,7 @@ def main():
     pending = [job for job in jobs if job not in outcomes or outcomes[job].faults]
     run_entry("add", "float32", Mode.FORWARD, options.executors, limit=1)  # Workers inherit what this imports.
     gc.freeze()
-    for job, outcome in track(zip(pending, _isolated(pending, options), strict=True), "OpInfo", len(pending)):
+    for job, outcome in track(_isolated(pending, options), "OpInfo", len(pending)):
         outcomes[job] = outcome
         is_complete = job[1:] == ("float32", Mode.FORWARD) and not options.limit
         if is_complete and (outcome.samples or outcome.untraceable) and (found := surprise(job[0], outcome)):
