@@ -1,8 +1,10 @@
 """Rules that shorten chains of movement ops."""
 
+from dataclasses import replace
+
 from fxlower import ops
 from fxlower.ops import Tensor
-from fxlower.passes.rule import made_by, rule
+from fxlower.passes.rule import Declined, made_by, rule, uniform_value
 
 
 @rule(ops.TensorStaticInfoCast)
@@ -70,6 +72,21 @@ def take_of_iota_is_slice(op: ops.Take, x: Tensor, indices: Tensor) -> Tensor | 
     return None
 
 
+@rule(ops.Conv)
+def convolution_pads_itself(op: ops.Conv, x: Tensor, weight: Tensor) -> Tensor | Declined | None:
+    """Models that come from TensorFlow pad apart, since their padding can be uneven."""
+    if op.transposed or not (inner := made_by(x, ops.Pad)):
+        return None
+    (batch, channels, *spatial), (source, fill) = inner[0].widths, inner[1]
+    if uniform_value(fill) != 0:
+        return Declined("pads_with_zeros")
+    known = [(before, after) for before, after in spatial if isinstance(before, int) and isinstance(after, int)]
+    if not batch == channels == (0, 0) or known != spatial:
+        return Declined("pads_space_by_known_widths")
+    padding = tuple((a + b, c + d) for (a, c), (b, d) in zip(known, op.padding, strict=True))
+    return source.apply(replace(op, padding=padding), weight)
+
+
 RULES = [
     merge_reshapes,
     merge_transposes,
@@ -79,4 +96,5 @@ RULES = [
     merge_slices,
     drop_empty_parts,
     take_of_iota_is_slice,
+    convolution_pads_itself,
 ]

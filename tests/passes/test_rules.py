@@ -41,6 +41,11 @@ def exp_of_view(x, shape):
     return x.reshape(shape).map("exp")
 
 
+def padded_convolution(x, weight, fill=0.0, channels=(0, 0)):
+    padded = x.apply(ops.Pad(((0, 0), channels, (0, 1), (2, 1))), x.like(fill))
+    return padded.apply(ops.Conv((2, 1), ((1, 1), (0, 2)), (1, 1)), weight)
+
+
 # name: (ops that remain, program, *input types)
 REWRITTEN = {
     "reshapes cancel": ([], lambda x: x.reshape((6,)).reshape((2, 3)), "f32[2,3]"),
@@ -51,6 +56,7 @@ REWRITTEN = {
     "slices compose": (["slice"], lambda x: x.slice(0, 8, 5, -2).slice(0, 1, 2, 2), "f32[9]"),
     "empty parts go": ([], lambda x, nothing: ops.concat([nothing, x], 0), "f32[n]", "f32[0]"),
     "take of iota": ([], lambda x: x.take(0, ops.iota(x.builder, x.shape[0])), "f32[n]"),
+    "uneven padding": (["conv"], padded_convolution, "f32[1,2,5,n]", "f32[4,2,3,3]"),
     "exact round trip": ([], lambda x: x.cast(DType.F32).cast(DType.BF16), "bf16[n]"),
     "identities": ([], lambda x: (1 * x / 1 - 0) + -0.0, "f32[n]"),
     "known branch": (
@@ -96,6 +102,13 @@ REWRITTEN = {
 # name: (guard, program, *input types)
 DECLINED = {
     "rounding round trip": ("first_cast_is_exact", lambda x: x.cast(DType.F16).cast(DType.F32), "f32[n]"),
+    "padding of ones": ("pads_with_zeros", lambda *xs: padded_convolution(*xs, fill=1), "f32[1,2,5,5]", "f32[4,2,3,3]"),
+    "padded channels": (
+        "pads_space_by_known_widths",
+        lambda *xs: padded_convolution(*xs, channels=(1, 0)),
+        "f32[1,2,5,5]",
+        "f32[4,3,3,3]",
+    ),
     "plus zero": ("keeps_signed_zero", lambda x: x + 0.0, "f32[n]"),
     "a view that is stretched": ("view_is_not_broadcast", lambda x, y: x.reshape((3, 1)) + y, "f32[3]", "f32[3,3]"),
     "equal counts only": (
