@@ -12,7 +12,7 @@ from fxlower.executors.native.emitter import Emitter, horizontal
 from fxlower.executors.native.expr import Expr, Load
 from fxlower.executors.native.index import Index, Var
 from fxlower.executors.native.jit import Routine
-from fxlower.executors.native.kernel import Kernel, Worker, blocks_of_vectors
+from fxlower.executors.native.kernel import Kernel, Worker, even_blocks
 from fxlower.executors.native.lookahead import Lookahead
 from fxlower.executors.native.packing import Block, Epilogue, Packer, Panels
 from fxlower.executors.native.product import Matrix
@@ -66,7 +66,7 @@ class TiledAttention(Kernel):
         target, queries = em.fn.target, em.index(self.heads.queries)
         vectors = queries.ceil_div(target.lanes)
         first, last = worker.share(em.index(self.heads.head.extent) * vectors)
-        with blocks_of_vectors(first, last, vectors, target.tile_vectors) as (head, vector, taken):
+        with even_blocks(first, last, vectors, target.tile_vectors) as (head, vector, taken):
             start = vector * target.lanes
             with em.bind({self.heads.head: head}):
                 self._emit_panel(em, worker.scratch, Block(start, (taken * target.lanes).min(queries - start)), taken)

@@ -7,26 +7,28 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from fxlower import ops
+from fxlower.executors.native import expansion
 from fxlower.executors.native import index as ix
 from fxlower.executors.native.definitions import Tensor, define, window_element
-from fxlower.executors.native.depthwise import Depthwise
-from fxlower.executors.native.expr import Accumulator, Expr, Guard, Load, bounded, literal, split_folds, substitute
-from fxlower.executors.native.index import ONE, ZERO, Index, Var
+from fxlower.executors.native.depthwise import Depthwise, Sliding, Taps
+from fxlower.executors.native.expr import Accumulator, Expr, Guard, Load, bounded, literal
+from fxlower.executors.native.index import ONE, UNBOUNDED, ZERO, Index, Var
 from fxlower.executors.native.kernel import Kernel
-from fxlower.executors.native.product import Matrix
+from fxlower.executors.native.product import Factors
 from fxlower.executors.native.target import Target
-from fxlower.executors.native.templates import Contraction, Memory, Sketch, product, result
-from fxlower.executors.native.winograd import CHANNEL_MULTIPLE, Winograd
+from fxlower.executors.native.templates import Contraction, Memory, Sketch, product
+from fxlower.executors.native.winograd import CHANNEL_MULTIPLE, Windows, Winograd
 from fxlower.ir import DType, Node, dims
 
-Template: TypeAlias = Callable[[Any, Memory, Tensor, Tensor, Tensor], Contraction]
+Template: TypeAlias = Callable[[Any, Memory, Tensor, Tensor, Tensor], Contraction[Any]]
 
 _FEWEST_WINOGRAD_CHANNELS = 48
 _FEWEST_WINOGRAD_PIXELS = 36
 _FEWEST_PIXELS_ALONE = 48
-_MOST_DEPTHWISE_TAPS = 1024
-_MOST_DEPTHWISE_PHASES = 16
-_UNBOUNDED = ix.number(2**62)
+_TALLEST_DEPTHWISE_WINDOW = 64
+_LONGEST_DEPTHWISE_STRIDE = 16
+_ONE_ROW = Sliding(Var("y", ONE), Var("py", ONE), Var("ky", ONE), stride=1, dilation=1, padding=0, length=ONE)
+"""Makes an image of a line."""
 
 
 def template_for(node: Node) -> Template | None:
@@ -36,8 +38,8 @@ def template_for(node: Node) -> Template | None:
     if node.output.type.dtype is not DType.F32:
         return None
     filters, channels, *window = (dim if isinstance(dim, int) else 0 for dim in weight.shape)
-    is_small = 0 < math.prod(window) <= _MOST_DEPTHWISE_TAPS and math.prod(op.strides) <= _MOST_DEPTHWISE_PHASES
-    if channels == 1 and filters < 4 * op.groups and len(window) <= 2 and is_small:
+    is_small = math.prod(window[:-1]) <= _TALLEST_DEPTHWISE_WINDOW and max(op.strides) <= _LONGEST_DEPTHWISE_STRIDE
+    if channels == 1 and filters < 4 * op.groups and len(window) <= 2 and all(window) and is_small:
         return _depthwise
     pixels = dims.product(node.output.type.shape[2:])
     is_plain = (window, op.strides, op.dilations, op.groups, weight.dtype) == ([3, 3], (1, 1), (1, 1), 1, DType.F32)
@@ -46,7 +48,7 @@ def template_for(node: Node) -> Template | None:
     return _winograd if is_plain and is_deep and is_large else _direct
 
 
-def _direct(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction:
+def _direct(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction[Factors]:
     """Output channels are the rows and pixels the columns; packing gathers each pixel's window."""
     groups, pixels = ix.number(op.groups), ix.product(out.shape[2:])
     # Small images would leave lanes empty, so the columns then run over the whole batch.
@@ -64,13 +66,13 @@ def _direct(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor
         memory.in_place_if_strided(x[(*[ZERO] * (len(x.shape) - 1), along.index)], along)
     filters = memory.in_place(weight[(group * row.extent + filter_number, *inner)], row, depth)
     offset = ix.flatten((image, group, filter_number, pixel), (out.shape[0], groups, row.extent, pixels))
-    return product(batch, row, column, depth, filters, patch, offset, transposed=False)
+    return product(Factors(batch, row, column, depth, filters, patch), offset)
 
 
-def _winograd(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction:
+def _winograd(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction[Windows]:
     axes, point = zip(*map(ix.variable, "bmyx", out.shape), strict=True)
     channel, depth = Var("c", x.shape[1]), Var("k", ix.product(weight.shape[1:]))
-    padded = Var("py", _UNBOUNDED), Var("px", _UNBOUNDED)
+    padded = Var("py", UNBOUNDED), Var("px", UNBOUNDED)
     source = [var.index - before for var, (before, _) in zip(padded, op.padding, strict=True)]
     inside = x[(point[0], channel.index, *source)]
     memory.in_place_if_strided(inside, padded[1])
@@ -80,64 +82,43 @@ def _winograd(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tens
     # The transforms would turn an infinity into NaN, so any result that is not finite is computed again directly.
     fast = Accumulator(axes[2].index + axes[3].index)
     exact = Guard(fast.map("abs").map("lt", math.inf), fast, define(op, out, point, x, weight))
-    arguments = (*axes, channel, depth, *padded, element, filters, ix.flatten(point, out.shape))
-    return Contraction(Sketch(_winograd_kernel, arguments), exact)
+    windows = Windows(axes[0], axes[1], axes[2], axes[3], channel, depth, *padded, element, filters)
+    return Contraction(Winograd.of, windows, ix.flatten(point, out.shape), exact)
 
 
-def _winograd_kernel(
-    image: Var,
-    row: Var,
-    y: Var,
-    x: Var,
-    channel: Var,
-    depth: Var,
-    padded_y: Var,
-    padded_x: Var,
-    element: Expr,
-    filters: Load,
-    offset: Index,
-    target: Target,
-    var: Var,
-    value: Expr,
-) -> Kernel:
-    out, value = result(value.dtype, offset), split_folds(substitute(value, var, offset))
-    return Winograd(image, channel, padded_y, padded_x, element, Matrix.of(filters, row, depth), row, y, x, out, value)
+def _depthwise(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction[Taps]:
+    def sliding(name: str, at: int) -> Sliding:
+        extent, taps, length = (each.shape[2 + at] for each in (out, weight, x))
+        variables = Var(name, extent), Var(f"p{name}", UNBOUNDED), Var(f"k{name}", taps)
+        return Sliding(*variables, op.strides[at], op.dilations[at], op.padding[at][0], length)
 
-
-def _depthwise(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction:
-    missing = 2 - len(op.strides)  # A line is an image of one row.
-    window = (1,) * missing + tuple(extent.constant or 0 for extent in weight.shape[2:])
-    strides, dilations = (1,) * missing + op.strides, (1,) * missing + op.dilations
-    (top, _), (left, _) = ((0, 0),) * missing + op.padding
-    shape = ix.product(out.shape[:2]), *(ONE,) * missing, *out.shape[2:]
-    axes, point = zip(*map(ix.variable, "byx", shape), strict=True)
-    image, channel = ix.unflatten(point[0], out.shape[:2])
-
-    padded = Var("py", _UNBOUNDED), Var("px", _UNBOUNDED), Var("phase", ix.number(strides[1]))
-    source = [padded[0].index - top, padded[1].index * strides[1] + padded[2].index - left][missing:]
+    axes = [sliding(name, at) for at, name in enumerate("yx"[-len(op.strides) :])]
+    plane, planes = ix.variable("b", ix.product(out.shape[:2]))
+    image, channel = ix.unflatten(planes, out.shape[:2])
+    source = [axis.source for axis in axes]
     inside = x[(image, channel // (weight.shape[0] // op.groups), *source)].widened()
     element = bounded(source, x.shape[2:], inside, literal(0, DType.F32))
-    tap, taps = ix.variable("k", ix.number(math.prod(window)))
-    factor = weight[(channel, ZERO, *ix.unflatten(taps, weight.shape[2:]))].widened()
-    arguments = *axes, *padded, element, tap, factor, (window, strides, dilations), ix.flatten(point, shape)
-    return Contraction(Sketch(_depthwise_kernel, arguments), Accumulator(axes[1].index + axes[2].index))
+    factor = weight[(channel, ZERO, *(axis.tap.index for axis in axes))].widened()
+    places = [axis.place.index for axis in axes]
+    offset = ix.flatten((planes, *places), (plane.extent, *out.shape[2:]))
+    taps = Taps(plane, axes[0] if len(axes) == 2 else _ONE_ROW, axes[-1], element, factor)
+    return Contraction(_depthwise_kernel, taps, offset, Accumulator(ix.total(places)))
 
 
-def _depthwise_kernel(
-    plane: Var,
-    y: Var,
-    x: Var,
-    padded_y: Var,
-    column: Var,
-    phase: Var,
-    element: Expr,
-    tap: Var,
-    weight: Expr,
-    geometry: tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]],
-    offset: Index,
-    target: Target,
-    var: Var,
-    value: Expr,
-) -> Kernel:
-    out, value = result(value.dtype, offset), substitute(value, var, offset)
-    return Depthwise(plane, padded_y, column, phase, element, tap, weight, y, x, out, value, *geometry)
+def _depthwise_kernel(target: Target, taps: Taps, out: Load, value: Expr) -> Kernel:
+    return Depthwise(taps, out, value)
+
+
+def fused(producer: Sketch, reader: Sketch, offset: Index) -> Sketch | None:
+    """One kernel for both, if that pays. The reader uses the producer's result only at `offset`."""
+    match producer.arguments[0], reader.arguments[0]:
+        case Contraction(operands=Factors() as factors) as first, Contraction(operands=Taps() as taps):
+            if expansion.fits(factors, first.offset, taps, offset) and expansion.pays(factors, taps):
+                return Sketch(_expansion_kernel, (*producer.arguments, reader))
+    return None
+
+
+def _expansion_kernel(first: Contraction[Factors], target: Target, var: Var, epilogue: Expr, reader: Sketch) -> Kernel:
+    depthwise = reader.build(*reader.arguments)
+    assert isinstance(depthwise, Depthwise)
+    return expansion.Expansion.of(target, first.operands, first.in_place_of(var, epilogue), depthwise)

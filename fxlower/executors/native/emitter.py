@@ -13,6 +13,7 @@ from fxlower.executors.native.arithmetic import MEMORY, REGISTER
 from fxlower.executors.native.builder import Function, Integer, Pointer, Value, Variable
 from fxlower.executors.native.expr import (
     LONGEST_SHUFFLED_STRIDE,
+    Accumulator,
     Apply,
     Expr,
     Fold,
@@ -27,7 +28,7 @@ from fxlower.executors.native.expr import (
     literal,
 )
 from fxlower.executors.native.index import Atom, Division, Index, Lookup, Quotient, Var, product
-from fxlower.executors.native.terms import Term, walk
+from fxlower.executors.native.terms import Term, find, walk
 from fxlower.ir import DType
 from fxlower.ops import identity
 
@@ -134,6 +135,11 @@ class Emitter:
 
     def store(self, place: Load, value: Value) -> None:
         self.write(self.address(place), value)
+
+    def finish(self, place: Load, epilogue: Expr, sums: Value) -> None:
+        """Store an epilogue's value for these results of its product."""
+        with self.bind(dict.fromkeys(find(Accumulator, [epilogue]), sums)):
+            self.store(place, self(epilogue))
 
     def write(self, address: Pointer, value: Value) -> None:
         """Store to consecutive elements, under the loop's mask."""

@@ -17,6 +17,8 @@ T = TypeVar("T", bound=Term)
 
 LONGEST_SHUFFLED_STRIDE = 4
 """Up to this stride a vector is loaded whole and then thinned out, which is faster than a gather."""
+SCRATCH = -1
+"""Stands for the thread's scratch memory among a kernel's buffers."""
 
 
 class Expr(Term):

@@ -70,6 +70,11 @@ class Var(Atom):
     def largest(self) -> Index:
         return self.extent - 1
 
+    @property
+    def step(self) -> Index:
+        """Its index, which is plainly 0 if there is only one step."""
+        return ZERO if self.extent == ONE else self.index
+
 
 class Division(Atom):
     """Rounds towards minus infinity. The divisor is an extent: one monomial of sizes."""
@@ -236,7 +241,7 @@ def number(value: int) -> Index:
     return Index([((), value)])
 
 
-ZERO, ONE = number(0), number(1)
+ZERO, ONE, UNBOUNDED = number(0), number(1), number(2**62)
 
 
 def _as_index(value: Index | int) -> Index:
@@ -261,7 +266,7 @@ def extents(shape: Shape) -> Point:
 def variable(name: str, extent: Index) -> tuple[Var, Index]:
     """A loop variable and the index that it stands for."""
     var = Var(name, extent)
-    return var, ZERO if extent == ONE else var.index
+    return var, var.step
 
 
 def total(indices: Iterable[Index]) -> Index:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from fxlower.executors.native.emitter import Emitter
 from fxlower.executors.native.expr import Load
 from fxlower.executors.native.index import ZERO, Index, Size
 from fxlower.executors.native.jit import Routine
-from fxlower.executors.native.terms import Term, find
+from fxlower.executors.native.terms import Term, find, terms_in
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Worker:
     """A check that fails stores 1 here."""
 
     def share(self, total: Value, granule: int = 1) -> tuple[Value, Value]:
-        return _share(total, self.number, self.count, granule)
+        return equal_part(total, self.number, self.count, granule)
 
     def share_grid(
         self, vectors: Value, rows: Value, granule: int, column_cost: int, row_cost: int, stragglers: Value
@@ -47,25 +46,23 @@ class Worker:
                 best.set(parts)
                 least.set(cost)
         parts = best.get()
-        return _share(vectors, self.number % parts, parts), _share(
+        return equal_part(vectors, self.number % parts, parts), equal_part(
             rows, self.number // parts, self.count // parts, granule
         )
 
 
 @contextmanager
-def blocks_of_vectors(
-    first: Value, last: Value, per_batch: Value, widest: Integer
-) -> Iterator[tuple[Value, Value, Value]]:
-    """Cut a range of all batches' vectors into even blocks, each within a batch: (batch, first vector, vectors)."""
-    with first.fn.advance(first, last) as unit:
-        vector = unit.get() % per_batch
-        remaining = (last - unit.get()).min(per_batch - vector)
-        taken = remaining.ceil_div(remaining.ceil_div(widest))
-        yield unit.get() // per_batch, vector, taken
-        unit.set(unit.get() + taken)
+def even_blocks(first: Value, last: Value, per_batch: Value, longest: Integer) -> Iterator[tuple[Value, Value, Value]]:
+    """Cut a range of all batches' units into even blocks, each within a batch: (batch, first unit, units)."""
+    with first.fn.advance(first, last) as position:
+        unit = position.get() % per_batch
+        remaining = (last - position.get()).min(per_batch - unit)
+        taken = remaining.ceil_div(remaining.ceil_div(longest))
+        yield position.get() // per_batch, unit, taken
+        position.set(position.get() + taken)
 
 
-def _share(total: Value, part: Value, parts: Value, granule: int = 1) -> tuple[Value, Value]:
+def equal_part(total: Value, part: Value, parts: Value, granule: int = 1) -> tuple[Value, Value]:
     """The range of one of several equal parts, cut at multiples of `granule`."""
     granules = total.ceil_div(granule)
     return (granules * part // parts * granule).min(total), (granules * (part + 1) // parts * granule).min(total)
@@ -102,16 +99,4 @@ class Kernel(Routine):
         sizes: dict[Term, Value] = {size: argument(n).load() for n, size in enumerate(self.sizes)}
         buffer_count = 1 + max((load.buffer for load in find(Load, terms_in(self))), default=-1)
         buffers = [Pointer(argument(len(sizes) + n).to("ptr").load(), "i8") for n in range(buffer_count)]
-        self.emit_body(Emitter(fn, buffers, sizes), worker)
-
-
-def terms_in(thing: object) -> Iterator[Term]:
-    """The terms in the fields of a dataclass, however nested."""
-    if isinstance(thing, Term):
-        yield thing
-    elif isinstance(thing, tuple):
-        for item in thing:
-            yield from terms_in(item)
-    elif dataclasses.is_dataclass(thing):
-        for field in dataclasses.fields(thing):
-            yield from terms_in(getattr(thing, field.name))
+        self.emit_body(Emitter(fn, [*buffers, worker.scratch], sizes), worker)

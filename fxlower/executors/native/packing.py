@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fxlower.executors.native.builder import Integer, Pointer, Value
 from fxlower.executors.native.emitter import Emitter
-from fxlower.executors.native.expr import Accumulator, Apply, Expr, Load, contiguity, split_axis
+from fxlower.executors.native.expr import SCRATCH, Apply, Expr, Load, contiguity, split_axis
 from fxlower.executors.native.index import ONE, Lookup, Var, flatten, number, product, unflatten
 from fxlower.executors.native.lookahead import Lookahead
 from fxlower.executors.native.terms import Rewriter, Term, find
@@ -232,16 +232,14 @@ class Epilogue:
             em.nest(self.axes, along.start, along.stop, terms) as span,
             em.vectors(span) as position,
         ):
-            result = (sums + n * pitch + (position - along.start)).load(em.fn.target.lanes)
-            with em.bind(dict.fromkeys(find(Accumulator, terms), result)):
-                em.store(self.out, em(self.value))
+            em.finish(self.out, self.value, (sums + n * pitch + (position - along.start)).load(em.fn.target.lanes))
 
 
 def _announce(
     em: Emitter, ahead: Lookahead, terms: list[Expr], line: Var, lines: Block, axis: Var, along: Block
 ) -> None:
     loads = [load for load in find(Load, terms) if line in load.variables and load.offset.stride(axis) == ONE]
-    loads = [load for load in loads if not find(Lookup, [load])]
+    loads = [load for load in loads if load.buffer != SCRATCH and not find(Lookup, [load])]
     with em.fn.loop(lines.start, lines.stop) as position, em.bind({line: position, axis: along.start}):
         for load in loads:
             ahead.add(em.address(load), along.length * load.dtype.itemsize)

@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 from fxlower.executors.native.builder import Pointer, Value
 from fxlower.executors.native.emitter import Emitter
-from fxlower.executors.native.expr import Load, substitute
+from fxlower.executors.native.expr import Expr, Load, substitute
 from fxlower.executors.native.index import ONE, ZERO, Index, Var, number
 from fxlower.executors.native.jit import Routine
-from fxlower.executors.native.kernel import Kernel, Worker, blocks_of_vectors
+from fxlower.executors.native.kernel import Kernel, Worker, even_blocks
 from fxlower.executors.native.lookahead import Lookahead
 from fxlower.executors.native.packing import Block, Epilogue, Packer, Panels
 from fxlower.executors.native.target import Target
@@ -83,8 +83,28 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class Factors:
+    """For each batch: the sum over the depth of scalars[row, depth] * vectors[depth, column]."""
+
+    batch: Var
+    row: Var
+    column: Var
+    depth: Var
+    scalars: Expr
+    """Read in place, so it is a load once the schedule is finished."""
+    vectors: Expr
+    transposed: bool = False
+    """The result is consecutive in memory along the rows."""
+
+
+def is_few(columns: Index) -> bool:
+    """Whether they are known to suit the matrix-vector form."""
+    return columns.constant is not None and columns.constant <= DOT_COLUMNS
+
+
+@dataclass(frozen=True)
 class Product(Kernel):
-    """For each batch: the sum over the depth of matrix[row, depth] * packer[depth, column], through the epilogue."""
+    """`Factors`, multiplied and stored through an epilogue."""
 
     batch: Var
     rows: Index
@@ -96,25 +116,21 @@ class Product(Kernel):
     scalars: Scalars
 
     @staticmethod
-    def of(
-        target: Target,
-        batch: Var,
-        row: Var,
-        column: Var,
-        depth: Var,
-        matrix: Matrix,
-        packer: Packer,
-        epilogue: Epilogue,
-    ) -> Product:
+    def of(target: Target, factors: Factors, out: Load, value: Expr) -> Product:
+        row, column, depth = factors.row, factors.column, factors.depth
+        assert isinstance(factors.scalars, Load)
+        matrix = Matrix.of(factors.scalars, row, depth)
+        is_narrow = factors.transposed and is_few(column.extent)
+        packer = Packer.of(factors.vectors, depth, column, along_depth=True if is_narrow else None)
         scalars, paired = matrix.scalars, None
         if scalars is Scalars.BF16 and target.has_bf16_dot and matrix.depth_stride == ONE:
             is_even = all(index.exact_quotient(number(2)) for index in (depth.extent, matrix.row_stride))
             paired = packer.paired() if is_even else None
         if paired is not None:
             scalars = Scalars.BF16_PAIRS
-        return Product(
-            batch, row.extent, column.extent, depth.extent, matrix, paired or packer.widened(), epilogue, scalars
-        )
+        epilogue = Epilogue.of(out, value, row, column, transposed=factors.transposed)
+        extents = row.extent, column.extent, depth.extent
+        return Product(factors.batch, *extents, matrix, paired or packer.widened(), epilogue, scalars)
 
     @property
     def is_serial(self) -> bool:
@@ -174,7 +190,7 @@ class Product(Kernel):
             row_cost=2,
             stragglers=blocking.stragglers,
         )
-        with fn.when(top < bottom), blocks_of_vectors(first, last, vectors, blocking.vectors) as (batch, vector, taken):
+        with fn.when(top < bottom), even_blocks(first, last, vectors, blocking.vectors) as (batch, vector, taken):
             is_last = (vector + taken).eq(vectors)
             block = Block(vector * lanes, fn.select(is_last, columns - vector * lanes, taken * lanes))
             blocking_here = blocking._replace(stragglers=fn.select(is_last, blocking.stragglers, 0))

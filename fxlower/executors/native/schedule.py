@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,13 +18,13 @@ from fxlower import ops
 from fxlower.executors.native import convolutions, stages, templates
 from fxlower.executors.native import index as ix
 from fxlower.executors.native.definitions import Tensor, define
-from fxlower.executors.native.expr import Expr, Literal, Load, Read
+from fxlower.executors.native.expr import SCRATCH, Expr, Literal, Load, Read
 from fxlower.executors.native.index import ONE, ZERO, Index, Size, Var
 from fxlower.executors.native.kernel import Kernel
 from fxlower.executors.native.loops import loop_over
 from fxlower.executors.native.target import Target
-from fxlower.executors.native.templates import Sketch
-from fxlower.executors.native.terms import Rewriter, Term, find
+from fxlower.executors.native.templates import Contraction, Sketch
+from fxlower.executors.native.terms import Rewriter, Term, find, terms_in
 from fxlower.ir import Array, Dim, DType, Graph, Node, Value, dims
 
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice)
@@ -83,6 +83,8 @@ class _Group:
     row: Index = ONE
     has_folds: bool = False
     inlined: dict[Term, Expr] = field(default_factory=dict)
+    only_read: tuple[_Group, Read] | None = None
+    """Set if `out` is read in just one place."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,8 @@ class _Scheduler:
         outputs = self._place_outputs()
         for node in reversed(nodes):
             self._visit(node)
-        return Schedule([self._finish(group) for group in reversed(self._groups)], outputs)
+        groups = [group for group in self._groups if not self._joins_its_reader(group)]
+        return Schedule([self._finish(group) for group in reversed(groups)], outputs)
 
     def strides(self, element: Expr, *variables: Var) -> list[Index | None]:
         source = self._through_views(element)
@@ -196,8 +199,10 @@ class _Scheduler:
                 self._start(value, node, sketch)
             return
         if value in self._stored or not self._can_inline(node, uses):
+            only_read = next(iter(uses)) if len(uses) == 1 and value not in self._stored else None
             uses.clear()
             self._start_loop(value, out)
+            self._groups[-1].only_read = only_read
         for (group, read), use in uses.items():
             self._inline(node, group, read, use)
 
@@ -209,10 +214,10 @@ class _Scheduler:
     def _start_loop(self, out: Value, source: Tensor) -> None:
         var, _, point = templates.all_points(source)
         self._groups.append(_Group(out, [], var=var, element=source[point]))
-        self._record(self._groups[-1], [source[point]], lambda _: _Use())
+        self._record(self._groups[-1], source[point], lambda _: _Use())
 
-    def _record(self, group: _Group, terms: Iterable[object], use_of: Callable[[Read], _Use]) -> None:
-        for read in find(Read, (term for term in terms if isinstance(term, Term))):
+    def _record(self, group: _Group, terms: object, use_of: Callable[[Read], _Use]) -> None:
+        for read in find(Read, terms_in(terms)):
             uses, use = self._uses[self._values[read.value]], use_of(read)
             old = uses.get((group, read), use)
             uses[group, read] = _Use(
@@ -247,10 +252,9 @@ class _Scheduler:
             assert group.var is not None
             assert group.element is not None
             product = template(op, self, out, *map(self._tensor, node.inputs))
-            group.sketch = product.sketch(self._target, group.var, group.element)
+            group.sketch = Sketch(Contraction.kernel, (product, self._target, group.var, group.element))
             group.inlined[read] = product.accumulator
-            operands = [*product.operands.arguments, product.accumulator]
-            self._record(group, operands, lambda _: _Use(is_repeated=True, is_nested=True))
+            self._record(group, product, lambda _: _Use(is_repeated=True, is_nested=True))
             return
         element = group.inlined[read] = self._define(node, read)
         has_folds = isinstance(op, _ROW_OPS + _FOLDING_OPS)
@@ -262,7 +266,7 @@ class _Scheduler:
             is_repeated = use.is_repeated or self._repeats(node, self._values[operand.value])
             return _Use(use.depth + 1, is_repeated, use.is_nested or has_folds)
 
-        self._record(group, [element], use_of)
+        self._record(group, element, use_of)
 
     def _repeats(self, node: Node, operand: Value) -> bool:
         """Whether the node reads an element of the operand for several of its own."""
@@ -272,6 +276,18 @@ class _Scheduler:
             return operand is node.inputs[0] or self._tensor(operand).numel != self._tensor(node.output).numel
         is_gathered = isinstance(node.op, ops.Gather) and operand is node.inputs[0]
         return is_gathered or isinstance(node.op, ops.Pool | ops.Conv | ops.Matmul)
+
+    def _joins_its_reader(self, group: _Group) -> bool:
+        """Move a product into the kernel that reads it, if that can make it a tile at a time."""
+        if group.sketch is None or group.only_read is None:
+            return False
+        reader, read = group.only_read
+        fused = reader.sketch and convolutions.fused(group.sketch, reader.sketch, self._offset(read))
+        if fused:
+            reader.sketch = fused
+            reader.nodes += group.nodes
+            reader.inlined |= group.inlined | {read: Load(SCRATCH, read.dtype, self._offset(read))}
+        return bool(fused)
 
     def _finish(self, group: _Group) -> Step:
         buffers = [] if group.out is None else [group.out]
@@ -300,8 +316,8 @@ class _Scheduler:
             assert group.element is not None
             out = templates.result(group.element.dtype, group.var.index)
             sketch = Sketch(loop_over, (group.var, out, group.element, None, group.row))
-        arguments = [rewrite(argument) if isinstance(argument, Term) else argument for argument in sketch.arguments]
-        return Step(_build(sketch.build, *arguments), tuple(buffers), sizes, tuple(reversed(group.nodes)))
+        kernel = _build(sketch.build, *rewrite.within(sketch.arguments))
+        return Step(kernel, tuple(buffers), sizes, tuple(reversed(group.nodes)))
 
 
 @functools.lru_cache(1024)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import singledispatch
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from fxlower import ops
 from fxlower.executors.native import index as ix
@@ -24,9 +24,8 @@ from fxlower.executors.native.index import ONE, Index, Lookup, Point, Var
 from fxlower.executors.native.kernel import Kernel
 from fxlower.executors.native.loops import Copy, Loop, RunningTotal, Verify, loop_over
 from fxlower.executors.native.packing import Epilogue, Packer
-from fxlower.executors.native.product import Matrix, Product
+from fxlower.executors.native.product import Factors, Matrix, Product, is_few
 from fxlower.executors.native.target import Target
-from fxlower.executors.native.tiles import DOT_COLUMNS
 from fxlower.ir import Dim, DType, Op, dims
 
 _FEWEST_STREAMED_ROWS = 12
@@ -63,50 +62,34 @@ def all_points(tensor: Tensor, name: str = "i") -> tuple[Var, Index, Point]:
     return var, offset, ix.unflatten(offset, tensor.shape)
 
 
+Operands = TypeVar("Operands")
+
+
 @dataclass(frozen=True)
-class Contraction:
+class Contraction(Generic[Operands]):
     """A product before its epilogue is known."""
 
-    operands: Sketch
-    """Its `build` also takes the target, the offset's variable, and the stored value."""
+    build: Callable[[Target, Operands, Load, Expr], Kernel]
+    """Also takes the place that is written, and the value for it."""
+    operands: Operands
+    offset: Index
+    """Of an element of the result, in the operands' variables."""
     accumulator: Expr
-    """What stands for the product's element in the epilogue."""
+    """What stands for that element in the epilogue."""
 
-    def sketch(self, target: Target, var: Var, epilogue: Expr) -> Sketch:
-        return Sketch(self.operands.build, (*self.operands.arguments, target, var, epilogue))
+    def kernel(self, target: Target, var: Var, epilogue: Expr) -> Kernel:
+        """`epilogue` is the value to store at each offset `var`."""
+        return self.build(target, self.operands, result(epilogue.dtype, self.offset), self.in_place_of(var, epilogue))
 
-
-def product(
-    batch: Var, row: Var, column: Var, depth: Var, scalars: Expr, vectors: Expr, offset: Index, *, transposed: bool
-) -> Contraction:
-    operands = Sketch(_product_kernel, (batch, row, column, depth, scalars, vectors, offset, transposed))
-    return Contraction(operands, Accumulator(row.index + column.index))
+    def in_place_of(self, var: Var, epilogue: Expr) -> Expr:
+        return substitute(epilogue, var, self.offset)
 
 
-def _product_kernel(
-    batch: Var,
-    row: Var,
-    column: Var,
-    depth: Var,
-    scalars: Load,
-    vectors: Expr,
-    offset: Index,
-    transposed: bool,
-    target: Target,
-    var: Var,
-    value: Expr,
-) -> Kernel:
-    out = result(value.dtype, offset)
-    epilogue = Epilogue.of(out, substitute(value, var, offset), row, column, transposed=transposed)
-    packer = Packer.of(vectors, depth, column, along_depth=True if transposed and _is_few(column.extent) else None)
-    return Product.of(target, batch, row, column, depth, Matrix.of(scalars, row, depth), packer, epilogue)
+def product(factors: Factors, offset: Index) -> Contraction[Factors]:
+    return Contraction(Product.of, factors, offset, Accumulator(factors.row.index + factors.column.index))
 
 
-def _is_few(count: Index) -> bool:
-    return count.constant is not None and count.constant <= DOT_COLUMNS
-
-
-def matmul(op: ops.Matmul, memory: Memory, out: Tensor, a: Tensor, b: Tensor) -> Contraction:
+def matmul(op: ops.Matmul, memory: Memory, out: Tensor, a: Tensor, b: Tensor) -> Contraction[Factors]:
     # When every batch meets the same right operand, the batches are just more rows.
     batch_rank = 0 if ix.product(b.shape[:-2]) == ONE else len(out.shape) - 2
     batch_shape, left_shape = out.shape[:batch_rank], out.shape[batch_rank:-1]
@@ -119,11 +102,10 @@ def matmul(op: ops.Matmul, memory: Memory, out: Tensor, a: Tensor, b: Tensor) ->
     # The operand whose rows are consecutive along the depth streams best, and a linear layer's weight is such.
     (depth_stride,) = memory.strides(from_b, depth)
     is_thin = right.extent.constant in range(_FEWEST_STREAMED_ROWS)  # Packing the other would be most of the work.
-    if (depth_stride == ONE and not is_thin) or _is_few(left.extent):
-        return product(
-            batch, right, left, depth, memory.in_place(from_b, right, depth), from_a, offset, transposed=True
-        )
-    return product(batch, left, right, depth, memory.in_place(from_a, left, depth), from_b, offset, transposed=False)
+    if (depth_stride == ONE and not is_thin) or is_few(left.extent):
+        scalars = memory.in_place(from_b, right, depth)
+        return product(Factors(batch, right, left, depth, scalars, from_a, transposed=True), offset)
+    return product(Factors(batch, left, right, depth, memory.in_place(from_a, left, depth), from_b), offset)
 
 
 @singledispatch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
@@ -59,6 +60,18 @@ def find(kind: type[T], roots: Iterable[Term]) -> list[T]:
     return [term for term in walk(*roots) if isinstance(term, kind)]
 
 
+def terms_in(thing: object) -> Iterator[Term]:
+    """The terms in a tuple or in the fields of a dataclass, however nested."""
+    if isinstance(thing, Term):
+        yield thing
+    elif isinstance(thing, tuple):
+        for item in thing:
+            yield from terms_in(item)
+    elif dataclasses.is_dataclass(thing):
+        for field in dataclasses.fields(thing):
+            yield from terms_in(getattr(thing, field.name))
+
+
 class Rewriter:
     """Rebuilds terms top-down. `rule` returns a term's final replacement, or None to rewrite its parts."""
 
@@ -75,3 +88,13 @@ class Rewriter:
                 result = term if parts == term.parts else term.rebuild(parts)
             self._done[term.key] = result
         return cast(T, result)
+
+    def within(self, thing: Any) -> Any:
+        """Rewrite all that `terms_in` finds."""
+        if isinstance(thing, Term):
+            return self(thing)
+        if isinstance(thing, tuple):
+            return tuple(map(self.within, thing))
+        if dataclasses.is_dataclass(thing) and not isinstance(thing, type):
+            return type(thing)(*(self.within(getattr(thing, field.name)) for field in dataclasses.fields(thing)))
+        return thing

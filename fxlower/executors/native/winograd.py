@@ -12,15 +12,14 @@ from dataclasses import dataclass
 
 from fxlower.executors.native.builder import Function, Pointer, Value
 from fxlower.executors.native.emitter import Emitter, Span
-from fxlower.executors.native.expr import Accumulator, Expr, Load
+from fxlower.executors.native.expr import Expr, Load, split_folds
 from fxlower.executors.native.index import Index, Var
 from fxlower.executors.native.jit import Routine
-from fxlower.executors.native.kernel import Kernel, Worker, blocks_of_vectors
+from fxlower.executors.native.kernel import Kernel, Worker, even_blocks
 from fxlower.executors.native.lookahead import Lookahead
 from fxlower.executors.native.packing import Block
 from fxlower.executors.native.product import Matrix
 from fxlower.executors.native.target import Target
-from fxlower.executors.native.terms import find
 from fxlower.executors.native.tiles import CHUNK_ROWS, Multiply, Scalars, Stragglers, most_stragglers
 
 CHANNEL_MULTIPLE = 16
@@ -86,21 +85,36 @@ class TransformFilters(Routine):
 
 
 @dataclass(frozen=True)
-class Winograd(Kernel):
-    """The tiles of an image are the columns of sixteen products, taken a panel at a time."""
+class Windows:
+    """A 3x3 convolution, whose result is at [image, filter, y, x]."""
 
     image: Var
+    filter: Var
+    y: Var
+    x: Var
     channel: Var
+    depth: Var
+    """Over the channels and the taps."""
     padded_y: Var
     padded_x: Var
     element: Expr
     """Of the padded input; zero anywhere outside it."""
+    weight: Expr
+
+
+@dataclass(frozen=True)
+class Winograd(Kernel):
+    """The tiles of an image are the columns of sixteen products, taken a panel at a time."""
+
+    conv: Windows
     filters: Matrix
-    filter: Var
-    y: Var
-    x: Var
     out: Load
     value: Expr
+
+    @staticmethod
+    def of(target: Target, conv: Windows, out: Load, value: Expr) -> Winograd:
+        assert isinstance(conv.weight, Load)
+        return Winograd(conv, Matrix.of(conv.weight, conv.filter, conv.depth), out, split_folds(value))
 
     @property
     def is_serial(self) -> bool:
@@ -108,7 +122,7 @@ class Winograd(Kernel):
 
     @property
     def scratch_bytes(self) -> Index:
-        inputs = self.channel.extent * _WIDEST_PANEL * 2 + _STAGGER
+        inputs = self.conv.channel.extent * _WIDEST_PANEL * 2 + _STAGGER
         return (inputs + _FILTER_PLANE + _SUMS_PLANE) * (4 * _PRODUCTS)
 
     def helpers(self, target: Target) -> Sequence[Routine]:
@@ -116,25 +130,25 @@ class Winograd(Kernel):
 
     def emit_body(self, em: Emitter, worker: Worker) -> None:
         fn, lanes = em.fn, em.fn.target.lanes
-        across = em.index(self.x.extent).ceil_div(2)
-        tiles = across * em.index(self.y.extent).ceil_div(2)
+        across = em.index(self.conv.x.extent).ceil_div(2)
+        tiles = across * em.index(self.conv.y.extent).ceil_div(2)
         spare = tiles % lanes
         stragglers = fn.select((tiles > lanes) & (spare <= most_stragglers(fn.target)), spare, 0)
         vectors = (tiles - stragglers).ceil_div(lanes)
-        units, rows = em.index(self.image.extent) * vectors, em.index(self.filter.extent)
+        units, rows = em.index(self.conv.image.extent) * vectors, em.index(self.conv.filter.extent)
         (first, last), (top, bottom) = worker.share_grid(units, rows, 2, _PACKING_COST, _STREAMING_COST, stragglers)
         with (
             fn.when(top < bottom),
-            blocks_of_vectors(first, last, vectors, fn.target.tile_vectors) as (image, vector, taken),
+            even_blocks(first, last, vectors, fn.target.tile_vectors) as (image, vector, taken),
         ):
             is_last = (vector + taken).eq(vectors)
             block = Block(vector * lanes, fn.select(is_last, tiles - vector * lanes, taken * lanes))
-            with em.bind({self.image: image}):
+            with em.bind({self.conv.image: image}):
                 self._emit_panel(em, worker.scratch, Block(top, bottom - top), block, taken, across)
 
     def _emit_panel(self, em: Emitter, sums: Pointer, rows: Block, tiles: Block, vectors: Value, across: Value) -> None:
         fn, lanes = em.fn, em.fn.target.lanes
-        channels, row_stride = em.index(self.channel.extent), em.index(self.filters.row_stride)
+        channels, row_stride = em.index(self.conv.channel.extent), em.index(self.filters.row_stride)
         pitch, stragglers = tiles.length.round_up(lanes), (tiles.length - vectors * lanes).max(0)
         transformed = sums + _PRODUCTS * _SUMS_PLANE
         inputs, plane = transformed + _PRODUCTS * _FILTER_PLANE, channels * pitch + _STAGGER
@@ -160,27 +174,27 @@ class Winograd(Kernel):
                     _MULTIPLY.call(fn, *left, panel, pitch, vectors, depth, out, pitch, k, *ahead.arguments())
                     right = spare + (n * channels + k) * stragglers, stragglers, depth
                     _STRAGGLERS.call(fn, *left, *right, out + vectors * lanes, pitch, k)
-            with fn.loop(0, height) as n, em.bind({self.filter: row + n}, [self.value]):
+            with fn.loop(0, height) as n, em.bind({self.conv.filter: row + n}, [self.value]):
                 self._store(em, tiles, across, sums + n * pitch)
 
     def _transform_inputs(
         self, em: Emitter, tiles: Block, across: Value, out: Pointer, pitch: Value, plane: Value
     ) -> None:
         fn, lanes = em.fn, em.fn.target.lanes
-        channels = em.index(self.channel.extent)
+        channels = em.index(self.conv.channel.extent)
         # Spare lanes are computed and dropped, but stale bits in them could be denormals, which are slow.
         with fn.when(tiles.length < pitch), fn.loop(0, _PRODUCTS) as n, fn.loop(0, channels) as channel:
             (out + n * plane + (channel + 1) * pitch + -lanes).store(fn.constant(0, "float", lanes))
 
         def read(y: Value, x: Value) -> Value:
-            with em.bind({self.padded_y: y}), em.vector(self.padded_x, x, None):
-                return em(self.element).splat(lanes)
+            with em.bind({self.conv.padded_y: y}), em.vector(self.conv.padded_x, x, None):
+                return em(self.conv.element).splat(lanes)
 
         with (
             _runs(tiles, across) as (y, run),
             fn.loop(run.start, run.stop, lanes) as x,
             fn.loop(0, channels) as channel,
-            em.bind({self.channel: channel}),
+            em.bind({self.conv.channel: channel}),
         ):
             # Four vectors of each line hold, at their even and odd places, the four columns of the tiles.
             lines = [[read(2 * y + dy, 2 * x + dx) for dx in (0, lanes, 2, lanes + 2)] for dy in range(4)]
@@ -201,18 +215,17 @@ class Winograd(Kernel):
             for line, (even, odd) in enumerate(_both_ways(_of_products, products)):
                 pixels = even.shuffle([n // 2 + n % 2 * lanes for n in range(2 * lanes)], odd)
                 (staged + line * line_words + 2 * tile).store(pixels)
-        height, width = em.index(self.y.extent), em.index(self.x.extent)
+        height, width = em.index(self.conv.y.extent), em.index(self.conv.x.extent)
         with (
             _runs(tiles, across) as (row, run),
             fn.loop(2 * row, (2 * row + 2).min(height)) as y,
-            em.bind({self.y: y}),
+            em.bind({self.conv.y: y}),
             em.vectors(
-                Span(self.x, 2 * run.start, (2 * run.stop).min(width), 2 * (row * across - tiles.start)), aligned=False
+                Span(self.conv.x, 2 * run.start, (2 * run.stop).min(width), 2 * (row * across - tiles.start)),
+                aligned=False,
             ) as place,
         ):
-            result = (staged + (y & 1) * line_words + place).load(lanes)
-            with em.bind(dict.fromkeys(find(Accumulator, [self.value]), result)):
-                em.store(self.out, em(self.value))
+            em.finish(self.out, self.value, (staged + (y & 1) * line_words + place).load(lanes))
 
 
 @contextmanager

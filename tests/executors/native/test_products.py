@@ -5,7 +5,7 @@ import pytest
 
 from fxlower.ir import DType
 from fxlower.ops import Attention, Conv, Gelu, constant
-from tests.executors.native.harness import agrees, random
+from tests.executors.native.harness import agrees, kernels, random
 
 HALVES = [DType.BF16, DType.F16]
 SIZES = [(1, 70, 33), (3, 64, 101), (5, 7, 3), (17, 33, 1), (37, 1, 50), (197, 300, 55), (70, 2100, 800), (300, 20, 64)]
@@ -92,6 +92,10 @@ CONVOLUTIONS = {
     "depthwise 7x7": ((1, 3, 70, 50), (3, 1, 7, 7), 1, 3, 1, 3),
     "depthwise and dilated": ((1, 3, 12, 13), (3, 1, 3, 2), 3, 2, 2, 3),
     "depthwise 1-D": ((2, 5, 4000), (5, 1, 4), 1, 3, 1, 5),
+    "depthwise 1-D with stride": ((2, 3, 301), (3, 1, 40), 5, 7, 2, 3),
+    "depthwise on small images": ((2, 5, 7, 7), (5, 1, 3, 3), 1, 1, 1, 5),
+    "depthwise to one pixel": ((2, 4, 5, 5), (4, 1, 5, 5), 1, 0, 1, 4),
+    "depthwise on a column": ((1, 1, 60, 1), (1, 1, 9, 1), 1, 0, 1, 1),
     "1-D": ((2, 5, 100), (7, 5, 3), 2, 1, 1, 1),
     "3-D": ((1, 2, 5, 6, 7), (4, 2, 3, 3, 3), 1, 1, 1, 1),
 }
@@ -123,6 +127,63 @@ def test_convolution_in_other_dtypes(name, dtype):
         symbolic=False,
         atol=2e-4,
     )
+
+
+# name: (input, channels, first window, depthwise window, stride, padding, dilation)
+EXPANSIONS = {
+    "one band": ((2, 5, 9, 21), 7, 1, 3, 1, 1, 1),
+    "several bands": ((2, 5, 75, 19), 7, 1, 3, 1, 1, 1),
+    "stride": ((1, 4, 67, 38), 6, 1, 5, 2, 2, 1),
+    "several tiles": ((1, 3, 40, 300), 61, 1, 3, 1, 0, 1),
+    "after a stem": ((1, 3, 50, 20), 8, 3, 3, 1, 1, 1),
+    "dilated": ((1, 2, 70, 18), 5, 1, 3, 1, 4, 4),
+    "bands of only padding": ((1, 2, 9, 18), 5, 1, 3, 1, 40, 1),
+    "1-D": ((2, 6, 333), 10, 1, 4, 1, 3, 1),
+}
+
+
+def expansion(name, between=lambda y: y, dtype=DType.F32):
+    shape, channels, first, second, *geometry = EXPANSIONS[name]
+    rank = len(shape) - 2
+
+    def function(x, expand, filters, scale):
+        y = (x.apply(convolution(rank, 1, first // 2, 1, 1), expand) * scale + scale).map("maximum", 0).cast(dtype)
+        return between(y).apply(convolution(rank, *geometry, channels), filters) * scale
+
+    shapes = shape, (channels, shape[1], *[first] * rank), (channels, 1, *[second] * rank)
+    # Whole numbers keep the sums exact, so that both sides round alike in between.
+    return (
+        function,
+        *((2 * random(*each)).round().astype(dtype.numpy) for each in shapes),
+        random(channels, *[1] * rank),
+    )
+
+
+def with_symbolic_images(function, x, *weights):
+    return lambda x: function(x, *(constant(x.builder, each) for each in weights)), x
+
+
+@pytest.mark.parametrize("name", EXPANSIONS)
+def test_a_convolution_joins_the_depthwise_one_that_reads_it(name):
+    assert kernels(*expansion(name)) == ["Expansion"]
+    agrees(*expansion(name), symbolic=False, atol=2e-4)
+    agrees(*with_symbolic_images(*expansion(name)), atol=2e-4)
+
+
+def test_an_expansion_with_symbolic_images_or_16_bit_elements():
+    assert kernels(*with_symbolic_images(*expansion("several bands")), symbolic=True) == ["Expansion"]
+    assert kernels(*expansion("stride", dtype=DType.BF16)) == ["Expansion"]
+    agrees(*expansion("stride", dtype=DType.BF16), symbolic=False, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [lambda y: y.swap_axes(2, 3), lambda y: y.slice(2, 74, 75, -1), lambda y: y.slice(1, 6, 7, -1)],
+    ids=["transposed", "upside down", "channels reversed"],
+)
+def test_a_convolution_that_is_read_through_a_view_stays_apart(between):
+    assert "Expansion" not in kernels(*expansion("several bands", between))
+    agrees(*expansion("several bands", between), symbolic=False, atol=2e-4)
 
 
 def test_channels_last_convolution():
