@@ -1,14 +1,20 @@
 """`generate()` with a compiled forward: tokens a second, and the time to the first token."""
 
 import copy
+import statistics
+import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 
 from benchmarks import contenders, machine, measure, workloads
 from benchmarks.report import Table, log
+from fxlower.executors.native import driver
+from fxlower.runtime import Boundary
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # "auto" is the dtype of the checkpoint.
@@ -35,6 +41,25 @@ def prompts(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def greedy(model: Any, prompt: dict[str, Any], count: int) -> torch.Tensor:
     return model.generate(**prompt, do_sample=False, min_new_tokens=count, max_new_tokens=count)[0, -count:]
+
+
+def own_python_seconds(call: Callable[[], object]) -> float:
+    """The median time that a graph spends in fxlower, outside its native call."""
+    times: dict[str, list[float]] = {"__call__": [], "launch": []}
+
+    def timing(owner: object, name: str) -> Any:
+        function = getattr(owner, name)
+
+        def timed(*args: object) -> object:
+            start, result = time.perf_counter(), function(*args)
+            times[name].append(time.perf_counter() - start)
+            return result
+
+        return mock.patch.object(owner, name, timed)
+
+    with timing(Boundary, "__call__"), timing(driver, "launch"):
+        call()
+    return statistics.median(whole - native for whole, native in zip(*times.values(), strict=True))
 
 
 def time_model(name: str, names: list[str], rounds: int) -> list[dict[str, Any]]:
@@ -65,6 +90,7 @@ def time_model(name: str, names: list[str], rounds: int) -> list[dict[str, Any]]
     rows = []
     for contender in names:
         token = (median[f"{contender} all"] - median[f"{contender} short"]) / (NEW_TOKENS - 1)
+        is_native = contender in ("fxlower", "fxlower+native")
         rows.append(
             {
                 "workload": f"{name} ({str(model.dtype).removeprefix('torch.')})",
@@ -72,6 +98,7 @@ def time_model(name: str, names: list[str], rounds: int) -> list[dict[str, Any]]
                 "ms a token": 1e3 * token,
                 "tokens/s": 1 / token,
                 "% bandwidth": None if model.config.is_encoder_decoder else 100 * fastest_token / token,
+                "% own Python": 100 * own_python_seconds(calls[f"{contender} all"]) / token if is_native else None,
                 "first token ms": 1e3 * median[f"{contender} long"],
                 "warm-up s": warm_up[contender],
                 "tokens as eager": f"{matching[contender]}/{NEW_TOKENS}",

@@ -138,6 +138,11 @@ def clone_with_strides(tensor: torch.Tensor) -> torch.Tensor:
     return clone
 
 
+empty_strided: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+"""A CPU tensor from (shape, strides, dtype). It skips the dispatcher, which is most of a small allocation's cost."""
+
+
 def autocast_disabled() -> contextlib.AbstractContextManager[None]:
     return torch._C._DisableAutocast()
 

@@ -187,13 +187,22 @@ _PYTHON = {"add": "({}+{})", "mul": "({}*{})", "floordiv": "({}//{})", "min": "m
 @lru_cache(_CACHE_SIZE)
 def evaluator(shape: Shape) -> Callable[[Bindings], tuple[int, ...]]:
     """Compile dims to plain Python, which keeps sympy out of the call path."""
+    function: Callable[[Bindings], tuple[int, ...]] = eval(f"lambda sizes: {_python(shape)}")
+    return function
 
+
+def evaluator_of_each(shapes: Iterable[Shape]) -> Callable[[Bindings], list[tuple[int, ...]]]:
+    function: Callable[[Bindings], list[tuple[int, ...]]] = eval(f"lambda sizes: [{','.join(map(_python, shapes))}]")
+    return function
+
+
+@lru_cache(_CACHE_SIZE)
+def _python(shape: Shape) -> str:
     def leaf(item: int | str) -> str:
         return f"({item})" if isinstance(item, int) else f"sizes[{item!r}]"
 
-    sources = [fold(dim, leaf, lambda kind, left, right: _PYTHON[kind].format(left, right)) for dim in shape]
-    function: Callable[[Bindings], tuple[int, ...]] = eval(f"lambda sizes: ({''.join(s + ',' for s in sources)})")
-    return function
+    sources = (fold(dim, leaf, lambda kind, left, right: _PYTHON[kind].format(left, right)) for dim in shape)
+    return f"({''.join(source + ',' for source in sources)})"
 
 
 def evaluate(dim: Dim, bindings: Bindings) -> int:

@@ -9,6 +9,7 @@ from fxlower.executors import Dump, Executor
 from fxlower.frontend.interface import Interface, Result
 from fxlower.frontend.lowering import TORCH_DTYPES
 from fxlower.ir import Graph, Node, Value, dims
+from fxlower.runtime import bulk
 from fxlower.runtime.binding import Binder
 from fxlower.runtime.plan import Plan
 
@@ -37,20 +38,21 @@ class Boundary:
             graph, executor, dump, interface.borrowed, _destinations(inputs, interface), starts_step, dense
         )
         self._bind = Binder(interface, graph.sizes)
-        self._positions = list(inputs)
-        entering = list(enumerate(interface.arguments[at] for at in self._positions))
+        self._inputs = bulk.picker(list(inputs))
+        entering = list(enumerate(self._inputs(interface.arguments)))
         self._permuted = [(slot, each.memory_order) for slot, each in entering if each.memory_order]
         self._numbers = [
             (slot, TORCH_DTYPES[each.type.dtype]) for slot, each in entering if each.type and each.is_number
         ]
         self._gradients = [slot for slot, each in entering if each.is_gradient]
         self._write_backs = interface.write_backs
-        self._results = [_reader(result) for result in interface.results]
+        self._tensors = bulk.picker([each.payload for each in interface.results if each.kind == "tensor"])
+        self._others = [(at, _reader(each)) for at, each in enumerate(interface.results) if each.kind != "tensor"]
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         """Call it with gradients off."""
         sizes = self._bind(args)
-        inputs = [args[at] for at in self._positions]
+        inputs = self._inputs(args)
         for slot in self._gradients:
             inputs[slot] = inputs[slot].resolve_neg()
         for slot, order in self._permuted:
@@ -63,20 +65,21 @@ class Boundary:
                 each.mutate(args[each.argument], outputs[each.output])
             else:
                 torch.autograd.graph.increment_version(args[each.argument])
-        return [read(outputs, sizes) for read in self._results]
+        results = self._tensors(outputs)
+        for at, read in self._others:
+            results.insert(at, read(outputs, sizes))
+        return results
 
 
 def _reader(result: Result) -> Callable[[list[Any], dict[str, int]], Any]:
     payload = result.payload
     match result.kind:
-        case "tensor":
-            return lambda outputs, sizes: outputs[payload]
         case "number":
             return lambda outputs, sizes: outputs[payload].item()
         case "size":
             evaluate = dims.evaluator((payload,))
             return lambda outputs, sizes: evaluate(sizes)[0]
-        case "constant":
+        case _:
             return lambda outputs, sizes: payload
 
 

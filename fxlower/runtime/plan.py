@@ -10,6 +10,7 @@ from fxlower import ops
 from fxlower.executors import Dump, Executor
 from fxlower.frontend import torch_private
 from fxlower.ir import DType, Graph, Node, SizeCheck, Value, dims
+from fxlower.runtime import bulk
 from fxlower.runtime.schedule import Run, schedule
 from fxlower.runtime.steps import CheckSizes, HostStep, RunStep, Step, SymbolValues
 
@@ -57,7 +58,7 @@ class Plan:
             if checks[at]:
                 self.program.append((CheckSizes(checks[at]), ()))
         self._blank = [None] * (len(values) - len(graph.inputs))
-        self._outputs = [slot_of[value] for value in graph.outputs]
+        self._outputs = bulk.picker([slot_of[value] for value in graph.outputs])
 
     def __call__(self, inputs: Sequence[Any], sizes: SymbolValues) -> list[Any]:
         slots = [*inputs, *self._blank]
@@ -70,7 +71,7 @@ class Plan:
                 step(slots, sizes)
             for slot in spent:
                 slots[slot] = None
-        return [slots[slot] for slot in self._outputs]
+        return self._outputs(slots)
 
 
 def _reads(step: Run | Node) -> Sequence[Value]:

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,7 +11,8 @@ from fxlower import ops
 from fxlower.executors import Dump
 from fxlower.frontend import torch_private
 from fxlower.frontend.lowering import TORCH_DTYPES
-from fxlower.ir import CompilerBug, DType, Graph, Node, SizeCheck, Value, dims
+from fxlower.ir import CompilerBug, Graph, Node, SizeCheck, Value, dims
+from fxlower.runtime import bulk
 from fxlower.runtime.schedule import Run
 from fxlower.runtime.thread_pool import rest_torch_threads
 
@@ -66,19 +66,20 @@ class RunStep:
         self.run = run
         self.name = f"fxlower::{run.executor.name}"
         self._executable = run.executor.compile(run.graph, dump)
-        self._reads = [slot_of[value] for value in run.reads]
+        self._read = bulk.picker([slot_of[value] for value in run.reads])
         self._writes = [slot_of[value] for value in run.writes]
-        self._allocators = [_allocator(value) for value in run.writes]
-        self._in_place = {
-            at: run.reads.index(overwrites[value])
+        self._in_place = [
+            (at, run.reads.index(overwrites[value]))
             for at, value in enumerate(run.writes)
             if run.executor.updates_in_place and overwrites.get(value) in run.reads
-        }
+        ]
+        reused = {at for at, _ in self._in_place}
+        self._allocate = bulk.allocator([value for at, value in enumerate(run.writes) if at not in reused])
         self._maybe_strided = [at for at, value in enumerate(run.reads) if value not in dense]
         self._unvouched = [(at, value) for at, value in enumerate(run.reads) if _is_from_torch(value)]
 
     def __call__(self, slots: Slots, sizes: SymbolValues) -> None:
-        inputs = [slots[slot] for slot in self._reads]
+        inputs = self._read(slots)
         for at in self._maybe_strided:
             inputs[at] = inputs[at].contiguous()
         for at, value in self._unvouched:
@@ -87,8 +88,9 @@ class RunStep:
         if 0 in addresses:
             inputs = [each if address else _in_memory(each) for each, address in zip(inputs, addresses, strict=True)]
             addresses = list(map(_address, inputs))
-        in_place = self._in_place
-        outputs = [inputs[in_place[at]] if at in in_place else new(sizes) for at, new in enumerate(self._allocators)]
+        outputs = self._allocate(sizes)
+        for at, source in self._in_place:
+            outputs.insert(at, inputs[source])
         threads = torch.get_num_threads()
         if threads > 1 and self.run.executor.has_own_threads:
             rest_torch_threads()
@@ -100,22 +102,6 @@ class RunStep:
 def _in_memory(tensor: torch.Tensor) -> torch.Tensor:
     """Some tensors only pretend to have elements, such as the zero gradients of autograd and wrapper subclasses."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU).copy_(tensor)
-
-
-def _allocator(value: Value) -> Callable[[SymbolValues], torch.Tensor]:
-    op, dense = value.node.op if value.node else None, dims.dense_strides(value.type.shape)
-    shape, model = dims.evaluator(value.type.shape), _empty_tensor(value.type.dtype)
-    # A tensor's own methods parse no dtype or device, which is most of the cost of a small allocation.
-    if not isinstance(op, ops.Materialize) or op.strides == dense:
-        return lambda sizes: model.new_empty(shape(sizes))
-    strides = dims.evaluator(op.strides)
-    return lambda sizes: model.new_empty_strided(shape(sizes), strides(sizes))
-
-
-@cache
-def _empty_tensor(dtype: DType) -> torch.Tensor:
-    with torch_private.real_tensors(), torch.inference_mode(False):
-        return torch.empty(0, dtype=TORCH_DTYPES[dtype], device=_CPU)
 
 
 def _is_from_torch(value: Value) -> bool:

@@ -54,8 +54,8 @@ class NativeExecutable:
         self._header[driver.PROGRAM], self._header[driver.FAILED_STEP] = self._program.buffer_info()[0], -1
         scratch = without_dominated({step.kernel.scratch_bytes.as_dim(step.sizes) for step in steps})
         self._sizes = dims.evaluator(tuple(sizes))
-        self._needs = [dims.evaluator(needs) for needs in (*arena.slot_bytes, scratch)]
-        self._last_layout: tuple[tuple[tuple[str, int], ...] | None, list[int], list[int]] = None, [], []
+        self._needs = dims.evaluator_of_each([*arena.slot_bytes, scratch])
+        self._last_layout: tuple[Bindings | None, list[int], list[int]] = None, [], []
         self._arenas = ArenaPool.shared()
 
     def __call__(self, sizes: Bindings, inputs: Sequence[int], outputs: Sequence[int], threads: int) -> None:
@@ -77,9 +77,9 @@ class NativeExecutable:
 
     def _layout(self, sizes: Bindings) -> tuple[list[int], list[int]]:
         """The kernels' sizes; and where each slot starts, then one thread's scratch memory, then its end."""
-        key, layout = tuple(sizes.items()), self._last_layout
-        if layout[0] != key:
-            lengths = (max(needs(sizes)) // _ALIGNMENT * _ALIGNMENT + _STAGGER for needs in self._needs)
+        layout = self._last_layout
+        if layout[0] != sizes:
+            lengths = (max(needs) // _ALIGNMENT * _ALIGNMENT + _STAGGER for needs in self._needs(sizes))
             starts = list(itertools.accumulate(lengths, initial=0))
-            layout = self._last_layout = key, list(map(abs, self._sizes(sizes))), starts
+            layout = self._last_layout = dict(sizes), list(map(abs, self._sizes(sizes))), starts
         return layout[1:]
