@@ -26,6 +26,12 @@ def test_only_a_bias_joins_a_matmul(shape):
     assert kernels(lambda x, addend: x @ x + addend, (3, 3), shape) == ["Gemm", "Add"]
 
 
+@pytest.mark.parametrize("span", [(1, 3, 2), (0, 2, 3), (4, 1, 1), (5, 1, -2), (1, 2, 2), (5, 3, -2)], ids=str)
+@pytest.mark.parametrize("shape", [(4, 6), (4, 6, 1), (0, 6), (4, 6, 2)], ids=str)
+def test_slices_that_take_single_elements(shape, span):
+    agrees(lambda x: x.slice(1, *span), random(*shape))
+
+
 def test_a_product_with_another_reader_is_computed_once():
     def function(x, bias):
         product = x @ x

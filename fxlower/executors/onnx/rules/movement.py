@@ -47,9 +47,17 @@ def _broadcast(op: Broadcast, e: Emitter, node: Node) -> ir.Value:
 @translate.register
 def _slice(op: Slice, e: Emitter, node: Node) -> ir.Value:
     (x,) = node.inputs
+    extent = x.type.shape[op.axis]
+    period = extent if op.size == 1 else op.step
+    is_last = x.type.rank > 1 and all(dim == 1 for dim in x.type.shape[op.axis + 1 :])
+    if is_last and isinstance(period, int) and period > 1 and e.sizes.is_equal(op.size * period, extent):
+        # Taking every nth element of one long line is ten times as fast as taking a few from each of many rows.
+        line, count = e.reshape(e[x], (x.type.numel,)), x.type.numel
+        taken = e.op("Slice", line, *(e.shape([each]) for each in (op.start, count, 0, period)))
+        return e.reshape(taken, node.output.type.shape)
     end = op.start + op.size * op.step
     if op.step < 0:  # Counted from the back, since an end of -1 would mean the last element.
-        end -= x.type.shape[op.axis]
+        end -= extent
 
     def sliced(e: Emitter) -> ir.Value:
         return e.op("Slice", e[x], *(e.shape([each]) for each in (op.start, end, op.axis, op.step)))
