@@ -7,13 +7,16 @@ from torch.testing._comparison import default_tolerances
 
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 
-OPEN_TIES = {"topk": 1, "kthvalue": 1, "median": 0, "nanmedian": 0, "mode": 0}
-"""Their indices need only select equal values. With each, the position of its `dim` argument."""
+OPEN_TIES = {"topk": 1, "kthvalue": 1, "median": 0, "nanmedian": 0, "mode": 0, "sort": 0, "argsort": 0}
+"""Unless stable, their indices need only select equal values. With each, the position of its `dim` argument."""
 
 SUMS_WITH_CANCELLATION = re.compile(r"conv|matmul|mm($|\.)|\.(bi)?linear$|einsum|dot$|kron|attention|grid_sample")
 """These add terms of both signs in an order of their own, so the error in a result that comes out small is
 still that of the large terms: the relative tolerance applies to the largest result."""
 
+LARGE_SCORES = {("nn.functional.multi_head_attention_forward", torch.float32): 1e-4}
+"""Relative tolerances. The samples' scores are in the hundreds, where one rounding is 3e-5, and softmax turns that
+absolute error into a relative one."""
 
 ACCIDENTAL_ON_NONFINITE = {
     "mode", "native_layer_norm", "nn.functional.gelu", "nn.functional.scaled_dot_product_attention", "std_mean",
@@ -30,8 +33,8 @@ def difference(name, sample, got, want, exact):
         return f"raises {_brief(got)}"
     if len(got) != len(want):
         return f"{len(got)} values for eager's {len(want)}"
-    if name in OPEN_TIES and _selects_its_values(name, sample, got):
-        got = [got[0], want[1], *got[2:]]
+    if name in OPEN_TIES and _selects_as_eager(name, sample, got, want):
+        got = [*got[:-2], want[-2], got[-1]]
     for at, (ours, eagers) in enumerate(zip(got, want, strict=True)):
         if name in UNINITIALISED and at == 0:
             ours, eagers = ours.zero_(), eagers.zero_()
@@ -50,13 +53,16 @@ def _brief(thing):
     return " ".join(f"{type(thing).__name__}: {thing}".split())[:300] if isinstance(thing, Exception) else "a result"
 
 
-def _selects_its_values(name, sample, got):
-    if len(got) < 3 or sample.input.dim() == 0 or got[1].shape != got[0].shape:
+def _selects_as_eager(name, sample, got, want):
+    """Both end in the indices and then the input."""
+    if len(got) < 2 or got[-2].dtype is not torch.int64 or got[-2].shape != want[-2].shape:
+        return False
+    if sample.input.dim() == 0 or sample.kwargs.get("stable") or (len(got) == 2 and name != "argsort"):
         return False
     dim = sample.kwargs.get("dim", [*sample.args, -1, -1][OPEN_TIES[name]])
-    values, indices = (each if each.dim() == sample.input.dim() else each.unsqueeze(dim) for each in got[:2])
-    distinct = indices.sort(dim).values.diff(dim=dim).ne(0).all()
-    return distinct and got[2].gather(dim, indices).isclose(values, 0, 0, equal_nan=True).all()
+    ours, eagers = (each if each.dim() == sample.input.dim() else each.unsqueeze(dim) for each in (got[-2], want[-2]))
+    distinct = ours.sort(dim).values.diff(dim=dim).ne(0).all()
+    return distinct and got[-1].gather(dim, ours).isclose(got[-1].gather(dim, eagers), 0, 0, equal_nan=True).all()
 
 
 def _is_rounding(name, ours, eagers, exact, at):
@@ -66,6 +72,7 @@ def _is_rounding(name, ours, eagers, exact, at):
     if isinstance(exact, Exception) or (ours.dtype, ours.shape) != (eagers.dtype, eagers.shape):
         return False
     relative, absolute = default_tolerances(eagers)
+    relative = LARGE_SCORES.get((name, eagers.dtype), relative)
     ours, eagers, exact = ours.double(), eagers.double(), exact[at].double()
     size = eagers.abs().nan_to_num(0, 0, 0)
     if SUMS_WITH_CANCELLATION.search(name):
