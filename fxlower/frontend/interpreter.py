@@ -8,10 +8,10 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-import fxlower.frontend.aten
-import fxlower.frontend.prims  # noqa: F401  (both register lowerings)
+import fxlower.frontend.prims  # noqa: F401  (registers lowerings, as importing `aten` does)
 from fxlower.frontend import control, scalars, torch_private
 from fxlower.frontend.arrays import to_array
+from fxlower.frontend.aten import assembly
 from fxlower.frontend.calls import call_like, emit_call, name_of
 from fxlower.frontend.declarations import Declarations, example_of
 from fxlower.frontend.decompositions import DECOMPOSITIONS
@@ -140,6 +140,8 @@ class Interpreter(torch.fx.Interpreter):
             self._refuse_opaque(node, args, kwargs)
             operands = ((self.lowered[each], example_of(each)) for each in node.all_input_nodes)
             self.ctx.operand_examples = {x: example for x, example in operands if isinstance(x, Tensor)}
+            if target is aten.as_strided_scatter.default:
+                return self._scatter_to_storage(node, args, kwargs)
             return self.ctx.call(target, *args, **kwargs)
         if lower := _CONTROL.get(torch_private.higher_order_name(target)):
             return lower(self.ctx, self._nested, *args)
@@ -153,6 +155,12 @@ class Interpreter(torch.fx.Interpreter):
         # In a graph built by hand: an op without its overload, or a Python operator on tensors.
         self._refuse_opaque(node, args, kwargs)
         return self.ctx.trace(target, *args, **kwargs)
+
+    def _scatter_to_storage(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        if (order := self.layout.storage_order(node.all_input_nodes[0])) is None:
+            raise Unsupported("its operand may be part of a larger storage")
+        positional, _ = torch_private.positional_arguments(aten.as_strided_scatter.default, args, kwargs)
+        return assembly.as_strided_scatter(self.ctx, order, *positional)
 
     def _refuse_opaque(self, node: Node, args: Any, kwargs: Any) -> None:
         leaves = [*_leaves(example_of(node))]

@@ -71,6 +71,15 @@ class EagerLayout:
         at_start = self._declarations.dim(example.storage_offset()) == 0
         return at_start and self._declarations.memory_order(example) is not None
 
+    def storage_order(self, node: Node) -> tuple[int, ...] | None:
+        """The axes from outermost to innermost, if the graph made the node's storage and the node fills it."""
+        root = self.root(node)
+        if not (self.knows_input_strides and self.fills_its_memory(node) and self.fills_its_memory(root)):
+            return None
+        is_whole = self._ctx.sizes.is_equal(self._lowered[node].numel, self._lowered[root].numel)
+        is_own = root.op == "call_function" and view_base(root) is None and not torch_private.is_mutating(root.target)
+        return self._declarations.memory_order(example_of(node)) if is_own and is_whole else None
+
     def detached(self, node: Node) -> Any:
         """The node's value with eager's strides, in memory of its own."""
         return self._lay_out(self._lowered[node], example_of(node))

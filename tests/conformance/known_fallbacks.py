@@ -22,7 +22,7 @@ FALLBACKS = {
         special.*bessel* special.*polynomial* special.erfcx special.i[01]* special.log_ndtr special.ndtri
         special.polygamma* special.zeta
     """,
-    "Works on a tensor's storage": "as_strided_scatter",
+    "Writes to an input's storage, which Dynamo does not guard": "as_strided_scatter",
     "Has no lowering": """
         histc histogram* unique* _segment_reduce* nn.functional.embedding nn.functional.embedding_bag
         nn.functional.linear_cross_entropy.chunked*

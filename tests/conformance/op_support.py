@@ -31,8 +31,8 @@ Any other op runs in PyTorch between compiled steps, with a warning; `fallback=F
 eager refuses, such as `softmax` of integers, also runs in PyTorch, which raises its own error.
 
 A few uses of listed ops stay in PyTorch too: 16-bit `linspace`, `logspace` and `grid_sample`; antialiased uint8
-interpolation; `view(dtype)` to bool; `cummax`, `cummin` and `logcumsumexp` along a dynamic axis;
-and a window size, stride or step that varies between calls.
+interpolation; `as_strided_scatter` into an input or into part of a tensor; `view(dtype)` to bool; `cummax`,
+`cummin` and `logcumsumexp` along a dynamic axis; and a window size, stride or step that varies between calls.
 
 ## Core ATen
 
@@ -85,6 +85,7 @@ def render():
         module = getattr(LOWERINGS[overload], "func", LOWERINGS[overload]).__module__
         family = "prims" if overload.namespace == "prims" else module.rpartition(".")[2].replace("_", " ")
         families[family].add(overload.overloadpacket.__name__)
+    families["assembly"].add("as_strided_scatter")  # The interpreter calls it, since it needs a layout.
     decomposed = {overload.overloadpacket.__name__ for overload in DECOMPOSITIONS}
     return _TEXT.format(
         core=len(core_overloads()),

@@ -20,7 +20,7 @@ from fxlower.frontend.aten.arguments import (
 )
 from fxlower.frontend.lowering import Context, lowers
 from fxlower.frontend.promotion import ARITHMETIC, accept, convert, convert_checked, expand, result_type
-from fxlower.ir import Dim, ShapeError, dims
+from fxlower.ir import Dim, DType, ShapeError, dims
 from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Operand, Tensor
 
@@ -206,6 +206,32 @@ def diagonal_scatter(ctx: Context, x: Tensor, source: Tensor, offset: Dim, first
     indices = positions.reshape([*[1] * (x.rank - 2), positions.numel])
     written = flatten_from(moved, x.rank - 2).scatter(x.rank - 2, indices, source.cast(x.dtype))
     return written.reshape(moved.shape).transpose(inverse_permutation(order))
+
+
+def as_strided_scatter(
+    ctx: Context,
+    order: Sequence[int],
+    x: Tensor,
+    source: Tensor,
+    shape: Sequence[Dim],
+    strides: Sequence[Dim],
+    offset: "Dim | None",
+) -> Tensor:
+    """For an `x` that fills its storage, with its axes in this order."""
+    ctx.sizes.require_same_shape(source.shape, tuple(shape), "expected src to have the size of the view of self")
+    start = offset or 0
+    positions, last = ctx.scalar(start, DType.I64), start
+    for size, stride in zip(shape, strides, strict=True):
+        ctx.sizes.require(
+            stride, ">=", dims.minimum(size - 1, 1), "the view repeats an element, so it cannot be written"
+        )
+        positions, last = positions.unsqueeze(positions.rank) + ctx.iota(size) * stride, last + (size - 1) * stride
+    ctx.sizes.require(
+        x.numel, ">=", (last + 1) * dims.minimum(source.numel, 1), "the view is out of the storage's bounds"
+    )
+    stored = x.transpose(order)
+    written = flatten_from(stored, 0).scatter(0, flatten_from(positions, 0), flatten_from(source.cast(x.dtype), 0))
+    return written.reshape(stored.shape).transpose(inverse_permutation(order))
 
 
 @lowers(aten.diag_embed.default)

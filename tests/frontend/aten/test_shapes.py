@@ -136,3 +136,22 @@ def test_a_buffer_carries_state(executor):
     eager, compiled = Window(), Compiled(Window(), executor)
     for n in (2, 3, 2):
         torch.testing.assert_close(compiled(ramp(n)), eager(ramp(n)))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_writes_through_as_strided(executor, dynamic):
+    def fn(x, source):
+        y = x * 2
+        y.as_strided((2, 3), (1, 4), 1).add_(source)
+        return y, torch.as_strided_scatter(x.t() + 1, source, (2, 3), (3, 1))
+
+    assert_each_like_eager(fn, [(ramp(4, 5), ramp(2, 3)), (ramp(5, 4).t(), ramp(2, 3))], executor, dynamic=dynamic)
+
+
+def test_as_strided_scatter_leaves_a_shared_storage_to_pytorch():
+    def fn(x, source):
+        return [torch.as_strided_scatter(each, source, (2,), (3,), 4) for each in (x, (x * 2)[:2])]
+
+    compiled = assert_like_eager(fn, ramp(5, 4)[1:], ramp(2), fallback=True)
+    assert compiled.fallbacks
+    assert "scatter" not in compiled.op_names
