@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.frontend.aten.checks import EXACT, INF, NAN, assert_each_like_eager, ramp
-from tests.support import assert_like_eager
+from tests.support import Compiled, assert_like_eager
 
 
 def test_nan_wins_from_any_position(executor):
@@ -96,3 +96,14 @@ def test_searching_a_sequence_of_any_length(executor):
 
     values = torch.tensor([NAN, -INF, 0, 1, 1.5, 99])
     assert_each_like_eager(fn, [(torch.arange(n) // 2 * 1.0, values) for n in (4, 5, 17)], executor, **EXACT)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32, torch.uint8], ids=str)
+@pytest.mark.parametrize("largest", [False, True])
+def test_a_few_of_many_are_the_start_of_a_stable_sort(dtype, largest):
+    special = [NAN, -NAN, INF, -INF, 0.0, -0.0, 1e-42, -1.5] if dtype.is_floating_point else [0, 1, 127, 200, 255]
+    x = torch.tensor(special, dtype=dtype)[ramp(40, 30, dtype=torch.int64) % len(special)]
+    x = -x if dtype is torch.int32 else x
+    for axis in (0, 1):
+        indices = Compiled(lambda x, axis=axis: x.topk(14, axis, largest).indices)(x)
+        assert indices.equal(x.argsort(dim=axis, descending=largest, stable=True).narrow(axis, 0, 14))
