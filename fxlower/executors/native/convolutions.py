@@ -96,8 +96,9 @@ def _depthwise(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Ten
     plane, planes = ix.variable("b", ix.product(out.shape[:2]))
     image, channel = ix.unflatten(planes, out.shape[:2])
     source = [axis.source for axis in axes]
-    inside = x[(image, channel // (weight.shape[0] // op.groups), *source)].widened()
-    element = bounded(source, x.shape[2:], inside, literal(0, DType.F32))
+    inside = x[(image, channel // (weight.shape[0] // op.groups), *source)]
+    memory.in_place_if_strided(inside, axes[-1].padded)
+    element = bounded(source, x.shape[2:], inside.widened(), literal(0, DType.F32))
     factor = weight[(channel, ZERO, *(axis.tap.index for axis in axes))].widened()
     places = [axis.place.index for axis in axes]
     offset = ix.flatten((planes, *places), (plane.extent, *out.shape[2:]))

@@ -105,7 +105,8 @@ def matmul(op: ops.Matmul, memory: Memory, out: Tensor, a: Tensor, b: Tensor) ->
     if (depth_stride == ONE and not is_thin) or is_few(left.extent):
         scalars = memory.in_place(from_b, right, depth)
         return product(Factors(batch, right, left, depth, scalars, from_a, transposed=True), offset)
-    return product(Factors(batch, left, right, depth, memory.in_place(from_a, left, depth), from_b), offset)
+    scalars = memory.in_place(from_a, left, depth)
+    return product(Factors(batch, left, right, depth, scalars, from_b, transposed=right.extent == ONE), offset)
 
 
 @singledispatch

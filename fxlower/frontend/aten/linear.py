@@ -67,7 +67,11 @@ _register_product(aten.mv.default, aten.addmv.default, (2, 1))
 
 @lowers(aten.dot.default, aten.vdot.default)
 def dot(ctx: Context, a: Tensor, b: Tensor) -> Tensor:
-    return _strict_product(ctx, a, b, (1, 1)).cast(a.dtype)
+    """As a sum, which threads can share."""
+    dtype = same_dtype(a, b, accepted=ARITHMETIC)
+    require_rank(a, "the first factor", 1)
+    ctx.sizes.require_same_shape(a.shape, b.shape, "the factors of a dot product must have one size")
+    return (a.widened() * b.widened()).reduce("sum", [0]).squeeze(0).cast(dtype)
 
 
 @lowers(aten.addbmm.default)

@@ -186,6 +186,15 @@ def test_a_convolution_that_is_read_through_a_view_stays_apart(between):
     agrees(*expansion("several bands", between), symbolic=False, atol=2e-4)
 
 
+def test_a_depthwise_convolution_transposes_its_input_once():
+    def function(x, weight):
+        return x.transpose((0, 3, 1, 2)).apply(convolution(2, 1, 1, 1, 20), weight)
+
+    operands = random(2, 9, 11, 20), random(20, 1, 3, 3)
+    assert kernels(function, *operands) == ["TransposingLoop", "Depthwise"]
+    agrees(function, *operands)
+
+
 def test_channels_last_convolution():
     def function(x, weight):
         y = x.transpose((0, 3, 1, 2)).apply(convolution(2, 1, 1, 1, 1), weight.transpose((0, 3, 1, 2)))
