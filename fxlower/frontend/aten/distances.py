@@ -15,6 +15,13 @@ from fxlower.ops import Operand, Tensor
 _MOST_ROWS_COMPARED_DIRECTLY = 25
 
 
+def _length(gap: Tensor, order: float) -> Tensor:
+    """Along the last axis. Unlike the 0-norm, a count of differences passes NaN on."""
+    if order == 0:
+        gap, order = floats.ceil(gap.map("abs")).map("minimum", 1), 1
+    return p_norm(gap, order, [gap.rank - 1]).squeeze(gap.rank - 1)
+
+
 @lowers(aten._cdist_forward.default)
 def cdist(ctx: Context, a: Tensor, b: Tensor, order: Operand, mode: int | None) -> Tensor:
     same_dtype(a, b, accepted=REALS)
@@ -26,8 +33,7 @@ def cdist(ctx: Context, a: Tensor, b: Tensor, order: Operand, mode: int | None) 
         distances: Tensor = ctx.call(aten._euclidean_dist.default, a, b)
         return distances
     a, b = align(ctx, a.unsqueeze(a.rank - 1), b.unsqueeze(b.rank - 2))
-    last = max(a.rank, b.rank) - 1
-    return p_norm(a - b, static_float(order), [last]).squeeze(last)
+    return _length(a - b, static_float(order))
 
 
 def _distance_gradient(grad: Tensor, gap: Tensor, distance: Tensor, order: float) -> Tensor:
@@ -63,7 +69,7 @@ def _pairs(ctx: Context, x: Tensor) -> tuple[Tensor, Tensor]:
 @lowers(aten._pdist_forward.default)
 def pdist(ctx: Context, x: Tensor, order: Operand) -> Tensor:
     first, second = _pairs(ctx, x)
-    return p_norm(x.take(0, first) - x.take(0, second), static_float(order), [1]).squeeze(1)
+    return _length(x.take(0, first) - x.take(0, second), static_float(order))
 
 
 @lowers(aten._pdist_backward.default)

@@ -50,6 +50,10 @@ class _Axis(NamedTuple):
     def always(self) -> Tensor:
         return self.ctx.scalar(True, DType.BOOL)
 
+    @property
+    def unchanged(self) -> Tensor:
+        return self.ctx.scalar(self.source - self.target, DType.I64).eq(0)
+
     def inside(self, positions: Tensor) -> Tensor:
         return floats.clip(positions.cast(DType.I64), 0, self.source - 1)
 
@@ -63,8 +67,7 @@ def _nearest_exact(axis: _Axis) -> Tensor:
 
 
 def _linear(axis: _Axis) -> Taps:
-    unchanged = axis.ctx.scalar(axis.source - axis.target, DType.I64).eq(0)
-    centres = unchanged.where(axis.places, axis.centres.map("maximum", 0))
+    centres = axis.unchanged.where(axis.places, axis.centres.map("maximum", 0))
     left = axis.inside(centres)
     share = floats.clip(centres - left.cast(axis.dtype), 0, 1).unsqueeze(0)
     return Taps(axis.inside(left + axis.ctx.iota(2).unsqueeze(1)), axis.always, ops.concat([1 - share, share], 0))
@@ -94,6 +97,13 @@ def _antialiased(radius: int, kernel: Callable[[Tensor], Tensor], axis: _Axis) -
     weights = (positions < end).where(kernel(((positions.cast(axis.dtype) - centres + 0.5) / stretch).map("abs")), 0)
     total = weights.reduce("sum", [0])
     return Taps(positions, positions < end, weights / total.eq(0).where(1, total))
+
+
+def _unless_unchanged(axis: _Axis, taps: Taps) -> Taps:
+    """Eager's antialiasing copies an axis that keeps its size, whatever the scale factor. Its backward does not."""
+    is_first = axis.ctx.iota(taps.positions.shape[0]).unsqueeze(1).eq(0)
+    copying = (axis.ctx.iota(axis.target), is_first, 1)
+    return Taps(*map(axis.unchanged.where, copying, taps))
 
 
 Sampler = Callable[[_Axis], Tensor | Taps]
@@ -129,7 +139,7 @@ def _resample(sampler: Sampler, count: int, ctx: Context, x: Tensor, target: Seq
             copies = x.unsqueeze(position + 1).broadcast(with_dim(x.shape, position, axis.source, times))
             x = copies.reshape(with_dim(x.shape, position, axis.target))
         elif isinstance(taps := sampler(axis), Taps):
-            x = taps.collect(x.widened(), position)
+            x = (_unless_unchanged(axis, taps) if is_antialiased else taps).collect(x.widened(), position)
         else:
             x = x.take(position, taps)
     return x.cast(dtype)

@@ -96,6 +96,7 @@ def test_interpolation(executor, mode):
             {"size": (3, 1)},
             {"scale_factor": 1.5},
             {"size": (3, 14), "antialias": True},
+            {"scale_factor": (0.5, 1.05), "antialias": True},
             {"size": 5, "align_corners": True},
         )
         return [F.interpolate(x, mode=mode, **way) for way in ways]
@@ -107,7 +108,16 @@ def test_antialiasing_at_dynamic_sizes(executor):
     def fn(x):
         return F.interpolate(x, (3, 9), mode="bicubic", antialias=True)
 
-    assert_each_like_eager(fn, [(torch.rand(1, 2, 8, 11),), (torch.rand(1, 2, 17, 5),)], executor, dynamic=True)
+    unchanged = torch.rand(1, 2, 8, 9).index_fill(3, torch.tensor(4), NAN)
+    calls = [(torch.rand(1, 2, 8, 11),), (torch.rand(1, 2, 17, 5),), (unchanged,)]
+    assert_each_like_eager(fn, calls, executor, dynamic=True)
+
+
+def test_a_count_of_differences_passes_nan_on(executor):
+    def fn(x):
+        return torch.cdist(x, x, 0), torch.pdist(x, 0)
+
+    assert_like_eager(fn, torch.tensor([[NAN, 1, INF], [0, 1, 2], [0, 0.5, INF]]), executor=executor)
 
 
 @pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])
