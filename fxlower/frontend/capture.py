@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from fxlower.frontend import torch_private
-from fxlower.frontend.decompositions import BEFORE_CAPTURE
+from fxlower.frontend.eager_strides import BEFORE_CAPTURE
 from fxlower.frontend.origins import name_inputs
 
 Compile = Callable[[GraphModule, Sequence[Any], frozenset[int]], Callable[[list[Any]], Any]]

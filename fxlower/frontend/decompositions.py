@@ -1,6 +1,6 @@
-"""The ops that are lowered through torch's own decompositions, and those that are rewritten while being captured."""
+"""The ops that are lowered through torch's own decompositions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from fxlower.frontend.aten.arguments import aten
 from fxlower.frontend.lowering import core_dtype
 from fxlower.frontend.promotion import ARITHMETIC, EVERY_DTYPE, accept
-from fxlower.frontend.torch_private import OpOverload, decomposition_of, memory_format
+from fxlower.frontend.torch_private import OpOverload, decomposition_of
 from fxlower.ir import DType
 from fxlower.ir.dtypes import FLOATS
 
@@ -46,38 +46,3 @@ DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
     for accepted, names in _EXACT_IN_TORCH.items()
     for target in map(_overload, names.split())
 }
-
-
-def _keeping_format(target: OpOverload, x: torch.Tensor, *args: Any) -> Any:
-    layout = memory_format(x)
-    if layout is torch.contiguous_format:
-        return NotImplemented
-    return target(x.clone(memory_format=torch.contiguous_format), *args).contiguous(memory_format=layout)
-
-
-def _roll(x: torch.Tensor, shifts: Sequence[int], axes: Sequence[int] = ()) -> Any:
-    return _keeping_format(aten.roll.default, x, shifts, axes) if axes else NotImplemented
-
-
-def _batch_norm(target: OpOverload, x: torch.Tensor, *args: Any) -> Any:
-    """Eager's result is contiguous or channels_last, whatever its input."""
-    dense = x.contiguous(memory_format=memory_format(x))
-    return NotImplemented if dense is x else target(dense, *args)
-
-
-_BATCH_NORMS = (
-    aten._native_batch_norm_legit_no_training.default,
-    aten._native_batch_norm_legit_functional.default,
-    aten._native_batch_norm_legit.no_stats,
-)
-
-BEFORE_CAPTURE: dict[OpOverload, Callable[..., Any]] = {
-    **{target: partial(_batch_norm, target) for target in _BATCH_NORMS},
-    aten.roll.default: _roll,
-    aten.channel_shuffle.default: partial(_keeping_format, aten.channel_shuffle.default),
-    aten.max_unpool2d.default: partial(_keeping_format, aten.max_unpool2d.default),
-    aten.unsafe_split.Tensor: aten.split.Tensor,
-    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
-    aten.as_strided_copy.default: lambda *args: aten.as_strided(*args).clone(memory_format=torch.contiguous_format),
-}
-"""fxlower reproduces the strides and aliasing of fake tensors, which for these ops are not eager's."""

@@ -14,7 +14,7 @@ from torch._dynamo.utils import get_compilation_metrics, graph_break_reasons
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._prims_common import suggest_memory_format
+from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -220,6 +220,11 @@ def has_data_dependent_size(example: Any) -> bool:
 def memory_format(tensor: torch.Tensor) -> torch.memory_format:
     """The one that eager's kernels take it to have."""
     return suggest_memory_format(tensor)
+
+
+def is_known_contiguous(tensor: torch.Tensor) -> bool:
+    """False, and not an error, where that depends on a size that data decides."""
+    return bool(is_contiguous_or_false(tensor))
 
 
 def expression(number: torch.SymInt) -> sympy.Expr:

@@ -10,7 +10,9 @@ UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_
 OPEN_TIES = {"topk": 1, "kthvalue": 1, "median": 0, "nanmedian": 0, "mode": 0, "sort": 0, "argsort": 0}
 """Unless stable, their indices need only select equal values. With each, the position of its `dim` argument."""
 
-SUMS_WITH_CANCELLATION = re.compile(r"conv|matmul|mm($|\.)|\.(bi)?linear$|einsum|dot$|kron|attention|grid_sample")
+SUMS_WITH_CANCELLATION = re.compile(
+    r"conv|matmul|mm($|\.)|\.(bi)?linear$|einsum|dot$|kron|householder|attention|grid_sample"
+)
 """These add terms of both signs in an order of their own, so the error in a result that comes out small is
 still that of the large terms: the relative tolerance applies to the largest result."""
 
@@ -19,8 +21,8 @@ LARGE_SCORES = {("nn.functional.multi_head_attention_forward", torch.float32): 1
 absolute error into a relative one."""
 
 ACCIDENTAL_ON_NONFINITE = {
-    "mode", "native_layer_norm", "nn.functional.gelu", "nn.functional.scaled_dot_product_attention", "std_mean",
-    "var_mean",
+    "mode", "native_group_norm", "native_layer_norm", "nn.functional.gelu",
+    "nn.functional.scaled_dot_product_attention", "std_mean", "var_mean",
 }  # fmt: skip
 """Eager's answer for NaN or infinity depends on sizes or on the kernel chosen: see docs/differences.md."""
 

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 
 from fxlower.executors import executor_named
 from fxlower.frontend import lower_captured, torch_private
-from fxlower.frontend.decompositions import BEFORE_CAPTURE
+from fxlower.frontend.eager_strides import BEFORE_CAPTURE
 from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.options import Options
 from fxlower.pipeline import compile_captured, compile_graph, fallbacks_of
@@ -164,7 +164,8 @@ def _traced_candidates(function, tensors, mode, finish):
         chosen = executor
         return lowered()(*tensors, *integers)
 
-    return lambda *tensors: module(*tensors, *integers), run
+    as_aot_eager = torch.func.functionalize(module) if mutates else module
+    return lambda *tensors: as_aot_eager(*tensors, *integers), run
 
 
 def _dynamo_candidates(function, tensors, mode, finish):
