@@ -12,7 +12,7 @@ from fxlower.executors.native import index as ix
 from fxlower.executors.native.definitions import Tensor, define, window_element
 from fxlower.executors.native.depthwise import Depthwise, Sliding, Taps
 from fxlower.executors.native.expr import Accumulator, Expr, Guard, Load, bounded, literal
-from fxlower.executors.native.index import ONE, UNBOUNDED, ZERO, Index, Var
+from fxlower.executors.native.index import ONE, UNBOUNDED, ZERO, Var
 from fxlower.executors.native.kernel import Kernel
 from fxlower.executors.native.product import Factors
 from fxlower.executors.native.target import Target
@@ -110,11 +110,11 @@ def _depthwise_kernel(target: Target, taps: Taps, out: Load, value: Expr) -> Ker
     return Depthwise(taps, out, value)
 
 
-def fused(producer: Sketch, reader: Sketch, offset: Index) -> Sketch | None:
-    """One kernel for both, if that pays. The reader uses the producer's result only at `offset`."""
+def fused(producer: Sketch, reader: Sketch, read: Load) -> Sketch | None:
+    """One kernel for both, if that pays. The reader uses the producer's result only as `read`."""
     match producer.arguments[0], reader.arguments[0]:
         case Contraction(operands=Factors() as factors) as first, Contraction(operands=Taps() as taps):
-            if expansion.fits(factors, first.offset, taps, offset) and expansion.pays(factors, taps):
+            if expansion.fits(factors, first.offset, taps, read) and expansion.pays(factors, taps):
                 return Sketch(_expansion_kernel, (*producer.arguments, reader))
     return None
 

@@ -13,9 +13,11 @@ from dataclasses import dataclass
 from fxlower.executors.native.builder import Value, Variable
 from fxlower.executors.native.emitter import WIDE, Emitter
 from fxlower.executors.native.expr import Expr, Load
-from fxlower.executors.native.index import Index, Var
+from fxlower.executors.native.index import ONE, Index, Var
 from fxlower.executors.native.kernel import Kernel, Worker
+from fxlower.executors.native.lookahead import Lookahead
 from fxlower.executors.native.packing import Block
+from fxlower.executors.native.terms import Term
 
 _MOST_ROWS = 8
 _FEWEST_OWN_ROWS = 24
@@ -105,6 +107,15 @@ class Depthwise(Kernel):
                 for row, total in enumerate(totals):
                     with fn.when(height > row), em.bind({taps.y.place: top + row}):
                         em.finish(self.out, self.value, total.get())
+
+    def writes(self, em: Emitter, planes: Block, band: Block) -> Lookahead:
+        """What a part will write, if its rows follow each other."""
+        fn, ahead, y, x = em.fn, Lookahead(em.fn), self.taps.y.place, self.taps.x.place
+        if self.out.offset.stride(x) == ONE and self.out.offset.stride(y) == x.extent:
+            corner: dict[Term, Value] = {y: band.start, x: fn.integer(0)}
+            with fn.loop(planes.start, planes.stop) as plane, em.bind({self.taps.plane: plane, **corner}):
+                ahead.add(em.address(self.out), band.length * em.index(x.extent) * self.out.dtype.itemsize)
+        return ahead
 
     def _tile_lanes(self, register: int) -> int:
         width = self.taps.x.place.extent.constant

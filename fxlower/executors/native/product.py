@@ -10,8 +10,9 @@ for each block of columns that is this thread's:
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from fxlower.executors.native.builder import Pointer, Value
@@ -39,6 +40,7 @@ from fxlower.ir import DType
 _MOST_PANEL_WORDS = 1 << 17
 _MOST_BLOCK_COLUMNS = 128
 _SHALLOWEST_BLOCK = 128
+_SHALLOWEST_STRAGGLERS = 64
 _MOST_PENDING_ROWS = 16 * CHUNK_ROWS
 """Rows whose partial sums are kept between blocks of the depth."""
 _NARROW_ROWS = 64 * CHUNK_ROWS
@@ -95,6 +97,18 @@ class Factors:
     vectors: Expr
     transposed: bool = False
     """The result is consecutive in memory along the rows."""
+
+
+class Packed(NamedTuple):
+    """A block of the vector operand, ready to be multiplied."""
+
+    panels: Panels
+    depth: Block
+    columns: Block
+    stragglers: Value
+    """How many of the last columns also lie as rows, at `spare`."""
+    spare: Pointer
+    narrow: Value
 
 
 def is_few(columns: Index) -> bool:
@@ -199,7 +213,7 @@ class Product(Kernel):
 
     def _choose_blocking(self, em: Emitter, rows: Value, columns: Value) -> _Blocking:
         fn, target = em.fn, em.fn.target
-        depth, panel_columns = em.index(self.depth) // self._per_word, target.tile_vectors * target.lanes
+        depth, panel_columns = self.depth_words(em), target.tile_vectors * target.lanes
         narrow = (columns <= DOT_COLUMNS) & int(self._few_columns is not None)
 
         # A block of panels takes half of L2, and is two panels wide if there are that many.
@@ -211,45 +225,65 @@ class Product(Kernel):
         step = depth.ceil_div(depth.ceil_div(deepest).max(1)).max(1).round_up(self.packer.depth_granule)
         widest = ((panel_words // (step * panel_columns)).max(1) * panel_columns).min(_MOST_BLOCK_COLUMNS)
 
-        spare = columns % target.lanes
-        is_straggling = (columns > target.lanes) & (spare <= most_stragglers(target)) & (step >= _SHALLOWEST_BLOCK)
-        stragglers = fn.select(is_straggling & int(self._stragglers(target) is not None), spare, 0)
         most_rows = fn.select(narrow, _NARROW_ROWS, fn.select(depth > step, _MOST_PENDING_ROWS, rows))
-        return _Blocking(narrow, depth, step, most_rows, widest // target.lanes, stragglers)
+        return _Blocking(narrow, depth, step, most_rows, widest // target.lanes, self.straggling(columns, step))
 
     def _emit_block(self, em: Emitter, scratch: Pointer, rows: Block, columns: Block, blocking: _Blocking) -> None:
-        fn, target, narrow = em.fn, em.fn.target, blocking.narrow
-        width = columns.length.round_up(target.lanes)
-        pitch = fn.select(narrow, _NARROW_ROWS + target.lanes, width)
-        strides = em.index(self.matrix.row_stride) // self._per_word, em.index(self.matrix.depth_stride)
-        matrix = em.address(self.matrix.first).to(self.scalars.element)
-        stragglers, spare = self._stragglers(target), scratch + _STRAGGLERS_AT
-        tiled = columns.length - blocking.stragglers
-
+        fn, lanes, narrow = em.fn, em.fn.target.lanes, blocking.narrow
+        pitch = fn.select(narrow, _NARROW_ROWS + lanes, columns.length.round_up(lanes))
         with fn.loop(0, blocking.depth.max(1), blocking.step) as k:  # Even an empty sum has a result to store.
             depth = Block(k, (blocking.depth - k).min(blocking.step))
             is_last = k + blocking.step >= blocking.depth
-            panels = Panels(scratch, width.min(target.tile_vectors * target.lanes), depth.length)
-            self.packer.pack(em, depth, columns, panels, narrow)
-            if stragglers is not None:
-                panels.unpack(Block(tiled, blocking.stragglers), spare)
+            packed = self.pack(em, depth, columns, scratch, blocking.stragglers, scratch + _STRAGGLERS_AT, narrow)
             with fn.blocks(rows.start, rows.stop, fn.select(narrow, _NARROW_ROWS, CHUNK_ROWS)) as (row, height):
                 chunk = Block(row, height)
                 sums = scratch + _SUMS_AT + fn.select(blocking.depth > blocking.step, row - rows.start, 0) * pitch
-                left = matrix + row * strides[0] + k * strides[1], *strides, height
-                if self._few_columns is not None:
-                    with fn.when(narrow):
-                        right = scratch, depth.length, columns.length, depth.length
-                        self._few_columns.call(fn, *left, *right, sums, pitch, k)
-                if not self._is_always_narrow:
-                    with fn.when(~narrow):
-                        ahead = self._look_ahead(em, rows, chunk, columns, depth, is_last).arguments()
-                        right = scratch, panels.pitch, tiled.ceil_div(target.lanes), depth.length
-                        self.matrix.multiply(self.scalars).call(fn, *left, *right, sums, pitch, k, *ahead)
-                if stragglers is not None:
-                    stragglers.call(fn, *left, spare, blocking.stragglers, depth.length, sums + tiled, pitch, k)
+                look_ahead = partial(self._look_ahead, em, rows, chunk, columns, depth, is_last)
+                self.multiply(em, chunk, packed, sums, pitch, look_ahead)
                 with fn.when(is_last):
                     self.epilogue.store(em, chunk, columns, sums, pitch, narrow)
+
+    def depth_words(self, em: Emitter) -> Value:
+        return em.index(self.depth) // self._per_word
+
+    def straggling(self, columns: Value, depth: Value) -> Value:
+        """How many columns past the last whole vector are better taken one by one."""
+        fn, target = columns.fn, columns.fn.target
+        spare = columns % target.lanes
+        pays = (columns > target.lanes) & (spare <= most_stragglers(target)) & (depth >= _SHALLOWEST_STRAGGLERS)
+        return fn.select(pays & int(self._stragglers(target) is not None), spare, 0)
+
+    def pack(
+        self, em: Emitter, depth: Block, columns: Block, out: Pointer, stragglers: Value, spare: Pointer, narrow: Value
+    ) -> Packed:
+        target = em.fn.target
+        pitch = columns.length.round_up(target.lanes).min(target.tile_vectors * target.lanes)
+        panels = Panels(out, pitch, depth.length)
+        self.packer.pack(em, depth, columns, panels, narrow)
+        if self._stragglers(target) is not None:
+            panels.unpack(Block(columns.length - stragglers, stragglers), spare)
+        return Packed(panels, depth, columns, stragglers, spare, narrow)
+
+    def multiply(
+        self, em: Emitter, chunk: Block, packed: Packed, sums: Pointer, pitch: Value, ahead: Callable[[], Lookahead]
+    ) -> None:
+        """The chunk's rows times the block, which adds to `sums` unless it is the first of the depth."""
+        fn, (panels, depth, columns, stragglers, spare, narrow) = em.fn, packed
+        strides = em.index(self.matrix.row_stride) // self._per_word, em.index(self.matrix.depth_stride)
+        matrix = em.address(self.matrix.first).to(self.scalars.element)
+        left = matrix + chunk.start * strides[0] + depth.start * strides[1], *strides, chunk.length
+        tiled = columns.length - stragglers
+        if self._few_columns is not None:
+            with fn.when(narrow):
+                right = panels.start, depth.length, columns.length, depth.length
+                self._few_columns.call(fn, *left, *right, sums, pitch, depth.start)
+        if not self._is_always_narrow:
+            with fn.when(~narrow):
+                wanted = ahead().arguments()
+                right = panels.start, panels.pitch, tiled.ceil_div(fn.target.lanes), depth.length
+                self.matrix.multiply(self.scalars).call(fn, *left, *right, sums, pitch, depth.start, *wanted)
+        if routine := self._stragglers(fn.target):
+            routine.call(fn, *left, spare, stragglers, depth.length, sums + tiled, pitch, depth.start)
 
     def _look_ahead(
         self, em: Emitter, rows: Block, chunk: Block, columns: Block, depth: Block, is_last: Value

@@ -282,11 +282,12 @@ class _Scheduler:
         if group.sketch is None or group.only_read is None:
             return False
         reader, read = group.only_read
-        fused = reader.sketch and convolutions.fused(group.sketch, reader.sketch, self._offset(read))
+        in_tile = Load(SCRATCH, read.dtype, self._offset(read))
+        fused = reader.sketch and convolutions.fused(group.sketch, reader.sketch, in_tile)
         if fused:
             reader.sketch = fused
             reader.nodes += group.nodes
-            reader.inlined |= group.inlined | {read: Load(SCRATCH, read.dtype, self._offset(read))}
+            reader.inlined |= group.inlined | {read: in_tile}
         return bool(fused)
 
     def _finish(self, group: _Group) -> Step:
