@@ -57,6 +57,8 @@ class Scatter(Op):
 
     axis: int
     combine: Combine = "replace"
+    step: int = 0
+    """If positive, a promise that the indices are those of a slice with this step. An executor may ignore it."""
 
     def infer(self, sizes: Sizes, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         self.expect(0 <= self.axis < x.rank == indices.rank == updates.rank, "bad axis or ranks")

@@ -103,7 +103,7 @@ class Driver(Routine):
             with fn.when((flags & _WAITS).ne(0) & (count.get() > 1)):
                 arrivals.set(arrivals.get() + count.get())
                 _meet(table + ARRIVALS, arrivals.get())
-            # Checks and scatters are serial, so only the first thread need stop. The others' work is harmless.
+            # Checks and writes to inputs are serial, so only the first thread need stop. The others do no harm.
             is_serial = (flags & _SERIAL).ne(0)
             with fn.when((~is_serial | number.get().eq(0)) & failed.load().eq(0)):
                 sharers = fn.select(is_serial, 1, count.get())

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fxlower.executors.native.loops import Copy
 from fxlower.executors.native.schedule import Step
 from fxlower.ir import Dim, Value, dims
 
@@ -34,6 +35,11 @@ def plan_arena(steps: Sequence[Step], placed: Collection[Value]) -> ArenaPlan:
     capacities: list[int] = []
     free: list[int] = []
     for step in steps:
+        if isinstance(step.kernel, Copy):
+            copy, source = step.buffers
+            if copy not in placed and source in slot_of and last_use[source] is step:
+                slot_of[copy] = slot_of[source]  # So a chain of scatters copies nothing.
+                continue
         for value in step.buffers:
             if value in placed or value in slot_of:
                 continue

@@ -119,6 +119,9 @@ class _Scheduler:
         groups = [group for group in self._groups if not self._joins_its_reader(group)]
         return Schedule([self._finish(group) for group in reversed(groups)], outputs)
 
+    def is_input(self, tensor: Tensor) -> bool:
+        return self._values[tensor.number] in self._graph.inputs
+
     def strides(self, element: Expr, *variables: Var) -> list[Index | None]:
         source = self._through_views(element)
         offset = self._offset(source) if isinstance(source, Read) else ZERO

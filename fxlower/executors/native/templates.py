@@ -42,6 +42,9 @@ class Sketch:
 class Memory(Protocol):
     """What the scheduler tells a template about its operands."""
 
+    def is_input(self, tensor: Tensor) -> bool:
+        """Whether its memory is the caller's."""
+
     def strides(self, element: Expr, *variables: Var) -> list[Index | None]:
         """How far apart in memory the element's steps along each variable lie, looking through views."""
 
@@ -162,8 +165,15 @@ def _(op: ops.Scatter, memory: Memory, out: Tensor, data: Tensor, indices: Tenso
     copy = Sketch(_copy, (var, result(out.dtype, offset), data[point]))
     if updates.numel == ix.ZERO:
         return [copy]
-    # The extra axis has no steps if the data's axis is empty, since there is then nowhere to write.
     extent = out.shape[op.axis]
+    if op.step and op.combine == "replace":
+        var, _, point = all_points(updates)
+        start = Lookup(indices[[ix.ZERO] * len(point)], extent).index
+        target = ix.flatten(replaced(point, op.axis, start + point[op.axis] * op.step), out.shape)
+        # An input may be updated in place, and only the first thread stops at a failed check.
+        serial = "replace" if memory.is_input(data) else None
+        return [copy, Sketch(loop_over, (var, result(out.dtype, target), updates[point], serial))]
+    # The extra axis has no steps if the data's axis is empty, since there is then nowhere to write.
     is_open = ix.size(dims.minimum(extent.as_dim(), 1))
     var, offset = ix.variable("i", is_open * updates.numel)
     point = ix.unflatten(offset, (is_open, *updates.shape))[1:]

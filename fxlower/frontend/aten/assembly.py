@@ -145,8 +145,16 @@ def _pad_from_inside(sources: Sources, ctx: Context, x: Tensor, padding: Sequenc
     accept(x.dtype, ARITHMETIC)
     require_rank(x, "the input", len(padding) // 2 + 1, len(padding) // 2 + 2)
     for axis, widths in _widths(x.rank, padding).items():
-        if widths != (0, 0):
-            x = x.take(axis, sources(ctx, x.shape[axis], *widths))
+        if widths == (0, 0):
+            continue
+        (before, after), extent = widths, x.shape[axis]
+        positions = sources(ctx, extent, before, after)
+        if axis == x.rank - 1 and all(ctx.sizes.is_at_least(width, 0) for width in widths):
+            # Along the last axis a `take` is slow, so only the borders use one.
+            borders = positions.slice(0, 0, before), positions.slice(0, before + extent, after)
+            x = ops.concat([x.take(axis, borders[0]), x, x.take(axis, borders[1])], axis)
+        else:
+            x = x.take(axis, positions)
     return x
 
 
@@ -177,7 +185,7 @@ def _overwrite(ctx: Context, x: Tensor, span: views.Span, source: Tensor) -> Ten
     if span.step == 1 and ctx.sizes.is_equal(span.size, x.shape[span.axis]):
         return source.cast(x.dtype)
     positions = (ctx.iota(span.size) * span.step + span.start).reshape(with_dim([1] * x.rank, span.axis, span.size))
-    return x.scatter(span.axis, positions, source.cast(x.dtype))
+    return x.apply(ops.Scatter(span.axis, step=span.step), positions, source.cast(x.dtype))
 
 
 @lowers(aten.slice_scatter.default)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fxlower.ir import DType
-from fxlower.ops import ArgReduce, LayerNorm, Pool, RmsNorm, Scan, Softmax, concat, constant, iota, scalar
+from fxlower.ops import ArgReduce, LayerNorm, Pool, RmsNorm, Scan, Scatter, Softmax, concat, constant, iota, scalar
 from tests.executors.native.harness import addresses, agrees, call, compiled, define, random
 
 MOVEMENTS = {
@@ -110,6 +110,21 @@ def test_scatter_with_duplicates(combine, index_shape):
         return wide.scatter(1, indices, updates, combine), (tall * 2).scatter(0, indices, updates, combine) + 1
 
     agrees(function, random(7, 6), random(4, 19), random(*index_shape, dtype=DType.I64), random(7, 19))
+
+
+def overwrite(x, axis, start, step, updates):
+    count = updates.shape[axis]
+    positions = (iota(x.builder, count) * step + start).reshape([count if at == axis else 1 for at in range(x.rank)])
+    return x.apply(Scatter(axis, step=step), positions, updates)
+
+
+@pytest.mark.parametrize("step", [1, 2, 5])
+def test_scatter_of_a_slice(step):
+    def function(x, rows, columns):
+        y = overwrite(overwrite(x, 0, 3, step, rows), 1, 1, step, columns.swap_axes(0, 1))
+        return overwrite(y, 0, 0, 1, y.slice(0, 2, rows.shape[0])), overwrite(x * 2, 0, 1, step, rows + 1)
+
+    agrees(function, random(300, 411), random(50, 411), random(70, 300))
 
 
 def update_cache(cache, position, row):

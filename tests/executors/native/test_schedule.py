@@ -6,7 +6,7 @@ import pytest
 from fxlower.executors.native import NativeExecutor, target
 from fxlower.executors.native.memory import plan_arena
 from fxlower.executors.native.schedule import schedule
-from fxlower.ops import Attention, Conv, Gelu, LayerNorm, RmsNorm, concat
+from fxlower.ops import Attention, Conv, Gelu, LayerNorm, RmsNorm, Scatter, concat
 from tests.executors.native.harness import kernels, random, trace
 
 
@@ -78,6 +78,25 @@ def test_more_layers_need_no_more_kernels_or_memory():
         return {step.kernel for step in plan.steps}, plan_arena(plan.steps, {*graph.inputs, *plan.outputs}).slot_bytes
 
     assert needs(9) == needs(3)
+
+
+def test_a_chain_of_scatters_updates_one_slot():
+    def function(x, position, row):
+        for _ in range(4):
+            x = x.scatter(0, position, row)
+        return x + 1
+
+    graph, _ = trace(function, [random(9, 8), np.array([[3]]), random(1, 8)], symbolic=False)
+    plan = schedule(graph, target.host())
+    assert len(plan_arena(plan.steps, {*graph.inputs, *plan.outputs}).slot_bytes) == 1
+
+
+def test_only_the_first_thread_writes_a_slice_into_an_input():
+    def function(x, positions, rows):
+        return tuple(each.apply(Scatter(0, step=1), positions, rows) for each in (x, x * 2))
+
+    graph, _ = trace(function, [random(900, 800), np.arange(700)[:, None], random(700, 800)], symbolic=False)
+    assert [step.kernel.is_serial for step in schedule(graph, target.host()).steps] == [False, True, False, False]
 
 
 def test_kernels_are_shared_between_different_symbols():
