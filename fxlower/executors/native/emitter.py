@@ -265,13 +265,14 @@ class Emitter:
     def _within(self, test: Within) -> Value:
         extent = self.index(test.extent)
         stride = self._stride(test.index) if self._varies(test) else None
-        if stride is None or abs(stride) > 1 << 20:
+        if stride is None or abs(stride) * self.lanes > _FAR // 2:
             return self._index_lanes(test.index).compare("ult", extent)
         # The lanes lie close together, so their distances from the first compare in 32 bits.
         first = self.index(test.index)
         steps = self.fn.vector([stride * lane for lane in range(self.lanes)], "i32")
-        low, high = (bound.max(-_FAR).min(_FAR).convert("trunc", "i32") for bound in (-first, extent - first))
-        return (steps >= low) & (steps < high)
+        if test.extent.constant in range(_FAR // 2):
+            return (steps + _saturated(first)).compare("ult", extent.convert("trunc", "i32"))
+        return (steps >= _saturated(-first)) & (steps < _saturated(extent - first))
 
     def _guard(self, guard: Guard) -> Value:
         condition, outer_mask = self(guard.condition), self.mask
@@ -337,6 +338,10 @@ class RowMemory(Term):
 
     def spell(self, parts: Sequence[str]) -> str:
         return f"memory({parts[0]})"
+
+
+def _saturated(distance: Value) -> Value:
+    return distance.max(-_FAR).min(_FAR).convert("trunc", "i32")
 
 
 def horizontal(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:

@@ -153,7 +153,7 @@ class Packer:
             em.vectors(span, aligned=True) as column,
             em.nest(taps or [Var("tap", ONE)], 0, window, []) as tap_span,
             em.steps(tap_span) as tap,
-            em.nest([channel], depth.start // window, depth.stop // window, []) as channels,
+            em.nest([channel], depth.start // window, depth.stop // window, [self.value]) as channels,
             em.steps(channels) as step,
         ):
             place = panels.column(first) + (column - columns.start - first) + (tap - depth.start) * panels.pitch
