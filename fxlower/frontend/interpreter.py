@@ -16,7 +16,7 @@ from fxlower.frontend.calls import call_like, emit_call, name_of
 from fxlower.frontend.declarations import Declarations, example_of
 from fxlower.frontend.decompositions import DECOMPOSITIONS
 from fxlower.frontend.fakes import Fakes
-from fxlower.frontend.layout import EagerLayout
+from fxlower.frontend.layout import EagerLayout, indexed_storage_copies
 from fxlower.frontend.lowering import LOWERINGS, Context, Scalar, Unsupported
 from fxlower.frontend.origins import op_name, origin_of
 from fxlower.frontend.torch_private import OpOverload, OpOverloadPacket, pytree
@@ -89,6 +89,7 @@ class Interpreter(torch.fx.Interpreter):
         self.ctx, self.declarations = ctx, declarations
         self.lowered: dict[Node, Any] = {}
         self.layout = EagerLayout(ctx, declarations, self.lowered)
+        self._indexed_copies = indexed_storage_copies(module.graph)
 
     def run_node(self, n: Node) -> Any:
         origin = self.ctx.builder.origin = origin_of(n)
@@ -128,6 +129,8 @@ class Interpreter(torch.fx.Interpreter):
             if (source := node.all_input_nodes[0]) not in self.layout.real and example_of(source) is None:
                 raise ValueError("its operand's strides are unknown: keep the graph's metadata")
             return self._call_in_torch(node, reason=None)
+        if node in self._indexed_copies and self.layout.storage_order(node.all_input_nodes[0]) is None:
+            return self._call_in_torch(node, reason=None)  # A core value would lose the rest of the storage.
         try:
             return self._call_compiled(node, target, args, kwargs)
         except Unsupported as refusal:
@@ -184,7 +187,7 @@ class Interpreter(torch.fx.Interpreter):
         if "val" not in node.meta and example is None:
             example = self.ctx.fakes.run(node.target, *self.fetch_args_kwargs_from_env(node))
             declarations = self.ctx.fakes.declarations
-        reads_strides = node.target in _READ_STRIDES
+        reads_strides = node.target in _READ_STRIDES or node in self._indexed_copies
         args, kwargs = map_arg((node.args, node.kwargs), self.layout.of if reads_strides else self.layout.as_operand)
         results = self.layout.real[node] = call_like(
             self.ctx, declarations, op_name(node), node.target, args, kwargs, example, reason

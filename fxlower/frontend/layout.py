@@ -5,15 +5,26 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fxlower.frontend import torch_private
+from fxlower.frontend.aten.arguments import aten
 from fxlower.frontend.calls import emit_call, name_of
 from fxlower.frontend.declarations import Declarations, example_of
 from fxlower.frontend.lowering import Context, Scalar
 from fxlower.ir import DType, dims
 from fxlower.ops import Materialize, Tensor
+
+_COPY_STORAGE = {
+    aten.as_strided_scatter.default,
+    aten.copy.default,
+    aten.diagonal_scatter.default,
+    aten.select_scatter.default,
+    aten.slice_scatter.default,
+}
+"""Their result lies in a copy of their first operand's whole storage, at the same offset."""
+_INDEX_STORAGE = {aten.as_strided.default, aten.as_strided_scatter.default, aten.sym_storage_offset.default}
 
 
 def view_base(node: Node) -> Node | None:
@@ -29,6 +40,15 @@ def view_root(node: Node) -> Node:
     while base := view_base(node):
         node = base
     return node
+
+
+def indexed_storage_copies(graph: Graph) -> set[Node]:
+    """The nodes that do not index a storage themselves, but copy one that a later node does."""
+    indexed: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.target in _INDEX_STORAGE or (node in indexed and (node.target in _COPY_STORAGE or view_base(node))):
+            indexed.add(node.all_input_nodes[0])
+    return {node for node in indexed if node.target in _COPY_STORAGE - _INDEX_STORAGE and example_of(node) is not None}
 
 
 def _is_laid_out(lowered: object) -> bool:
@@ -78,7 +98,8 @@ class EagerLayout:
             return None
         is_whole = self._ctx.sizes.is_equal(self._lowered[node].numel, self._lowered[root].numel)
         is_own = root.op == "call_function" and view_base(root) is None and not torch_private.is_mutating(root.target)
-        return self._declarations.memory_order(example_of(node)) if is_own and is_whole else None
+        may_be_foreign = root.target in _COPY_STORAGE and root in self.real
+        return self._declarations.memory_order(example_of(node)) if is_own and is_whole and not may_be_foreign else None
 
     def detached(self, node: Node) -> Any:
         """The node's value with eager's strides, in memory of its own."""

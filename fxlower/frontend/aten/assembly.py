@@ -227,16 +227,13 @@ def as_strided_scatter(
 ) -> Tensor:
     """For an `x` that fills its storage, with its axes in this order."""
     ctx.sizes.require_same_shape(source.shape, tuple(shape), "expected src to have the size of the view of self")
-    start = offset or 0
+    start, writes = offset or 0, dims.minimum(source.numel, 1)
     positions, last = ctx.scalar(start, DType.I64), start
     for size, stride in zip(shape, strides, strict=True):
-        ctx.sizes.require(
-            stride, ">=", dims.minimum(size - 1, 1), "the view repeats an element, so it cannot be written"
-        )
+        least = dims.minimum(size - 1, writes)
+        ctx.sizes.require(stride, ">=", least, "the view repeats an element, so it cannot be written")
         positions, last = positions.unsqueeze(positions.rank) + ctx.iota(size) * stride, last + (size - 1) * stride
-    ctx.sizes.require(
-        x.numel, ">=", (last + 1) * dims.minimum(source.numel, 1), "the view is out of the storage's bounds"
-    )
+    ctx.sizes.require(x.numel, ">=", (last + 1) * writes, "the view is out of the storage's bounds")
     stored = x.transpose(order)
     written = flatten_from(stored, 0).scatter(0, flatten_from(positions, 0), flatten_from(source.cast(x.dtype), 0))
     return written.reshape(stored.shape).transpose(inverse_permutation(order))

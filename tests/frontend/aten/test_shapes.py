@@ -148,6 +148,7 @@ def test_writes_through_as_strided(executor, dynamic):
     assert_each_like_eager(fn, [(ramp(4, 5), ramp(2, 3)), (ramp(5, 4).t(), ramp(2, 3))], executor, dynamic=dynamic)
 
 
+@pytest.mark.filterwarnings("ignore::fxlower.FallbackWarning")
 def test_as_strided_scatter_leaves_a_shared_storage_to_pytorch():
     def fn(x, source):
         return [torch.as_strided_scatter(each, source, (2,), (3,), 4) for each in (x, (x * 2)[:2])]
@@ -155,3 +156,37 @@ def test_as_strided_scatter_leaves_a_shared_storage_to_pytorch():
     compiled = assert_like_eager(fn, ramp(5, 4)[1:], ramp(2), fallback=True)
     assert compiled.fallbacks
     assert "scatter" not in compiled.op_names
+
+
+@pytest.mark.filterwarnings("ignore::fxlower.FallbackWarning")
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x[0].fill_(7),
+        lambda x: x[:, 1:].fill_(7),
+        lambda x: x.diagonal().fill_(7),
+        lambda x: x.copy_(x * 2),
+        lambda x: x.as_strided((1,), (1,), 4).fill_(7),
+    ],
+)
+def test_an_input_keeps_its_place_in_its_storage_through_a_write(write):
+    def fn(x):
+        write(x)
+        around = x.as_strided((2,), (3,), 3) * 1
+        x.as_strided((2,), (1,), 5).fill_(-1)
+        return around, x * 1
+
+    compiled = None
+    for start in (0, 2):
+        compiled = assert_like_eager(fn, ramp(12)[start : start + 9].view(3, 3), compiled=compiled, fallback=True)
+
+
+def test_a_scatter_into_part_of_a_tensor_keeps_the_rest_of_its_storage():
+    assert_like_eager(lambda x: torch.slice_scatter((x * 2)[:4], x[:1], 0, 0, 1).as_strided((8,), (1,)) + 1, ramp(8))
+
+
+def test_as_strided_scatter_through_an_empty_view(executor):
+    def fn(x, source):
+        return torch.as_strided_scatter(x * 2, source, (0, 3), (1, 0), 2)
+
+    assert_like_eager(fn, ramp(9), ramp(0, 3), executor=executor)
