@@ -3,6 +3,7 @@ import warnings
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 import fxlower
 from fxlower.frontend.lowering import LOWERINGS
@@ -93,6 +94,42 @@ def test_other_devices_stay_in_pytorch():
     far, near = compiled(torch.empty(2, device="meta"), torch.zeros(2))
     assert (far.device.type, near.tolist()) == ("meta", [1, 1])
     assert compiled.fallbacks == ["aten.sin.default", "aten.add.Tensor"]
+
+
+def test_a_wrapper_subclass_is_compiled_through(executor):
+    def fn(x):
+        return (x @ x.t()).relu() + 1
+
+    x = TwoTensor(torch.randn(3, 4), torch.randn(3, 4))
+    got, want = Compiled(fn, executor)(x), fn(x)
+    torch.testing.assert_close((got.a, got.b), (want.a, want.b))
+
+
+def test_a_subclass_keeps_its_own_functions(executor):
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return result * 2 if function is torch.sin else result
+
+    x = torch.randn(3)
+    result = Compiled(lambda x: torch.sin(x) + 1, executor)(x.as_subclass(Doubling))
+    torch.testing.assert_close(result.as_subclass(torch.Tensor), 2 * x.sin() + 1)
+
+
+def test_a_subclass_keeps_its_type(executor):
+    class Tagged(torch.Tensor):
+        pass
+
+    result = Compiled(lambda x: x.exp() + 1, executor)(torch.zeros(2).as_subclass(Tagged))
+    assert (type(result), result.tolist()) == (Tagged, [2, 2])
+
+
+def test_a_sparse_tensor_between_compiled_steps(executor):
+    def fn(x, y):
+        return torch.sparse.mm(x.relu().to_sparse(), y.sin()).cos()
+
+    assert_like_eager(fn, torch.randn(4, 4), torch.randn(4, 3), executor=executor, fullgraph=False, fallback=True)
 
 
 def test_a_weight_is_not_written_out_for_a_later_run(executor):

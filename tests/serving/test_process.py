@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import EXECUTORS
 
 PRELUDE = f"""
@@ -52,6 +54,25 @@ if not os.fork():
 print(os.wait()[1], answers())
 """
     assert run(PRELUDE + script) == ["True", "True", "1", "True", "0", "True"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="threads are rested only on Linux")
+def test_torchs_idle_threads_make_way_for_onnx_runtimes():
+    script = """
+def threads():
+    return set(os.listdir("/proc/self/task"))
+
+on_onnx = torch.compile(model, backend="fxlower", options=dict(executor="onnx", fallback=False))
+on_onnx(x)
+model(x)
+busy = threads()
+on_onnx(x)
+signal.alarm(60)
+while threads() >= busy:  # They end in their own time.
+    os.sched_yield()
+print(abs(model(x).numpy() - expected).max() < 1e-4)
+"""
+    assert run(PRELUDE + script) == ["True"]
 
 
 def test_the_users_choice_of_telemetry_stands():
