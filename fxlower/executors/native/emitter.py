@@ -270,7 +270,7 @@ class Emitter:
         # The lanes lie close together, so their distances from the first compare in 32 bits.
         first = self.index(test.index)
         steps = self.fn.vector([stride * lane for lane in range(self.lanes)], "i32")
-        if test.extent.constant in range(_FAR // 2):
+        if test.extent.constant is not None and test.extent.constant < _FAR // 2:
             return (steps + _saturated(first)).compare("ult", extent.convert("trunc", "i32"))
         return (steps >= _saturated(-first)) & (steps < _saturated(extent - first))
 
