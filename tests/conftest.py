@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -12,6 +13,13 @@ settings.load_profile("seeded")
 
 # pytest gives its handlers to loggers that do not propagate, and with a handler Dynamo writes out a costly trace.
 logging.getLogger("torch.__trace").propagate = True
+
+
+def pytest_collection_finish():
+    """Tracing allocates fast, and each full collection would walk all of torch, transformers and OpInfo."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,6 +10,7 @@ import functools
 import random
 import warnings
 from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -64,6 +65,8 @@ def entries():
     return {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db}
 
 
+# OpInfo searches the stack for a unittest case to report to. There is none, and the search outlasts most samples.
+@mock.patch("torch.testing._internal.common_utils.extract_test_fn", lambda: None)
 def _samples(name, dtype, mode):
     op = entries()[name]
     torch.manual_seed(0)
