@@ -1,6 +1,7 @@
 """The time to the first answer in a new process, with empty disk caches and then with warm ones."""
 
 import os
+import statistics
 import tempfile
 import time
 from unittest import mock
@@ -11,6 +12,7 @@ from benchmarks import contenders, measure, peers, workloads
 from benchmarks.report import Table, log
 
 CACHE_VARIABLES = ("FXLOWER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", peers.CACHE_VARIABLE)
+STATES = ("cold", "warm")
 
 
 @torch.no_grad()
@@ -26,13 +28,17 @@ def cold_and_warm(contender: str, name: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         caches = {variable: os.path.join(folder, variable) for variable in CACHE_VARIABLES}
         with mock.patch.dict(os.environ, caches):
-            return {state: measure.in_fresh_process(first_call, contender, name) for state in ("cold", "warm")}
+            return {state: measure.in_fresh_process(first_call, contender, name) for state in STATES}
 
 
 def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]:
-    table = Table("First call in a new process, with cold and warm disk caches")
+    table = Table("Median first call in a new process, with cold and warm disk caches")
     for name in workload_names:
-        times = {contender: cold_and_warm(contender, name) for contender in names}
+        turns = [{contender: cold_and_warm(contender, name) for contender in names} for _ in range(rounds)]
+        times = {
+            contender: {state: statistics.median(turn[contender][state] for turn in turns) for state in STATES}
+            for contender in names
+        }
         for contender, by_state in times.items():
             row = {"workload": name, "contender": contender}
             for state, seconds in by_state.items():
