@@ -15,6 +15,7 @@ from benchmarks.measure import seconds
 
 CHAINS = 12  # Independent accumulators: enough to hide the latency of an FMA, few enough to stay in registers.
 STEPS = 10_000_000
+PEAK_TRIES = 200  # A few seconds: over less, a shared machine may never give every thread a whole core.
 
 
 def describe() -> dict[str, object]:
@@ -70,7 +71,7 @@ def peak_flops() -> float:
     threads = torch.get_num_threads()
     operands = [(ctypes.c_float * lanes)() for _ in range(threads)]
     with ThreadPoolExecutor(threads) as pool:
-        best = min(seconds(lambda: list(pool.map(spin, operands))) for _ in range(20))
+        best = min(seconds(lambda: list(pool.map(spin, operands))) for _ in range(PEAK_TRIES))
     return 2 * lanes * CHAINS * STEPS * threads / best
 
 

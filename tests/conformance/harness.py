@@ -66,7 +66,7 @@ def entries():
 
 
 # OpInfo searches the stack for a unittest case to report to. There is none, and the search outlasts most samples.
-@mock.patch("torch.testing._internal.common_utils.extract_test_fn", lambda: None)
+@mock.patch("torch.testing._internal.common_utils.extract_test_fn", mock.Mock(return_value=None))
 def _samples(name, dtype, mode):
     op = entries()[name]
     torch.manual_seed(0)

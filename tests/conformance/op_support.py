@@ -47,7 +47,8 @@ Of the {core} overloads tagged `torch.Tag.core`, {lowered} have a lowering. Thes
 ## Conformance
 
 The sweep runs PyTorch's OpInfo samples on every executor, and compares values, dtypes, strides, aliasing and mutated
-inputs with eager. All of it is about 115,000 samples, and takes 45 minutes on two fast cores. `make test` runs a seeded slice.
+inputs with eager. All of it is about 115,000 samples, and takes 45 minutes on two fast cores. `make test` runs
+a seeded slice.
 
 ```sh
 python -m tests.conformance.sweep --log sweep.jsonl    # all samples and dtypes; run it again to resume
