@@ -1,6 +1,7 @@
 """`generate()` with a compiled forward: tokens a second, and the time to the first token."""
 
 import copy
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -43,23 +44,28 @@ def greedy(model: Any, prompt: dict[str, Any], count: int) -> torch.Tensor:
     return model.generate(**prompt, do_sample=False, min_new_tokens=count, max_new_tokens=count)[0, -count:]
 
 
-def own_python_seconds(call: Callable[[], object]) -> float:
-    """The median time that a graph spends in fxlower, outside its native call."""
-    times: dict[str, list[float]] = {"__call__": [], "launch": []}
+def own_python_share(call: Callable[[], object]) -> float:
+    """The median part of a step that is spent in fxlower, outside its native call."""
+    spans: dict[str, list[tuple[float, float]]] = {"__call__": [], "launch": []}
 
     def timing(owner: object, name: str) -> Any:
         function = getattr(owner, name)
 
         def timed(*args: object) -> object:
             start, result = time.perf_counter(), function(*args)
-            times[name].append(time.perf_counter() - start)
+            spans[name].append((start, time.perf_counter()))
             return result
 
         return mock.patch.object(owner, name, timed)
 
     with timing(Boundary, "__call__"), timing(driver, "launch"):
         call()
-    return statistics.median(whole - native for whole, native in zip(*times.values(), strict=True))
+    # Each is set against its own step, since the machine's speed drifts.
+    steps = zip(itertools.pairwise(spans["__call__"]), spans["launch"][:-1], strict=True)
+    return statistics.median(
+        (launched - entered + left - landed) / (next_entered - entered)
+        for ((entered, left), (next_entered, _)), (launched, landed) in steps
+    )
 
 
 def time_model(name: str, names: list[str], rounds: int) -> list[dict[str, Any]]:
@@ -98,7 +104,7 @@ def time_model(name: str, names: list[str], rounds: int) -> list[dict[str, Any]]
                 "ms a token": 1e3 * token,
                 "tokens/s": 1 / token,
                 "% bandwidth": None if model.config.is_encoder_decoder else 100 * fastest_token / token,
-                "% own Python": 100 * own_python_seconds(calls[f"{contender} all"]) / token if is_native else None,
+                "% own Python": 100 * own_python_share(calls[f"{contender} all"]) if is_native else None,
                 "first token ms": 1e3 * median[f"{contender} long"],
                 "warm-up s": warm_up[contender],
                 "tokens as eager": f"{matching[contender]}/{NEW_TOKENS}",
