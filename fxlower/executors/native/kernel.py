@@ -30,7 +30,7 @@ class Worker:
         return equal_part(total, self.number, self.count, granule)
 
     def share_grid(
-        self, vectors: Value, rows: Value, granule: int, column_cost: int, row_cost: int, stragglers: Value
+        self, vectors: Value, rows: Value, granule: Integer, column_cost: int, row_cost: int, stragglers: Integer = 0
     ) -> tuple[tuple[Value, Value], tuple[Value, Value]]:
         """This thread's vectors of columns and its rows, in the grid of threads whose slowest one finishes first.
 
@@ -62,7 +62,7 @@ def even_blocks(first: Value, last: Value, per_batch: Value, longest: Integer) -
         position.set(position.get() + taken)
 
 
-def equal_part(total: Value, part: Value, parts: Value, granule: int = 1) -> tuple[Value, Value]:
+def equal_part(total: Value, part: Value, parts: Value, granule: Integer = 1) -> tuple[Value, Value]:
     """The range of one of several equal parts, cut at multiples of `granule`."""
     granules = total.ceil_div(granule)
     return (granules * part // parts * granule).min(total), (granules * (part + 1) // parts * granule).min(total)

@@ -38,6 +38,11 @@ class Panels:
     pitch: Value
     depth: Value
 
+    @staticmethod
+    def of(start: Pointer, columns: Value, depth: Value) -> Panels:
+        target = columns.fn.target
+        return Panels(start, columns.round_up(target.lanes).min(target.tile_vectors * target.lanes), depth)
+
     def column(self, column: Value) -> Pointer:
         """Where a column starts. Only a block of several panels needs the division, and then the pitch is full."""
         target = column.fn.target

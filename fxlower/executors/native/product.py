@@ -256,11 +256,9 @@ class Product(Kernel):
     def pack(
         self, em: Emitter, depth: Block, columns: Block, out: Pointer, stragglers: Value, spare: Pointer, narrow: Value
     ) -> Packed:
-        target = em.fn.target
-        pitch = columns.length.round_up(target.lanes).min(target.tile_vectors * target.lanes)
-        panels = Panels(out, pitch, depth.length)
+        panels = Panels.of(out, columns.length, depth.length)
         self.packer.pack(em, depth, columns, panels, narrow)
-        if self._stragglers(target) is not None:
+        if self._stragglers(em.fn.target) is not None:
             panels.unpack(Block(columns.length - stragglers, stragglers), spare)
         return Packed(panels, depth, columns, stragglers, spare, narrow)
 

@@ -1,92 +1,64 @@
 """3x3 convolutions by Winograd's F(2x2, 3x3), which needs 16 products for a tile of four outputs instead of 36.
 
-Its transforms only add, subtract and halve, so it rounds about as little as the direct sum. The filters are transformed
-a block at a time on every call, which keeps the rule that weights are read in place.
+The filters are transformed a block at a time on every call, which keeps the rule that weights are read in place.
+Inputs, filters and results are transposed on the way, so tiles are the rows of the products and filters the columns:
+
+    for each block of tiles that is this thread's:
+        for each block of filters that is this thread's:
+            for each block of channels:
+                transform the inputs and the filters, unless scratch memory still holds them, and multiply
+            transform the sums, and run the epilogue
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from fxlower.executors.native.builder import Function, Pointer, Value
+from fxlower.executors.native.builder import Pointer, Value, Variable
 from fxlower.executors.native.emitter import Emitter, Span
 from fxlower.executors.native.expr import Expr, Load, split_folds
 from fxlower.executors.native.index import Index, Var
 from fxlower.executors.native.jit import Routine
 from fxlower.executors.native.kernel import Kernel, Worker, even_blocks
 from fxlower.executors.native.lookahead import Lookahead
-from fxlower.executors.native.packing import Block
+from fxlower.executors.native.packing import Block, Panels
 from fxlower.executors.native.product import Matrix
 from fxlower.executors.native.target import Target
-from fxlower.executors.native.tiles import CHUNK_ROWS, Multiply, Scalars, Stragglers, most_stragglers
+from fxlower.executors.native.tiles import Multiply, Scalars, Transpose
+from fxlower.executors.native.winograd_transforms import (
+    CHANNELS,
+    FILTER_PLANE,
+    FILTERS,
+    INPUT_PLANE,
+    PRODUCTS,
+    SUMS_PLANE,
+    TAPS,
+    TILES,
+    TransformFilters,
+    TransformInputs,
+    TransformSums,
+)
 
 CHANNEL_MULTIPLE = 16
-_TAPS, _PRODUCTS = 9, 16
-_DEPTH = 128
-"""Input channels whose filters are transformed at a time."""
-_WIDEST_PANEL = 80
-_STAGGER = 16
-"""Words between the planes of the sixteen products, which would otherwise share cache sets."""
-_PACKING_COST, _STREAMING_COST = 12, 6
+_WIDEST_STRIP = 31
+"""In tiles. Their inputs are whole vectors."""
+_FILTER_COST, _INPUT_COST = 9, 10
+"""Of transforming a filter, in tiles multiplied, and of transforming a tile, in filters multiplied."""
+_MULTIPLY = Multiply(Scalars.F32, unit_depth=True)
 
-_FILTER_PLANE = CHUNK_ROWS * _DEPTH + _STAGGER
-_SUMS_PLANE = CHUNK_ROWS * _WIDEST_PANEL + _STAGGER
-_MULTIPLY, _STRAGGLERS = Multiply(Scalars.F32, unit_depth=True), Stragglers(Scalars.F32)
-
-Square = list[list[Value]]
-
-
-def _both_ways(transform: Callable[..., list[Value]], square: Square) -> Square:
-    """Apply a transform along the rows, and then down the columns."""
-    columns = zip(*(transform(*row) for row in square), strict=True)
-    return [list(row) for row in zip(*(transform(*column) for column in columns), strict=True)]
-
-
-def _of_inputs(d0: Value, d1: Value, d2: Value, d3: Value) -> list[Value]:
-    return [d0 - d2, d1 + d2, d2 - d1, d1 - d3]
-
-
-def _of_filter(g0: Value, g1: Value, g2: Value) -> list[Value]:
-    """The middle two are left doubled; `_of_products` halves them for free."""
-    outer = g0 + g2
-    return [g0, outer + g1, outer - g1, g2]
-
-
-def _of_products(m0: Value, m1: Value, m2: Value, m3: Value) -> list[Value]:
-    return [(m1 + m2).fma(0.5, m0), (m1 - m2).fma(0.5, -m3)]
-
-
-def _every_third(a: Value, b: Value, c: Value) -> list[Value]:
-    """Of the elements of three vectors, those at 0, 1 and 2 modulo 3."""
-    lanes, phases = a.lanes, []
-    for phase in range(3):
-        sources = range(phase, 3 * lanes, 3)
-        early = a.shuffle([source % (2 * lanes) for source in sources], b)
-        phases.append(early.shuffle([n if s < 2 * lanes else s - lanes for n, s in enumerate(sources)], c))
-    return phases
-
-
-@dataclass(frozen=True)
-class TransformFilters(Routine):
-    """From [row][channel][3][3] to [16][row][channel]."""
-
-    def emit(self, fn: Function) -> None:
-        filters, row_stride = fn.pointer_parameter("float"), fn.integer_parameter()
-        rows, channels = fn.integer_parameter(), fn.integer_parameter()
-        out, lanes = fn.pointer_parameter("float"), fn.target.lanes
-        with fn.loop(0, rows) as row, fn.loop(0, channels, lanes) as channel:
-            taps = [(filters + row * row_stride + channel * _TAPS + n * lanes).load(lanes) for n in range(_TAPS)]
-            by_column = zip(*(_every_third(*taps[n : n + 3]) for n in range(0, _TAPS, 3)), strict=True)
-            square = [list(row) for row in zip(*(_every_third(*column) for column in by_column), strict=True)]
-            for n, value in enumerate(value for line in _both_ways(_of_filter, square) for value in line):
-                (out + n * _FILTER_PLANE + row * channels + channel).store(value)
+# Scratch memory, in words. It starts with the pixels of a patch, for one vector of channels or filters.
+_SUMS_AT = (2 * TILES + 2) * (2 * _WIDEST_STRIP + 2) * CHANNEL_MULTIPLE
+_FILTERS_AT = _SUMS_AT + PRODUCTS * SUMS_PLANE
+_INPUTS_AT = _FILTERS_AT + PRODUCTS * FILTER_PLANE
 
 
 @dataclass(frozen=True)
 class Windows:
-    """A 3x3 convolution, whose result is at [image, filter, y, x]."""
+    """A 3x3 convolution, whose result is at [image, filter, y, x]. It has at least one whole vector of filters."""
 
     image: Var
     filter: Var
@@ -102,9 +74,18 @@ class Windows:
     weight: Expr
 
 
+class _Patch(NamedTuple):
+    """The rectangle of tiles that a block has in one strip."""
+
+    rows: Block
+    columns: Block
+    first_tile: Value
+    """Its place in the block."""
+
+
 @dataclass(frozen=True)
 class Winograd(Kernel):
-    """The tiles of an image are the columns of sixteen products, taken a panel at a time."""
+    """Images are cut into equal upright strips. A block of tiles is a run of their rows, and may span several."""
 
     conv: Windows
     filters: Matrix
@@ -122,115 +103,124 @@ class Winograd(Kernel):
 
     @property
     def scratch_bytes(self) -> Index:
-        inputs = self.conv.channel.extent * _WIDEST_PANEL * 2 + _STAGGER
-        return (inputs + _FILTER_PLANE + _SUMS_PLANE) * (4 * _PRODUCTS)
+        per_channel = math.ceil(PRODUCTS * INPUT_PLANE / CHANNELS)
+        return ((self.conv.channel.extent + CHANNELS) * per_channel + _INPUTS_AT) * 4
 
     def helpers(self, target: Target) -> Sequence[Routine]:
-        return [TransformFilters(), _MULTIPLY, _STRAGGLERS]
+        return [TransformInputs(), TransformFilters(), TransformSums(), Transpose(), _MULTIPLY]
 
     def emit_body(self, em: Emitter, worker: Worker) -> None:
-        fn, lanes = em.fn, em.fn.target.lanes
-        across = em.index(self.conv.x.extent).ceil_div(2)
-        tiles = across * em.index(self.conv.y.extent).ceil_div(2)
-        spare = tiles % lanes
-        stragglers = fn.select((tiles > lanes) & (spare <= most_stragglers(fn.target)), spare, 0)
-        vectors = (tiles - stragglers).ceil_div(lanes)
-        units, rows = em.index(self.conv.image.extent) * vectors, em.index(self.conv.filter.extent)
-        (first, last), (top, bottom) = worker.share_grid(units, rows, 2, _PACKING_COST, _STREAMING_COST, stragglers)
+        fn, scratch, (strips, down, across) = em.fn, worker.scratch, self._strips(em)
+        all_rows = em.index(self.conv.image.extent) * strips * down
+        all_vectors = em.index(self.conv.filter.extent).ceil_div(fn.target.lanes)
+        all_channels = em.index(self.conv.channel.extent)
+        (left, right), (top, bottom) = worker.share_grid(
+            all_vectors, all_rows * across, across, _FILTER_COST, _INPUT_COST
+        )
+        held_filters = Variable(fn.integer(-1))
         with (
-            fn.when(top < bottom),
-            even_blocks(first, last, vectors, fn.target.tile_vectors) as (image, vector, taken),
+            even_blocks(top // across, bottom // across, all_rows, fn.integer(TILES) // across) as (_, row, height),
+            even_blocks(left, right, all_vectors, FILTERS // fn.target.lanes) as (_, vector, width),
         ):
-            is_last = (vector + taken).eq(vectors)
-            block = Block(vector * lanes, fn.select(is_last, tiles - vector * lanes, taken * lanes))
-            with em.bind({self.conv.image: image}):
-                self._emit_panel(em, worker.scratch, Block(top, bottom - top), block, taken, across)
+            rows, vectors = Block(row, height), Block(vector, width)
+            with fn.blocks(0, all_channels, CHANNELS) as (channel, depth):
+                channels, needed_filters = Block(channel, depth), vector * all_channels + channel
+                with fn.when(vector.eq(left)):
+                    self._transform_inputs(em, scratch, rows, channels)
+                with fn.when(held_filters.get().ne(needed_filters)):
+                    self._transform_filters(em, scratch, vectors, channels)
+                    held_filters.set(needed_filters)
+                is_last, next_vector = (
+                    channels.stop >= all_channels,
+                    fn.select(vectors.stop < right, vectors.stop, left),
+                )
+                upcoming = self._weights(em, fn.select(is_last, next_vector, vector), channels.stop % all_channels)
+                self._multiply(em, scratch, height * across, width, channels, upcoming)
+            self._store(em, scratch, rows, vectors)
 
-    def _emit_panel(self, em: Emitter, sums: Pointer, rows: Block, tiles: Block, vectors: Value, across: Value) -> None:
-        fn, lanes = em.fn, em.fn.target.lanes
-        channels, row_stride = em.index(self.conv.channel.extent), em.index(self.filters.row_stride)
-        pitch, stragglers = tiles.length.round_up(lanes), (tiles.length - vectors * lanes).max(0)
-        transformed = sums + _PRODUCTS * _SUMS_PLANE
-        inputs, plane = transformed + _PRODUCTS * _FILTER_PLANE, channels * pitch + _STAGGER
-        spare = inputs + plane * _PRODUCTS
-        self._transform_inputs(em, tiles, across, inputs, pitch, plane)
-        with fn.loop(0, _PRODUCTS) as n, fn.loop(0, stragglers) as column, fn.loop(0, channels) as channel:
-            source = inputs + n * plane + channel * pitch + vectors * lanes + column
-            first = channel // _DEPTH * _DEPTH
-            place = (n * channels + first) * stragglers + column * (channels - first).min(_DEPTH) + channel - first
-            (spare + place).store(source.load())
+    def _strips(self, em: Emitter) -> tuple[Value, Value, Value]:
+        """Their number in an image, and the tiles down and across each."""
+        down, across = (em.index(axis.extent).ceil_div(2) for axis in (self.conv.y, self.conv.x))
+        strips = across.ceil_div(_WIDEST_STRIP)
+        return strips, down, across.ceil_div(strips.max(1)).max(1)
 
-        with fn.blocks(rows.start, rows.stop, CHUNK_ROWS) as (row, height):
-            with fn.blocks(0, channels, _DEPTH) as (k, depth):
-                filters = em.address(self.filters.first) + row * row_stride + k * _TAPS
-                TransformFilters().call(fn, filters, row_stride, height, depth, transformed)
-                is_last = k + depth >= channels
-                upcoming = filters + fn.select(is_last, height * row_stride - k * _TAPS, depth * _TAPS)
-                with fn.loop(0, _PRODUCTS) as n:
-                    ahead, panel = Lookahead(fn), inputs + n * plane + k * pitch
-                    with fn.loop(n * (CHUNK_ROWS // _PRODUCTS), (n + 1) * (CHUNK_ROWS // _PRODUCTS)) as line:
-                        ahead.add(upcoming + line * row_stride, depth * (_TAPS * 4))
-                    left, out = (transformed + n * _FILTER_PLANE, depth, 1, height), sums + n * _SUMS_PLANE
-                    _MULTIPLY.call(fn, *left, panel, pitch, vectors, depth, out, pitch, k, *ahead.arguments())
-                    right = spare + (n * channels + k) * stragglers, stragglers, depth
-                    _STRAGGLERS.call(fn, *left, *right, out + vectors * lanes, pitch, k)
-            with fn.loop(0, height) as n, em.bind({self.conv.filter: row + n}, [self.value]):
-                self._store(em, tiles, across, sums + n * pitch)
+    @contextmanager
+    def _patches(self, em: Emitter, rows: Block) -> Iterator[_Patch]:
+        strips, down, across = self._strips(em)
+        with even_blocks(rows.start, rows.stop, down, down) as (strip, row, height):
+            first_tile = (strip * down + row - rows.start) * across
+            with em.bind({self.conv.image: strip // strips}):
+                yield _Patch(Block(row, height), Block(strip % strips * across, across), first_tile)
 
-    def _transform_inputs(
-        self, em: Emitter, tiles: Block, across: Value, out: Pointer, pitch: Value, plane: Value
+    def _first_filter(self, em: Emitter, vector: Value) -> Value:
+        """A last vector that would not be whole overlaps the one before."""
+        lanes = em.fn.target.lanes
+        return (vector * lanes).min(em.index(self.conv.filter.extent) - lanes)
+
+    def _weights(self, em: Emitter, vector: Value, channel: Value) -> Pointer:
+        filter_stride = em.index(self.filters.row_stride)
+        return em.address(self.filters.first) + self._first_filter(em, vector) * filter_stride + channel * TAPS
+
+    def _transform_inputs(self, em: Emitter, scratch: Pointer, rows: Block, channels: Block) -> None:
+        fn, conv, lanes = em.fn, self.conv, em.fn.target.lanes
+        square = fn.allocate("float", lanes * lanes)
+        with self._patches(em, rows) as patch, fn.loop(0, channels.length, lanes) as first:
+            pitch = (2 * patch.columns.length + 2).round_up(lanes)
+            with (
+                fn.loop(0, 2 * patch.rows.length + 2) as y,
+                fn.loop(0, pitch, lanes) as x,
+                em.bind({conv.padded_y: 2 * patch.rows.start + y}),
+                em.vector(conv.padded_x, 2 * patch.columns.start + x, None),
+            ):
+                em.hoist([conv.element])
+                with fn.loop(0, lanes) as lane, em.bind({conv.channel: channels.start + first + lane}):
+                    em.write(square + lane * lanes, em(conv.element))
+                Transpose().call(fn, square, lanes, scratch + (y * pitch + x) * lanes, lanes, 1, 0, 0)
+            out = _inputs(scratch, channels) + patch.first_tile * CHANNELS + first
+            TransformInputs().call(fn, scratch, pitch, patch.rows.length, patch.columns.length, out)
+
+    def _transform_filters(self, em: Emitter, scratch: Pointer, vectors: Block, channels: Block) -> None:
+        fn, panels = em.fn, Panels.of(scratch + _FILTERS_AT, vectors.length * em.fn.target.lanes, channels.length)
+        with fn.loop(0, vectors.length) as n:
+            source = self._weights(em, vectors.start + n, channels.start), em.index(self.filters.row_stride)
+            TransformFilters().call(fn, *source, channels.length, panels.column(n * fn.target.lanes), panels.pitch)
+
+    def _multiply(
+        self, em: Emitter, scratch: Pointer, tiles: Value, vectors: Value, channels: Block, upcoming: Pointer
     ) -> None:
-        fn, lanes = em.fn, em.fn.target.lanes
-        channels = em.index(self.conv.channel.extent)
-        # Spare lanes are computed and dropped, but stale bits in them could be denormals, which are slow.
-        with fn.when(tiles.length < pitch), fn.loop(0, _PRODUCTS) as n, fn.loop(0, channels) as channel:
-            (out + n * plane + (channel + 1) * pitch + -lanes).store(fn.constant(0, "float", lanes))
+        """Each of the products also fetches its share of the `upcoming` block of weights."""
+        fn, panels = em.fn, Panels.of(scratch + _FILTERS_AT, vectors * em.fn.target.lanes, channels.length)
+        with fn.loop(0, PRODUCTS) as n:
+            ahead, share = Lookahead(fn), FILTERS // PRODUCTS
+            with fn.loop(n * share, (n + 1) * share) as number:
+                ahead.add(upcoming + number * em.index(self.filters.row_stride), channels.length * (TAPS * 4))
+            left = _inputs(scratch, channels) + n * INPUT_PLANE, CHANNELS, 1, tiles
+            right = panels.start + n * FILTER_PLANE, panels.pitch, vectors, channels.length
+            sums = scratch + _SUMS_AT + n * SUMS_PLANE, FILTERS, channels.start
+            _MULTIPLY.call(fn, *left, *right, *sums, *ahead.arguments())
 
-        def read(y: Value, x: Value) -> Value:
-            with em.bind({self.conv.padded_y: y}), em.vector(self.conv.padded_x, x, None):
-                return em(self.conv.element).splat(lanes)
-
-        with (
-            _runs(tiles, across) as (y, run),
-            fn.loop(run.start, run.stop, lanes) as x,
-            fn.loop(0, channels) as channel,
-            em.bind({self.conv.channel: channel}),
-        ):
-            # Four vectors of each line hold, at their even and odd places, the four columns of the tiles.
-            lines = [[read(2 * y + dy, 2 * x + dx) for dx in (0, lanes, 2, lanes + 2)] for dy in range(4)]
-            mixed = zip(*(_of_inputs(*column) for column in zip(*lines, strict=True)), strict=True)
-            place, mask = out + channel * pitch + (y * across + x - tiles.start), fn.first_lanes(run.stop - x)
-            for row, (a, b, c, d) in enumerate(mixed):
-                columns = (p.shuffle(range(odd, 2 * lanes, 2), q) for p, q in ((a, b), (c, d)) for odd in (0, 1))
-                for column, value in enumerate(_of_inputs(*columns)):
-                    (place + plane * (4 * row + column)).store(value, mask)
-
-    def _store(self, em: Emitter, tiles: Block, across: Value, sums: Pointer) -> None:
-        """Finish one output channel."""
-        fn, lanes = em.fn, em.fn.target.lanes
-        line_words = 2 * _WIDEST_PANEL + lanes
-        staged = fn.allocate("float", 2 * line_words)
-        with fn.loop(0, tiles.length, lanes) as tile:
-            products = [[(sums + (4 * i + j) * _SUMS_PLANE + tile).load(lanes) for j in range(4)] for i in range(4)]
-            for line, (even, odd) in enumerate(_both_ways(_of_products, products)):
-                pixels = even.shuffle([n // 2 + n % 2 * lanes for n in range(2 * lanes)], odd)
-                (staged + line * line_words + 2 * tile).store(pixels)
-        height, width = em.index(self.conv.y.extent), em.index(self.conv.x.extent)
-        with (
-            _runs(tiles, across) as (row, run),
-            fn.loop(2 * row, (2 * row + 2).min(height)) as y,
-            em.bind({self.conv.y: y}),
-            em.vectors(
-                Span(self.conv.x, 2 * run.start, (2 * run.stop).min(width), 2 * (row * across - tiles.start)),
-                aligned=False,
-            ) as place,
-        ):
-            em.finish(self.out, self.value, (staged + (y & 1) * line_words + place).load(lanes))
+    def _store(self, em: Emitter, scratch: Pointer, rows: Block, vectors: Block) -> None:
+        fn, conv, lanes = em.fn, self.conv, em.fn.target.lanes
+        pitch = 4 * TILES + lanes
+        by_filter = fn.allocate("float", lanes * pitch)
+        with self._patches(em, rows) as patch, fn.loop(vectors.start, vectors.stop) as vector:
+            ys, xs = (Block(2 * tiles.start, 2 * tiles.length) for tiles in (patch.rows, patch.columns))
+            sums = scratch + _SUMS_AT + patch.first_tile * FILTERS + (vector - vectors.start) * lanes
+            TransformSums().call(fn, sums, patch.rows.length, patch.columns.length, scratch)
+            squares = (ys.length * xs.length).ceil_div(lanes)
+            Transpose().call(fn, scratch, lanes, by_filter, pitch, squares, lanes * lanes, lanes)
+            first = self._first_filter(em, vector)
+            line = Span(conv.x, xs.start, xs.stop.min(em.index(conv.x.extent)), -xs.start)
+            with (
+                fn.loop(vector * lanes, first + lanes) as number,
+                em.bind({conv.filter: number}, [self.value]),
+                fn.loop(ys.start, ys.stop.min(em.index(conv.y.extent))) as y,
+                em.bind({conv.y: y}),
+                em.vectors(line, aligned=False) as x,
+            ):
+                place = by_filter + (number - first) * pitch + (y - ys.start) * xs.length + x
+                em.finish(self.out, self.value, place.load(lanes))
 
 
-@contextmanager
-def _runs(tiles: Block, across: Value) -> Iterator[tuple[Value, Block]]:
-    """Loop over the rows of tiles that a block touches, with the block's part of each."""
-    with across.fn.loop(tiles.start // across, tiles.stop.ceil_div(across)) as row:
-        start = (tiles.start - row * across).max(0)
-        yield row, Block(start, (tiles.stop - row * across).min(across) - start)
+def _inputs(scratch: Pointer, channels: Block) -> Pointer:
+    return scratch + _INPUTS_AT + channels.start // CHANNELS * (PRODUCTS * INPUT_PLANE)

@@ -80,6 +80,10 @@ CONVOLUTIONS = {
     "3x3 and deep": ((1, 130, 14, 14), (50, 130, 3, 3), 1, 1, 1, 1),
     "3x3 of several blocks": ((1, 144, 14, 14), (100, 144, 3, 3), 1, 1, 1, 1),
     "3x3 of odd size": ((2, 64, 19, 37), (64, 64, 3, 3), 1, 1, 1, 1),
+    "3x3 of several strips": ((2, 48, 3, 131), (49, 48, 3, 3), 1, 1, 1, 1),
+    "3x3 with several images to a block": ((7, 80, 5, 8), (150, 80, 3, 3), 1, 1, 1, 1),
+    "3x3 on a column": ((1, 48, 250, 1), (48, 48, 3, 3), 1, 1, 1, 1),
+    "3x3 with wide padding": ((1, 48, 2, 3), (48, 48, 3, 3), 1, 4, 1, 1),
     "3x3 without padding": ((1, 64, 18, 34), (70, 64, 3, 3), 1, 0, 1, 1),
     "1x1": ((2, 9, 7, 7), (20, 9, 1, 1), 1, 0, 1, 1),
     "1x1 with stride": ((1, 9, 13, 38), (5, 9, 1, 1), 2, 0, 1, 1),
@@ -162,6 +166,15 @@ def expansion(name, between=lambda y: y, dtype=DType.F32):
 
 def with_symbolic_images(function, x, *weights):
     return lambda x: function(x, *(constant(x.builder, each) for each in weights)), x
+
+
+@pytest.mark.parametrize("name", ["3x3 of several strips", "3x3 with several images to a block"])
+def test_winograd_on_symbolic_images(name):
+    shape, weight_shape, *geometry = CONVOLUTIONS[name]
+    operands = random(*shape), random(*weight_shape) / np.float32(32)
+    function, x = with_symbolic_images(lambda x, w: x.apply(convolution(2, *geometry), w), *operands)
+    assert kernels(function, x, symbolic=True) == ["Winograd"]
+    agrees(function, x, atol=3e-5)
 
 
 @pytest.mark.parametrize("name", EXPANSIONS)
