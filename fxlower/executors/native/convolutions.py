@@ -7,26 +7,28 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from fxlower import ops
-from fxlower.executors.native import expansion
 from fxlower.executors.native import index as ix
 from fxlower.executors.native.definitions import Tensor, define, window_element
 from fxlower.executors.native.depthwise import Depthwise, Sliding, Taps
-from fxlower.executors.native.expr import Accumulator, Expr, Guard, Load, bounded, literal
-from fxlower.executors.native.index import ONE, UNBOUNDED, ZERO, Var
+from fxlower.executors.native.expr import LONGEST_SHUFFLED_STRIDE, Accumulator, Expr, Guard, Load, bounded, literal
+from fxlower.executors.native.index import ONE, UNBOUNDED, ZERO, Index, Point, Var
 from fxlower.executors.native.kernel import Kernel
 from fxlower.executors.native.product import Factors
 from fxlower.executors.native.target import Target
-from fxlower.executors.native.templates import Contraction, Memory, Sketch, product
+from fxlower.executors.native.templates import Contraction, Memory, product
 from fxlower.executors.native.winograd import CHANNEL_MULTIPLE, Windows, Winograd
 from fxlower.ir import DType, Node, dims
 
-Template: TypeAlias = Callable[[Any, Memory, Tensor, Tensor, Tensor], Contraction[Any]]
+Template: TypeAlias = Callable[..., Contraction[Any]]
+"""Takes the op, the scheduler's `Memory`, the result and the operands."""
 
-_FEWEST_WINOGRAD_CHANNELS = 48
+_FEWEST_WINOGRAD_CHANNELS = 32
 _FEWEST_WINOGRAD_PIXELS = 36
 _FEWEST_PIXELS_ALONE = 48
 _TALLEST_DEPTHWISE_WINDOW = 64
 _LONGEST_DEPTHWISE_STRIDE = 16
+_FEWEST_POOLED_COLUMNS = 7
+_TALLEST_POOLED_WINDOW = 16
 _ONE_ROW = Sliding(Var("y", ONE), Var("py", ONE), Var("ky", ONE), stride=1, dilation=1, padding=0, length=ONE)
 """Makes an image of a line."""
 
@@ -46,6 +48,17 @@ def template_for(node: Node) -> Template | None:
     is_deep = min(filters, channels) >= _FEWEST_WINOGRAD_CHANNELS and channels % CHANNEL_MULTIPLE == 0
     is_large = not isinstance(pixels, int) or pixels >= _FEWEST_WINOGRAD_PIXELS
     return _winograd if is_plain and is_deep and is_large else _direct
+
+
+def pooling_template_for(node: Node) -> Template | None:
+    """None where a plain loop is better, as it is for a global pool."""
+    op, out = node.op, node.output.type
+    assert isinstance(op, ops.Pool)
+    if out.dtype is not DType.F32 or len(op.window) != 2:
+        return None
+    is_wide = not isinstance(out.shape[3], int) or out.shape[3] >= _FEWEST_POOLED_COLUMNS
+    is_small = op.window[0] <= _TALLEST_POOLED_WINDOW and max(op.strides) <= LONGEST_SHUFFLED_STRIDE
+    return _pooling if is_wide and is_small else None
 
 
 def _direct(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction[Factors]:
@@ -87,39 +100,43 @@ def _winograd(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tens
 
 
 def _depthwise(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction[Taps]:
+    def factor(channel: Index, tap: Point) -> Expr:
+        return weight[(channel, ZERO, *tap)].widened()
+
+    return _sliding(op, memory, out, x, weight.shape[2:], weight.shape[0] // op.groups, factor)
+
+
+def _pooling(op: ops.Pool, memory: Memory, out: Tensor, x: Tensor) -> Contraction[Taps]:
+    factor = literal(1, DType.F32) if op.kind == "sum" else None
+    return _sliding(op, memory, out, x, ix.extents(op.window), ONE, lambda channel, tap: factor)
+
+
+def _sliding(
+    op: ops.Conv | ops.Pool,
+    memory: Memory,
+    out: Tensor,
+    x: Tensor,
+    window: Point,
+    multiplier: Index,
+    factor: Callable[[Index, Point], Expr | None],
+) -> Contraction[Taps]:
+    """`multiplier` output channels read each input channel, and `factor` is the weight for a channel and a tap."""
+
     def sliding(name: str, at: int) -> Sliding:
-        extent, taps, length = (each.shape[2 + at] for each in (out, weight, x))
-        variables = Var(name, extent), Var(f"p{name}", UNBOUNDED), Var(f"k{name}", taps)
-        return Sliding(*variables, op.strides[at], op.dilations[at], op.padding[at][0], length)
+        variables = Var(name, out.shape[2 + at]), Var(f"p{name}", UNBOUNDED), Var(f"k{name}", window[at])
+        return Sliding(*variables, op.strides[at], op.dilations[at], op.padding[at][0], x.shape[2 + at])
 
     axes = [sliding(name, at) for at, name in enumerate("yx"[-len(op.strides) :])]
     plane, planes = ix.variable("b", ix.product(out.shape[:2]))
     image, channel = ix.unflatten(planes, out.shape[:2])
-    source = [axis.source for axis in axes]
-    inside = x[(image, channel // (weight.shape[0] // op.groups), *source)]
+    inside = x[(image, channel // multiplier, *(axis.source for axis in axes))]
     memory.in_place_if_strided(inside, axes[-1].padded)
-    element = bounded(source, x.shape[2:], inside.widened(), literal(0, DType.F32))
-    factor = weight[(channel, ZERO, *(axis.tap.index for axis in axes))].widened()
+    weight = factor(channel, tuple(axis.tap.index for axis in axes))
     places = [axis.place.index for axis in axes]
     offset = ix.flatten((planes, *places), (plane.extent, *out.shape[2:]))
-    taps = Taps(plane, axes[0] if len(axes) == 2 else _ONE_ROW, axes[-1], element, factor)
+    taps = Taps(plane, axes[0] if len(axes) == 2 else _ONE_ROW, axes[-1], inside.widened(), weight)
     return Contraction(_depthwise_kernel, taps, offset, Accumulator(ix.total(places)))
 
 
 def _depthwise_kernel(target: Target, taps: Taps, out: Load, value: Expr) -> Kernel:
     return Depthwise(taps, out, value)
-
-
-def fused(producer: Sketch, reader: Sketch, read: Load) -> Sketch | None:
-    """One kernel for both, if that pays. The reader uses the producer's result only as `read`."""
-    match producer.arguments[0], reader.arguments[0]:
-        case Contraction(operands=Factors() as factors) as first, Contraction(operands=Taps() as taps):
-            if expansion.fits(factors, first.offset, taps, read) and expansion.pays(factors, taps):
-                return Sketch(_expansion_kernel, (*producer.arguments, reader))
-    return None
-
-
-def _expansion_kernel(first: Contraction[Factors], target: Target, var: Var, epilogue: Expr, reader: Sketch) -> Kernel:
-    depthwise = reader.build(*reader.arguments)
-    assert isinstance(depthwise, Depthwise)
-    return expansion.Expansion.of(target, first.operands, first.in_place_of(var, epilogue), depthwise)

@@ -1,4 +1,4 @@
-"""Convolutions in which each output channel reads one input channel.
+"""Convolutions in which each output channel reads one input channel, and pooling.
 
 The sums of a few rows, one vector wide, stay in registers from the first tap to the epilogue. Each vector of the input
 is read once for all the rows that need it.
@@ -10,14 +10,14 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+from fxlower.executors.native import arithmetic
 from fxlower.executors.native.builder import Value, Variable
 from fxlower.executors.native.emitter import WIDE, Emitter
-from fxlower.executors.native.expr import Expr, Load
-from fxlower.executors.native.index import ONE, Index, Var
+from fxlower.executors.native.expr import Expr, Load, bounded, literal, substitute
+from fxlower.executors.native.index import Index, Var
 from fxlower.executors.native.kernel import Kernel, Worker
-from fxlower.executors.native.lookahead import Lookahead
 from fxlower.executors.native.packing import Block
-from fxlower.executors.native.terms import Term
+from fxlower.ir import DType
 
 _MOST_ROWS = 8
 _FEWEST_OWN_ROWS = 24
@@ -51,18 +51,36 @@ class Sliding:
         assert self.tap.extent.constant
         return (self.tap.extent.constant - 1) * self.dilation + 1
 
+    def span(self, places: int) -> int:
+        """How much of the padded input some consecutive places of the result cover."""
+        return (places - 1) * self.stride + self.reach
+
 
 @dataclass(frozen=True)
 class Taps:
-    """The sum over y.tap and x.tap of element * weight."""
+    """The sum over y.tap and x.tap of element * weight; or, without a weight, the largest element."""
 
     plane: Var
     """Over the batch and the output channels."""
     y: Sliding
     x: Sliding
-    element: Expr
-    """Of the padded input; zero anywhere outside it."""
-    weight: Expr
+    inside: Expr
+    """An element of the padded input that is not padding."""
+    weight: Expr | None
+
+    @property
+    def identity(self) -> float:
+        return -math.inf if self.weight is None else 0
+
+    @property
+    def element(self) -> Expr:
+        axes = self.y, self.x
+        return bounded(
+            [axis.source for axis in axes],
+            [axis.length for axis in axes],
+            self.inside,
+            literal(self.identity, DType.F32),
+        )
 
     @property
     def tile_rows(self) -> int:
@@ -86,13 +104,13 @@ class Depthwise(Kernel):
         # Tall images are shared by rows, as the products around this are, so that each core finds its part in cache.
         by_rows = height >= worker.count * _FEWEST_OWN_ROWS
         (first, last), (top, bottom) = worker.share(planes), worker.share(height, self.taps.tile_rows)
-        self.emit_part(
+        self._emit_part(
             em,
             Block(fn.select(by_rows, 0, first), fn.select(by_rows, planes, last - first)),
             Block(fn.select(by_rows, top, 0), fn.select(by_rows, bottom - top, height)),
         )
 
-    def emit_part(self, em: Emitter, planes: Block, band: Block) -> None:
+    def _emit_part(self, em: Emitter, planes: Block, band: Block) -> None:
         fn, taps, lanes = em.fn, self.taps, self._tile_lanes(em.fn.target.lanes)
         with (
             fn.loop(planes.start, planes.stop) as plane,
@@ -100,7 +118,8 @@ class Depthwise(Kernel):
             fn.blocks(band.start, band.stop, taps.tile_rows) as (top, height),
             fn.blocks(0, em.index(taps.x.place.extent), lanes) as (left, width),
         ):
-            totals = [Variable(fn.constant(0, "float", lanes)) for _ in range(taps.tile_rows)]
+            self._prefetch_next_plane(em, top, left, lanes)
+            totals = [Variable(fn.constant(taps.identity, "float", lanes)) for _ in range(taps.tile_rows)]
             with fn.loop(0, em.index(taps.x.tap.extent)) as tap, em.bind({taps.x.tap: tap}):
                 self._add_column(em, top * taps.y.stride, left * taps.x.stride + tap * taps.x.dilation, totals, lanes)
             with em.vector(taps.x.place, left, fn.first_lanes(width, lanes), lanes):
@@ -108,14 +127,14 @@ class Depthwise(Kernel):
                     with fn.when(height > row), em.bind({taps.y.place: top + row}):
                         em.finish(self.out, self.value, total.get())
 
-    def writes(self, em: Emitter, planes: Block, band: Block) -> Lookahead:
-        """What a part will write, if its rows follow each other."""
-        fn, ahead, y, x = em.fn, Lookahead(em.fn), self.taps.y.place, self.taps.x.place
-        if self.out.offset.stride(x) == ONE and self.out.offset.stride(y) == x.extent:
-            corner: dict[Term, Value] = {y: band.start, x: fn.integer(0)}
-            with fn.loop(planes.start, planes.stop) as plane, em.bind({self.taps.plane: plane, **corner}):
-                ahead.add(em.address(self.out), band.length * em.index(x.extent) * self.out.dtype.itemsize)
-        return ahead
+    def _prefetch_next_plane(self, em: Emitter, top: Value, left: Value, lanes: int) -> None:
+        """A tile reads a little of many rows, which the processor does not see as a stream."""
+        taps, y, x = self.taps, self.taps.y, self.taps.x
+        upcoming = substitute(taps.inside, taps.plane, taps.plane.index + 1)
+        with em.vector(x.padded, left * x.stride, None, lanes * x.stride):
+            for row in range(taps.tile_rows * y.stride):
+                with em.bind({y.padded: top * y.stride + row}):
+                    em.prefetch(upcoming)
 
     def _tile_lanes(self, register: int) -> int:
         width = self.taps.x.place.extent.constant
@@ -131,7 +150,7 @@ class Depthwise(Kernel):
         readers = defaultdict(list)
         for tap, reach in enumerate(range(0, y.reach, y.dilation)):
             with em.bind({y.tap: em.fn.integer(tap)}):
-                weight = em(self.taps.weight).splat(lanes)
+                weight = None if self.taps.weight is None else em(self.taps.weight).splat(lanes)
             for row, total in enumerate(totals):
                 readers[row * y.stride + reach].append((weight, total))
         span = lanes * x.stride
@@ -141,4 +160,12 @@ class Depthwise(Kernel):
                 with em.bind({y.padded: top + row}):
                     inputs = em(element).splat(span).shuffle(range(0, span, x.stride))
                 for weight, total in readers[row]:
-                    total.set(inputs.fma(weight, total.get()))
+                    total.set(_combined(total.get(), inputs, weight))
+
+
+def _combined(total: Value, inputs: Value, weight: Value | None) -> Value:
+    return (
+        arithmetic.apply("maximum", DType.F32, DType.F32, total, inputs)
+        if weight is None
+        else inputs.fma(weight, total)
+    )

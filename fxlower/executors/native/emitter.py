@@ -28,6 +28,7 @@ from fxlower.executors.native.expr import (
     literal,
 )
 from fxlower.executors.native.index import Atom, Division, Index, Lookup, Quotient, Var, product
+from fxlower.executors.native.lookahead import CACHE_LINE
 from fxlower.executors.native.terms import Term, find, walk
 from fxlower.ir import DType
 from fxlower.ops import identity
@@ -132,6 +133,14 @@ class Emitter:
     def address(self, place: Load) -> Pointer:
         """Of the first lane."""
         return self._buffers[place.buffer].to(MEMORY[place.dtype]) + self.index(place.offset)
+
+    def prefetch(self, expr: Expr) -> None:
+        """Ask for the memory that a vector of the expression would load, unless it is scattered."""
+        for load in find(Load, [expr]):
+            stride = None if find(Lookup, [load]) else self._stride(load.offset)
+            if stride is not None and stride <= LONGEST_SHUFFLED_STRIDE:
+                for offset in range(0, stride * self.lanes * load.dtype.itemsize, CACHE_LINE):
+                    (self.address(load).to("i8") + offset).prefetch(locality=2)
 
     def store(self, place: Load, value: Value) -> None:
         self.write(self.address(place), value)

@@ -1,159 +1,232 @@
-"""A shallow convolution that feeds a depthwise one, as in an inverted residual block.
+"""An inverted residual block: a shallow convolution, the depthwise one that reads it, and perhaps a projection.
 
-Both do little work for each element, so what lies between them would cost more to move than to compute. Here it is
-made a tile at a time, in scratch memory, and never leaves the core that needs it:
+Each does little work for an element, so what lies between them would cost more to move than to compute. Here it is made
+a line at a time, in scratch memory, and never leaves the core that needs it:
 
-    for each band of rows that is this thread's:
-        pack the band of the input
-        for each few channels:
-            multiply into the tile, run the first epilogue there, and convolve it
+    for each patch of the result that is this thread's:
+        for each chunk of channels:
+            for each row of the patch:
+                widen the lines that its windows newly reach, into a ring; convolve the ring
+                after every few rows, store them, or else add their part of the projection
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from fxlower.executors.native import index as ix
 from fxlower.executors.native.builder import Pointer, Value
-from fxlower.executors.native.depthwise import Depthwise, Taps
+from fxlower.executors.native.depthwise import Sliding
 from fxlower.executors.native.emitter import Emitter
-from fxlower.executors.native.expr import SCRATCH, Expr, Load
-from fxlower.executors.native.index import ONE, UNBOUNDED, Index, Var, number
+from fxlower.executors.native.index import Index, Var, number
 from fxlower.executors.native.jit import Routine
-from fxlower.executors.native.kernel import Kernel, Worker, equal_part, even_blocks
-from fxlower.executors.native.packing import Block
-from fxlower.executors.native.product import Factors, Product
+from fxlower.executors.native.kernel import Kernel, Worker, even_blocks
+from fxlower.executors.native.lines import Projection, Widening, Window
+from fxlower.executors.native.lookahead import Lookahead
+from fxlower.executors.native.packing import Block, Epilogue
 from fxlower.executors.native.target import Target
-from fxlower.executors.native.terms import Rewriter, Term
-from fxlower.executors.native.tiles import CHUNK_ROWS, TILE_ROWS
+from fxlower.executors.native.tiles import CHUNK_ROWS, Transpose
 
-_MOST_INPUT_ROWS = 32
-_GRANULE = 2
-"""Channels, as a product's tiles take them."""
-_TILE_WORDS = 8192
-"""A tile fits in L1, unless its fewest channels need more."""
-_DEEPEST = 256
-_MOST_REPEATED_DEPTH = 8
-"""The rows that two bands share are computed twice. This bounds the products that it adds for each element."""
-_ROUNDING = 64
-"""The most that whole panels or transposed squares add to an axis."""
-
-_IMAGE, _FIRST_CHANNEL, _FIRST_PLANE, _FIRST_ROW, _ROWS, _PITCH = (
-    Var(name, UNBOUNDED) for name in ("image", "first_channel", "first_plane", "first_row", "rows", "pitch")
-)
-"""The tile in hand. Its rows are those of the depthwise input, and its pitch is from one channel to the next."""
+_WIDEST_STRIP = 160
+"""In pixels of the input."""
+_STAGED_WORDS = _SUMS_WORDS = 1 << 16
+"""What a patch keeps from one chunk to the next, which should stay in L2."""
+_GROUP_PIXELS = 128
+"""Short rows are passed on together, up to this many pixels."""
+_CHUNK_COST, _ROW_COST = 2, 6
+_SQUARE = 16
+"""Transpositions read and write whole squares, of at most this side."""
 
 
-def fits(factors: Factors, written: Index, taps: Taps, read: Load) -> bool:
-    """Whether the product's rows are the planes that the depthwise convolution reads, given where both find them."""
-    axes, y, x = (factors.batch, factors.row, factors.column), taps.y, taps.x
-    return (
-        written == ix.flatten(tuple(axis.step for axis in axes), tuple(axis.extent for axis in axes))
-        and read.dtype.itemsize <= 4  # Each element takes the place of its sum.
-        and read.offset == (taps.plane.step * y.length + y.source) * x.length + x.source
-        and factors.batch.extent * factors.row.extent == taps.plane.extent
-        and factors.column.extent == y.length * x.length
-        and not factors.transposed
-    )
+def whole_squares(count: int) -> int:
+    return math.ceil(count / _SQUARE) * _SQUARE
 
 
-def pays(factors: Factors, taps: Taps) -> bool:
-    depth, own_rows = factors.depth.extent.constant, _band_rows(taps) * taps.y.stride
-    shared_rows = 0 if _is_one_band(taps) else taps.y.reach - taps.y.stride
-    return depth is not None and depth <= _DEEPEST and depth * shared_rows <= _MOST_REPEATED_DEPTH * own_rows
+@dataclass(frozen=True)
+class Patches:
+    """The most that a patch has of the result's rows and columns, and the room for a line of its input."""
+
+    rows: int
+    columns: int
+    pitch: int
+
+    @staticmethod
+    def of(y: Sliding, x: Sliding, depth: int, filters: int = 0) -> Patches:
+        """It has no rows if even one window's lines are too large."""
+        columns = (_WIDEST_STRIP - x.reach) // x.stride + 1
+        if width := x.place.extent.constant:
+            columns = math.ceil(width / math.ceil(width / columns))
+        pitch = whole_squares(min(x.span(columns), x.length.constant or _WIDEST_STRIP))
+        rows = max((_STAGED_WORDS // (depth * pitch) - y.reach) // y.stride + 1, 0)
+        if filters:
+            rows = min(rows, _SUMS_WORDS // (columns * whole_squares(filters)))
+        return Patches(min(rows, y.place.extent.constant or rows), columns, pitch)
 
 
-def _band_rows(taps: Taps) -> int:
-    """The most that a band has, of the result."""
-    tiles = max(_MOST_INPUT_ROWS // (taps.tile_rows * taps.y.stride), 1)
-    return tiles * taps.tile_rows
+class _Scratch(NamedTuple):
+    staged: Pointer
+    ring: Pointer
+    convolved: Pointer
+    sums: Pointer
+    widening_weights: Pointer
+    window_weights: Pointer
+    projection_weights: Pointer
 
 
-def _is_one_band(taps: Taps) -> bool:
-    return taps.y.place.extent.constant in range(_band_rows(taps) + 1)
+class _Task(NamedTuple):
+    """A chunk of channels, on a patch."""
+
+    channels: Block
+    rows: Block
+    columns: Block
+    is_first: Value
+    """Of this thread's chunks."""
+    scratch: _Scratch
 
 
 @dataclass(frozen=True)
 class Expansion(Kernel):
-    images: Index
-    product: Product
-    """Fills the tile. Its columns are the pixels of the band."""
-    depthwise: Depthwise
-    """Reads the tile."""
+    """Images are cut into equal upright strips, and a patch is some rows of one."""
 
-    @staticmethod
-    def of(target: Target, factors: Factors, element: Expr, depthwise: Depthwise) -> Expansion:
-        """`element` is the product's, after its epilogue. `depthwise` loads it as if scratch memory held it whole."""
-        taps = depthwise.taps
-        pitch, width = _PITCH.index, taps.x.length
-        top, rows = (ix.ZERO, taps.y.length) if _is_one_band(taps) else (_FIRST_ROW.index, _ROWS.index)
-        row, column = factors.row, Var("n", rows * width)
-        places: dict[Term, Term] = {factors.batch: _IMAGE.index, factors.column: top * width + column.index}
-        in_band = Rewriter(places.get)
-        part = Factors(Var("b", ONE), row, column, factors.depth, in_band(factors.scalars), in_band(factors.vectors))
-        out = Load(SCRATCH, element.dtype, (row.index - _FIRST_CHANNEL.index) * pitch + column.index)
-
-        plane = taps.plane.step
-        shift = (plane - _FIRST_PLANE.index) * pitch - (plane * taps.y.length + top) * width
-
-        def moved(term: Term) -> Term | None:
-            if isinstance(term, Load) and term.buffer == SCRATCH:
-                return Load(SCRATCH, term.dtype, term.offset + shift)
-            return None
-
-        reading = replace(depthwise, taps=replace(taps, element=Rewriter(moved)(taps.element)))
-        return Expansion(factors.batch.extent, Product.of(target, part, out, in_band(element)), reading)
+    batch: Var
+    patches: Patches
+    widening: Widening
+    window: Window
+    projection: Projection | None
+    epilogue: Epilogue
+    """Of the last convolution."""
 
     @property
     def is_serial(self) -> bool:
         return False
 
     @property
-    def _band_pixels(self) -> Index:
-        """The most that a band has, of the depthwise input."""
-        taps, y = self.depthwise.taps, self.depthwise.taps.y
-        return (y.length if _is_one_band(taps) else number((_band_rows(taps) - 1) * y.stride + y.reach)) * taps.x.length
+    def _line_words(self) -> int:
+        pixels = self.window.x.span(self.patches.columns + self.window.pixels) + self.widening.pixels
+        return pixels * self.window.chunks.words
+
+    @property
+    def _scratch_words(self) -> list[int]:
+        """For each part of `_Scratch`."""
+        patches, window, words = self.patches, self.window, self.window.chunks.words
+        depth, filters = self.widening.weights.depth, self.projection.pitch if self.projection else 0
+        return [
+            window.y.span(patches.rows) * depth * patches.pitch + _SQUARE,
+            window.y.reach * self._line_words,
+            (max(_GROUP_PIXELS, patches.columns) + _SQUARE) * words,
+            (patches.rows * patches.columns + _SQUARE) * filters,
+            whole_squares(depth) * words,
+            whole_squares(window.weights.depth) * words,
+            2 * filters * words,  # The last panel has the full pitch.
+        ]
 
     @property
     def scratch_bytes(self) -> Index:
-        """The tile, the stragglers and the panels."""
-        pixels, depth = self._band_pixels + _ROUNDING, self.product.depth + _ROUNDING
-        return (pixels * TILE_ROWS + _TILE_WORDS + depth * _ROUNDING + depth * pixels) * 4
+        return number(4 * sum(map(whole_squares, self._scratch_words)))
 
     def helpers(self, target: Target) -> Sequence[Routine]:
-        return self.product.helpers(target)
+        return [Transpose(), self.projection.helper] if self.projection else [Transpose()]
 
     def emit_body(self, em: Emitter, worker: Worker) -> None:
-        fn, taps, y = em.fn, self.depthwise.taps, self.depthwise.taps.y
-        height, channels = em.index(y.place.extent), em.index(self.product.rows)
-        bands, granules = height.ceil_div(_band_rows(taps)), channels.ceil_div(_GRANULE)
-        share = worker.share(em.index(self.images) * bands * granules)
-        with even_blocks(*share, granules, granules) as (unit, granule, taken):
-            top, bottom = equal_part(height, unit % bands, bands, taps.tile_rows)
-            first_row = (top * y.stride - y.padding).max(0)
-            last_row = ((bottom - 1) * y.stride + y.reach - y.padding).min(em.index(y.length))
-            band: dict[Term, Value] = {
-                _IMAGE: unit // bands,
-                _FIRST_ROW: first_row,
-                _ROWS: (last_row - first_row).max(0),
-                _PITCH: em.index(self._band_pixels).round_up(fn.target.lanes),
-            }
-            own = Block(granule * _GRANULE, (taken * _GRANULE).min(channels - granule * _GRANULE))
-            with em.bind(band):
-                self._emit_band(em, worker.scratch, own, Block(top, bottom - top))
+        fn, window, words = em.fn, self.window, self.window.chunks.words
+        starts = itertools.accumulate(map(whole_squares, self._scratch_words[:-1]), initial=0)
+        scratch = _Scratch(*(worker.scratch + start for start in starts))
+        height, width, count = (
+            em.index(axis.extent) for axis in (window.y.place, window.x.place, window.chunks.channel)
+        )
+        strips = width.ceil_div(self.patches.columns)
+        across, all_rows = width.ceil_div(strips.max(1)), em.index(self.batch.extent) * strips * height
+        if self.projection:
+            (first, last), own_rows = (fn.integer(0), count.ceil_div(words)), worker.share(all_rows)
+        else:
+            (first, last), own_rows = worker.share_grid(count.ceil_div(words), all_rows, 1, _CHUNK_COST, _ROW_COST)
+        with (
+            even_blocks(*own_rows, height, self.patches.rows) as (strip, top, rows),
+            em.bind({self.batch: strip // strips}),
+            fn.blocks(first * words, count.min(last * words), words) as (channel, channels),
+        ):
+            left = strip % strips * across
+            patch = Block(top, rows), Block(left, across.min(width - left))
+            self._emit_task(em, _Task(Block(channel, channels), *patch, channel.eq(first * words), scratch))
 
-    def _emit_band(self, em: Emitter, tile: Pointer, channels: Block, band: Block) -> None:
-        fn, product, pitch = em.fn, self.product, em.index(_PITCH.index)
-        depth, pixels = (Block(fn.integer(0), n) for n in (product.depth_words(em), em.index(product.columns)))
-        spare = tile + pitch * TILE_ROWS + _TILE_WORDS
-        panels, stragglers = spare + depth.length * fn.target.lanes, product.straggling(pixels.length, depth.length)
-        packed = product.pack(em, depth, pixels, panels, stragglers, spare, narrow=fn.constant(0, "i1"))
-        most = (fn.integer(_TILE_WORDS // TILE_ROWS) // pitch.max(1)).max(1) * TILE_ROWS
-        with fn.blocks(channels.start, channels.stop, most.min(CHUNK_ROWS)) as (channel, count):
-            chunk, planes = Block(channel, count), Block(em.index(_IMAGE.index * product.rows) + channel, count)
-            with em.bind({_FIRST_CHANNEL: channel, _FIRST_PLANE: planes.start}):
-                product.multiply(em, chunk, packed, tile, pitch, partial(self.depthwise.writes, em, planes, band))
-                product.epilogue.store(em, chunk, pixels, tile, pitch)
-                self.depthwise.emit_part(em, planes, band)
+    def _emit_task(self, em: Emitter, task: _Task) -> None:
+        fn, (channels, rows, columns, _, scratch) = em.fn, task
+        words, width = self.window.chunks.words, em.index(self.window.x.place.extent)
+        self.widening.weights.pack(em, channels, scratch.widening_weights, words)
+        self.window.weights.pack(em, channels, scratch.window_weights, words)
+        if self.projection:
+            self.projection.pack(em, channels, scratch.projection_weights)
+
+        # A group's pixels must follow each other in the result.
+        group = fn.select(columns.length.eq(width), (fn.integer(_GROUP_PIXELS) // width).max(1), 1)
+        with fn.blocks(rows.start, rows.stop, group) as (top, height):
+            pixels, ahead = Block(top * width + columns.start, height * columns.length), Lookahead(fn)
+            if not self.projection:
+                self.epilogue.announce(em, ahead, pixels, channels)
+            with fn.when(top.eq(rows.start)):
+                for weights in (self.widening.weights, self.window.weights):
+                    weights.announce(em, ahead, Block(channels.stop, channels.length))
+            fetch = ahead.one_by_one()
+            with fn.loop(0, height) as n:
+                self._emit_row(em, task, top + n, scratch.convolved + n * columns.length * words, fetch)
+            if self.projection:
+                self._project(em, task, self.projection, pixels, top)
+            else:
+                self._store(em, pixels, channels, scratch.convolved, words)
+
+    def _emit_row(self, em: Emitter, task: _Task, row: Value, out: Pointer, fetch: Callable[[], None]) -> None:
+        fn, y, top = em.fn, self.window.y, row * self.window.y.stride
+        held = fn.select(row.eq(task.rows.start), 0, max(y.reach - y.stride, 0))
+        with fn.loop(top + held, top + y.reach) as padded_y:
+            self._widen(em, task, padded_y, fetch)
+
+        def line(tap: Value) -> Pointer:
+            return self._line(task, top + tap * y.dilation)
+
+        pixels = Block(row * em.index(self.window.x.place.extent) + task.columns.start, task.columns.length)
+        self.window.convolve(em, task.channels, pixels, line, task.scratch.window_weights, out)
+
+    def _line(self, task: _Task, padded_y: Value) -> Pointer:
+        return task.scratch.ring + padded_y.binary("urem", self.window.y.reach) * self._line_words
+
+    def _widen(self, em: Emitter, task: _Task, padded_y: Value, fetch: Callable[[], None]) -> None:
+        """Put one line of the depthwise convolution's input in the ring, with its padding."""
+        fn, widening, y, x, words = em.fn, self.widening, self.window.y, self.window.x, self.window.chunks.words
+        line, origin = self._line(task, padded_y), task.columns.start * x.stride - x.padding
+        length = (task.columns.length - 1) * x.stride + x.reach
+        start, stop = ((edge - origin).max(0).min(length) for edge in (fn.integer(0), em.index(x.length)))
+        stop = fn.select((padded_y - y.padding).compare("ult", em.index(y.length)), stop, start)
+        with fn.when(start < stop), em.bind({widening.y: padded_y - y.padding}):
+            inside = Block(origin + start, stop - start)
+            staged = task.scratch.staged + (padded_y - task.rows.start * y.stride) * (
+                widening.weights.depth * widening.pitch
+            )
+            with fn.when(task.is_first):
+                widening.stage(em, inside, staged)
+            widening.multiply(
+                em, task.channels, inside, staged, task.scratch.widening_weights, line + start * words, fetch
+            )
+        # Spare pixels are computed and dropped, but stale bits in them could be denormals, which are slow.
+        spare = task.columns.length.round_up(self.window.pixels) - task.columns.length
+        for first, last in ((fn.integer(0), start), (stop, length + spare * x.stride)):
+            with fn.loop(first * words, last * words, fn.target.lanes) as word:
+                (line + word).store(fn.constant(0, "float", fn.target.lanes))
+
+    def _project(self, em: Emitter, task: _Task, projection: Projection, pixels: Block, top: Value) -> None:
+        fn, scratch, ahead = em.fn, task.scratch, Lookahead(em.fn)
+        filters = Block(fn.integer(0), fn.integer(projection.filters))
+        sums = scratch.sums + (top - task.rows.start) * task.columns.length * projection.pitch
+        is_last = task.channels.stop.eq(em.index(projection.chunks.channel.extent))
+        with fn.when(is_last):
+            self.epilogue.announce(em, ahead, pixels, filters)
+        projection.multiply(task.channels, pixels.length, scratch.convolved, scratch.projection_weights, sums, ahead)
+        with fn.when(is_last):
+            self._store(em, pixels, filters, sums, projection.pitch)
+
+    def _store(self, em: Emitter, pixels: Block, channels: Block, sums: Pointer, pitch: int) -> None:
+        with em.fn.blocks(0, pixels.length, CHUNK_ROWS) as (first, count):
+            chunk = Block(pixels.start + first, count)
+            self.epilogue.store(em, chunk, channels, sums + first * pitch, em.fn.integer(pitch))

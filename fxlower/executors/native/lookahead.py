@@ -4,6 +4,8 @@ Packing and epilogues touch short runs of many rows. Hardware prefetchers do not
 instructions stalls as the loads themselves would.
 """
 
+from collections.abc import Callable
+
 from fxlower.executors.native.builder import Function, Pointer, Value, Variable
 
 CACHE_LINE = 64
@@ -31,3 +33,13 @@ class Lookahead:
         """The entries and their number. Two more follow, which are harmless to fetch again and again."""
         (self._entries + self._count.get()).store(self._entries.address.convert("ptrtoint", "i64").splat(2))
         return self._entries, self._count.get()
+
+    def one_by_one(self) -> Callable[[], None]:
+        """For a loop that does its own fetching: each call asks for the next line."""
+        (entries, count), fetched = self.arguments(), Variable(self._fn.integer(0))
+
+        def fetch() -> None:
+            Pointer((entries.to("ptr") + fetched.get().min(count)).load(), "i8").prefetch(locality=2)
+            fetched.set(fetched.get() + 1)
+
+        return fetch

@@ -29,6 +29,9 @@ class Block:
     def stop(self) -> Value:
         return self.start + self.length
 
+    def after(self, skipped: Integer) -> Block:
+        return Block(self.start + skipped, self.length - skipped)
+
 
 @dataclass(frozen=True)
 class Panels:
@@ -134,6 +137,11 @@ class Packer:
         if self.reads_rows:
             _announce(em, ahead, [self.value], self.depth_axes[0], depth, self.column_axes[0], columns)
 
+    def announce_columns(self, em: Emitter, ahead: Lookahead, depth: Block, columns: Block) -> None:
+        """`announce`, for an operand that is read along the depth."""
+        if len(self.depth_axes) == 1:
+            _announce(em, ahead, [self.value], self.column_axes[0], columns, self.depth_axes[0], depth)
+
     def _element(self, em: Emitter) -> Value:
         value = em(self.value)
         return value.bitcast("float") if value.element == "i32" else value
@@ -199,6 +207,8 @@ class Epilogue:
     """The loops along a line of the output, where it is consecutive in memory."""
     transposed: bool
     """The lines are the product's columns."""
+    aligned: bool = True
+    """Lines are cut only at whole vectors."""
 
     @staticmethod
     def of(out: Load, value: Expr, row: Var, column: Var, *, transposed: bool) -> Epilogue:
@@ -235,7 +245,7 @@ class Epilogue:
             em.fn.loop(0, lines.length) as n,
             em.bind({self.line: lines.start + n}),
             em.nest(self.axes, along.start, along.stop, terms) as span,
-            em.vectors(span) as position,
+            em.vectors(span, aligned=self.aligned) as position,
         ):
             em.finish(self.out, self.value, (sums + n * pitch + (position - along.start)).load(em.fn.target.lanes))
 
@@ -245,9 +255,13 @@ def _announce(
 ) -> None:
     loads = [load for load in find(Load, terms) if line in load.variables and load.offset.stride(axis) == ONE]
     loads = [load for load in loads if load.buffer != SCRATCH and not find(Lookup, [load])]
-    with em.fn.loop(lines.start, lines.stop) as position, em.bind({line: position, axis: along.start}):
-        for load in loads:
-            ahead.add(em.address(load), along.length * load.dtype.itemsize)
+    for load in loads:
+        stride, size = load.offset.stride(line), along.length * load.dtype.itemsize
+        step = em.fn.integer(1)
+        if stride is not None and not stride.variables:  # Lines that follow each other are one run.
+            step = em.fn.select(em.index(stride).eq(along.length), lines.length, 1)
+        with em.fn.loop(lines.start, lines.stop, step) as position, em.bind({line: position, axis: along.start}):
+            ahead.add(em.address(load), size * step)
 
 
 def _choose(condition: Value, if_true: Pointer, if_false: Pointer) -> Pointer:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fxlower import ops
-from fxlower.executors.native import convolutions, stages, templates
+from fxlower.executors.native import chains, convolutions, stages, templates
 from fxlower.executors.native import index as ix
 from fxlower.executors.native.definitions import Tensor, define
 from fxlower.executors.native.expr import SCRATCH, Expr, Literal, Load, Read
@@ -116,8 +116,8 @@ class _Scheduler:
         outputs = self._place_outputs()
         for node in reversed(nodes):
             self._visit(node)
-        groups = [group for group in self._groups if not self._joins_its_reader(group)]
-        return Schedule([self._finish(group) for group in reversed(groups)], outputs)
+        groups = [group for group in reversed(self._groups) if not self._joins_its_reader(group)]
+        return Schedule([self._finish(group) for group in groups], outputs)
 
     def is_input(self, tensor: Tensor) -> bool:
         return self._values[tensor.number] in self._graph.inputs
@@ -286,12 +286,23 @@ class _Scheduler:
             return False
         reader, read = group.only_read
         in_tile = Load(SCRATCH, read.dtype, self._offset(read))
-        fused = reader.sketch and convolutions.fused(group.sketch, reader.sketch, in_tile)
-        if fused:
+        fused = reader.sketch and chains.joined(group.sketch, reader.sketch, in_tile)
+        # Its vectors would run along the channels, so a residual would have to be gathered.
+        if fused and not self._has_residual(group):
             reader.sketch = fused
             reader.nodes += group.nodes
             reader.inlined |= group.inlined | {read: in_tile}
-        return bool(fused)
+            return True
+        return False
+
+    def _has_residual(self, group: _Group) -> bool:
+        """Whether a product's epilogue reads a tensor as large as its result."""
+        assert group.var is not None
+        reads = find(Read, terms_in((group.element, *group.inlined.values())))
+        loaded = (
+            self._values[read.value] for read in reads if group.var in read.variables and read not in group.inlined
+        )
+        return any(self._tensors[value].numel == group.var.extent for value in loaded)
 
     def _finish(self, group: _Group) -> Step:
         buffers = [] if group.out is None else [group.out]
@@ -339,6 +350,8 @@ def _template(node: Node) -> convolutions.Template | None:
     """For a node that is a product with an epilogue."""
     if isinstance(node.op, ops.Conv):
         return convolutions.template_for(node)
+    if isinstance(node.op, ops.Pool):
+        return convolutions.pooling_template_for(node)
     return templates.matmul if isinstance(node.op, ops.Matmul) and node.output.type.dtype is DType.F32 else None
 
 
