@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fxlower.executors.native.builder import Integer, Pointer, Value
 from fxlower.executors.native.emitter import Emitter
-from fxlower.executors.native.expr import SCRATCH, Apply, Expr, Load, contiguity, split_axis
+from fxlower.executors.native.expr import SCRATCH, Apply, Expr, Load, contiguity, split_axis, substitute
 from fxlower.executors.native.index import ONE, Lookup, Var, flatten, number, product, unflatten
 from fxlower.executors.native.lookahead import Lookahead
 from fxlower.executors.native.terms import Rewriter, Term, find
@@ -16,6 +16,7 @@ from fxlower.ir import DType
 _STAGED_WORDS = 256
 _STAGED_PITCH = _STAGED_WORDS + 16
 _LONGEST_WINDOW = 512
+_ROWS_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -171,6 +172,8 @@ class Packer:
         ):
             place = panels.column(first) + (column - columns.start - first) + (tap - depth.start) * panels.pitch
             em.write(place + step * (panels.pitch * window), self._element(em))
+            for row in self.column_axes[-2:-1]:
+                em.prefetch(substitute(self.value, row, row.index + _ROWS_AHEAD))
 
     def _pack_transposed(self, em: Emitter, depth: Block, columns: Block, panels: Panels, narrow: Value) -> None:
         fn, lanes = em.fn, em.fn.target.lanes
