@@ -167,6 +167,12 @@ class Value:
     def fma(self, factor: Operand, addend: Operand) -> Value:
         return self.fn.intrinsic("fma", self, factor, addend)
 
+    def pinned(self) -> Value:
+        """The same vector, computed before any later load. LLVM otherwise loads early, and runs out of registers."""
+        return self.fn.define(
+            f'call {self.type} asm sideeffect "", "=v,0,~{{memory}}"({self})', self.element, self.lanes
+        )
+
     def any(self) -> Value:
         if self.lanes == 1:
             return self

@@ -216,9 +216,9 @@ class Product(Kernel):
         depth, panel_columns = self.depth_words(em), target.tile_vectors * target.lanes
         narrow = (columns <= DOT_COLUMNS) & int(self._few_columns is not None)
 
-        # A block of panels takes half of L2, and is two panels wide if there are that many.
+        # A block of panels takes half of L2, and is as wide as it may be: each block reads all the scalars again.
         panel_words = fn.integer(min(target.l2_bytes // 8, _MOST_PANEL_WORDS))
-        deepest = panel_words // columns.max(1).round_up(target.lanes).min(2 * panel_columns)
+        deepest = panel_words // columns.max(1).round_up(target.lanes).min(_MOST_BLOCK_COLUMNS)
         if self.packer.reads_rows:  # Few rows give little time to fetch the next block, so it had better be small.
             deepest = deepest.min(rows.max(_SHALLOWEST_BLOCK))
         deepest = fn.select(narrow, _NARROW_DEPTH, deepest)

@@ -21,8 +21,9 @@ CHUNK_ROWS = 48
 DOT_ROWS = 4
 DOT_COLUMNS = 4
 _PACE_BITS = 16
-_UNROLL = {1: 8, 2: 4, 3: 2, 4: 2}
+_AVX512_ROUNDS = {1: 8, 2: 4, 3: 2, 4: 2}
 """Steps of a tile of each width for one round of prefetches."""
+_AVX2_ROUND = 16
 _DOT_LOOKAHEAD_BYTES = 16384
 _HEIGHTS = (2, 4, TILE_ROWS)
 _COMBINED = 4
@@ -81,13 +82,16 @@ class Multiply(Routine):
         steps = rows.ceil_div(TILE_ROWS) * vectors.ceil_div(widest) * depth
         pace = ((wanted_count << _PACE_BITS) // steps.max(1)).min(1 << _PACE_BITS)
         fetched = Variable(fn.integer(0))
+        share = fn.integer(TILE_ROWS).ceil_div(vectors.ceil_div(widest).max(1))
         with fn.blocks(0, rows, TILE_ROWS) as (row, height), fn.blocks(0, vectors, widest) as (vector, width):
             matrix = scalars + row * row_stride, row_stride, depth_stride, height
             panel = panels + vector * lanes * depth, pitch, depth
             sums = out + row * out_pitch + vector * lanes, out_pitch, accumulate
+            first = vector // widest * share
+            upcoming = scalars + (row + TILE_ROWS + first) * row_stride, share.min(TILE_ROWS - first)
             for tile in reversed(self.helpers(fn.target)):
                 with fn.when(height.round_up(2).eq(tile.height) & width.eq(tile.width)):
-                    tile.call(fn, *matrix, *panel, *sums, wanted, fetched.get(), pace)
+                    tile.call(fn, *matrix, *panel, *sums, wanted, fetched.get(), pace, *upcoming)
             fetched.set(fetched.get() + depth * pace)
 
 
@@ -106,34 +110,40 @@ class Tile(Routine):
         panel, pitch, depth = fn.pointer_parameter("float"), fn.integer_parameter(), fn.integer_parameter()
         out, out_pitch, accumulate = fn.pointer_parameter("float"), fn.integer_parameter(), fn.integer_parameter()
         wanted, fetched, pace = fn.pointer_parameter("ptr"), fn.integer_parameter(), fn.integer_parameter()
+        share, shared_rows = fn.pointer_parameter(self.scalars.element), fn.integer_parameter()
 
         lanes = fn.target.lanes
         depth_stride = fn.integer(1) if self.unit_depth else depth_stride
+        pitch = fn.integer(self.width * lanes) if self.width == fn.target.tile_vectors else pitch
         row_numbers = [*map(fn.integer, range(self.height - 1)), rows - 1]
         starts = [scalars + row * row_stride for row in row_numbers]
         totals = [[Variable(fn.constant(0, "float", lanes)) for _ in range(self.width)] for _ in starts]
 
-        def step(k: Value) -> None:
-            vectors = [(panel + k * pitch + n * lanes).load(lanes) for n in range(self.width)]
-            for start, row_totals in zip(starts, totals, strict=True):
-                scalar = self.scalars.widen((start + k * depth_stride).load().splat(lanes))
-                for vector, total in zip(vectors, row_totals, strict=True):
-                    total.set(self.scalars.multiply_add(scalar, vector, total.get()))
+        def steps(k: Value, count: int) -> None:
+            right, lefts = panel + k * pitch, [start + k * depth_stride for start in starts]
+            for step in range(count):
+                vectors = [(right + pitch * step + n * lanes).load(lanes) for n in range(self.width)]
+                for left, row_totals in zip(lefts, totals, strict=True):
+                    scalar = self.scalars.widen((left + depth_stride * step).load().splat(lanes))
+                    for vector, total in zip(vectors, row_totals, strict=True):
+                        total.set(self.scalars.multiply_add(scalar, vector, total.get()).pinned())
 
-        upcoming = scalars + row_stride * TILE_ROWS
-        unrolled = _UNROLL[self.width]
+        unrolled = _AVX512_ROUNDS[self.width] if fn.target.has_avx512 else _AVX2_ROUND
         whole = depth & -unrolled
         with fn.loop(0, whole, unrolled) as k:
-            if self.unit_depth:  # Lines of the next tile's rows, so that weights stream in behind the arithmetic.
+            # The next rows stream in behind the arithmetic.
+            if self.unit_depth and fn.target.has_avx512:
                 for n in range(unrolled // 2):
-                    (upcoming + (k >> 1 & 7) * row_stride + k + row_stride * n).prefetch(locality=2)
+                    (scalars + ((k >> 1 & 7) + (TILE_ROWS + n)) * row_stride + k).prefetch(locality=2)
+            elif self.unit_depth:  # Many narrow tiles, if each fetched every row, would evict the rows in use.
+                with fn.loop(0, shared_rows) as n:
+                    (share + n * row_stride + k).prefetch(locality=2)
             entry = wanted + (fetched + k * pace >> _PACE_BITS)
             for n in range(2):
                 Pointer((entry + n).load(), "i8").prefetch(locality=2)
-            for n in range(unrolled):
-                step(k + n)
+            steps(k, unrolled)
         with fn.loop(whole, depth) as k:
-            step(k)
+            steps(k, 1)
 
         places = [out + row * out_pitch + n * lanes for row in row_numbers for n in range(self.width)]
         cells = list(zip(places, itertools.chain(*totals), strict=True))
