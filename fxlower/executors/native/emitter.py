@@ -328,6 +328,7 @@ class Emitter:
         dtype = DType.F64 if is_real_sum and is_long else fold.dtype
         combine = functools.partial(arithmetic.apply, COMBINERS[fold.kind], dtype, dtype)
 
+        self.hoist([body])  # Outside the loops' scope, so that a row is still known to its later readers.
         total = Variable(self(literal(identity(fold.kind, dtype), dtype)).splat(lanes))
         with self.whole_nest(fold.axes, [body]) as span, self.vectors(span, wide=wide) if along else self.steps(span):
             if is_real_sum and dtype is body.dtype and isinstance(body, Apply) and body.function == "mul":

@@ -1,12 +1,14 @@
 """What is fused, what is stored, and what is shared."""
 
+import re
+
 import numpy as np
 import pytest
 
 from fxlower.executors.native import NativeExecutor, target
 from fxlower.executors.native.memory import plan_arena
 from fxlower.executors.native.schedule import schedule
-from fxlower.ops import Attention, Conv, Gelu, LayerNorm, RmsNorm, Scatter, concat
+from fxlower.ops import Attention, Conv, Gelu, LayerNorm, RmsNorm, Scatter, Softmax, concat
 from tests.executors.native.harness import kernels, random, trace
 
 
@@ -40,6 +42,17 @@ def test_a_norm_fuses_with_both_neighbours(symbolic):
 def test_costly_work_is_not_repeated():
     assert kernels(lambda x, row: x * row.map("exp"), random(9, 40), random(40)) == ["Loop", "Loop"]
     assert kernels(lambda x, row: x * -row, random(9, 40), random(40)) == ["Loop"]
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_row_is_computed_once_for_all_its_passes(symbolic):
+    def function(x, weight):
+        return x.map("sin").apply(LayerNorm(1e-5), weight, weight).apply(Softmax(1))
+
+    files = {}
+    graph, _ = trace(function, [random(9, 40), random(40)], symbolic)
+    NativeExecutor().compile(graph, files.__setitem__)
+    assert len(re.findall(r"call .*@Sleef_sin", files["kernels.ll"])) == 1
 
 
 def test_a_product_with_two_readers_is_computed_once():
