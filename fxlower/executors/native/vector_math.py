@@ -14,6 +14,7 @@ from fxlower.executors.native.builder import BITS, Value, concatenate
 _LN2_HIGH = 0.693359375  # Has few enough bits that its multiples are exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # Adding it leaves no bits for a fraction.
+_EXPONENT_BIAS = 127
 
 _EXPM1 = (0.499999981, 0.166665432, 0.0416672018, 0.00836658034, 0.00138825101)
 """(exp(r) - 1 - r) / r^2, for |r| <= ln(2) / 2."""
@@ -42,7 +43,7 @@ def apply(function: str, *operands: Value) -> Value:
 
 def exp(x: Value) -> Value:
     power, fraction = _reduce(x.max(-104).min(89))
-    return _scale(fraction + 1, power)
+    return _scale(fraction + 1, power, is_extreme=True)
 
 
 def softmax_weight(x: Value) -> Value:
@@ -92,15 +93,16 @@ def _exp2(x: Value) -> Value:
     return _scale(_polynomial(x - power, _EXP2), power)
 
 
-def _scale(x: Value, power: Value) -> Value:
-    """x * 2^power, for a whole power of magnitude up to 250."""
+def _scale(x: Value, power: Value, *, is_extreme: bool = False) -> Value:
+    """x * 2^power, for a whole power of magnitude up to 126, or 250 if it `is_extreme`."""
     fn = x.fn
     if x.lanes == 16 and fn.target.has_avx512:
         every_lane, current_rounding = fn.constant(-1, "i16"), fn.constant(4, "i32")
         return fn.call("llvm.x86.avx512.mask.scalef.ps.512", "float", [x, power, x, every_lane, current_rounding], 16)
-    whole = (power + _ROUNDER).bitcast("i32") << 10 >> 10
-    half = whole >> 1  # In two steps, since 2^power itself may not fit.
-    return x * ((half + 127) << 23).bitcast("float") * ((whole - half + 127) << 23).bitcast("float")
+    if is_extreme:
+        half = power.fma(0.5, _ROUNDER) - _ROUNDER
+        return _scale(_scale(x, half), power - half)
+    return x * ((power + (_ROUNDER + _EXPONENT_BIAS)).bitcast("i32") << 23).bitcast("float")
 
 
 def _call_per_lane(function: str, operands: Sequence[Value]) -> Value:
