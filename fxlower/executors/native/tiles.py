@@ -27,6 +27,8 @@ _AVX2_ROUND = 16
 _DOT_LOOKAHEAD_BYTES = 16384
 _HEIGHTS = (2, 4, TILE_ROWS)
 _COMBINED = 4
+_GROUP = 4
+"""Lanes within which a shuffle is cheapest."""
 
 
 class Scalars(Enum):
@@ -136,8 +138,8 @@ class Tile(Routine):
                 for n in range(unrolled // 2):
                     (scalars + ((k >> 1 & 7) + (TILE_ROWS + n)) * row_stride + k).prefetch(locality=2)
             elif self.unit_depth:  # Many narrow tiles, if each fetched every row, would evict the rows in use.
-                with fn.loop(0, shared_rows) as n:
-                    (share + n * row_stride + k).prefetch(locality=2)
+                with fn.loop(0, shared_rows) as row:
+                    (share + row * row_stride + k).prefetch(locality=2)
             entry = wanted + (fetched + k * pace >> _PACE_BITS)
             for n in range(2):
                 Pointer((entry + n).load(), "i8").prefetch(locality=2)
@@ -291,14 +293,19 @@ class Transpose(Routine):
 
 
 def transposed(rows: list[Value]) -> list[Value]:
-    """A square of vectors, by swapping ever smaller off-diagonal blocks."""
+    """A square of vectors. Groups of four lanes change places, and then each square of groups is interleaved twice."""
     lanes, rows = len(rows), list(rows)
     block = lanes // 2
-    while block:
+    while block >= _GROUP:
         upper = [lane + lanes - block if lane & block else lane for lane in range(lanes)]
         lower = [lane + block for lane in upper]
         for top in (n for n in range(lanes) if not n & block):
             a, b = rows[top], rows[top + block]
             rows[top], rows[top + block] = a.shuffle(upper, b), a.shuffle(lower, b)
         block //= 2
+    low = [(lane & -_GROUP) + lane % _GROUP // 2 + lane % 2 * lanes for lane in range(lanes)]
+    high = [lane + _GROUP // 2 for lane in low]
+    for _ in range(2):
+        tops = (n for n in range(lanes) if not n & 2)
+        rows = [rows[top].shuffle(picks, rows[top + 2]) for top in tops for picks in (low, high)]
     return rows
