@@ -35,10 +35,10 @@ class _Link(Generic[Operands]):
     epilogue: Expr
     """Its value at each offset `var`."""
 
-    def at(self, batch: Var, channel: Var, pixel: Index, pixels: Index) -> tuple[Load, Expr]:
+    def at(self, batch: Var, channel: Var, *pixel: Var) -> tuple[Load, Expr]:
         """The place of an element, and its value."""
-        offset = (batch.step * channel.extent + channel.step) * pixels + pixel
-        sums = Accumulator(channel.index + pixel)
+        offset = _row_major(batch, channel, *pixel)
+        sums = Accumulator(ix.total([axis.index for axis in (channel, *pixel)]))
         value = Rewriter(lambda term: sums if isinstance(term, Accumulator) else None)(self.epilogue)
         return result(value.dtype, offset), substitute(value, self.var, offset)
 
@@ -104,24 +104,24 @@ def _expansion(
 ) -> Expansion:
     factors, taps = first.operands, second.operands
     batch, channel, chunks = factors.batch, factors.row, Chunks.of(target, factors.row)
-    pixel, line = Var("pixel", taps.y.place.extent * taps.x.place.extent), channel
-    out, value = second.at(batch, channel, pixel.step, pixel.extent)
+    pixel, out_channel = Var("pixel", taps.y.place.extent * taps.x.place.extent), channel
+    out, value = second.at(batch, channel, pixel)
     projection = None
     convolved: Expr = Accumulator(channel.index + pixel.index)
     if third is not None:
-        last, line = third.operands, Var("filter", third.operands.row.extent)
+        last, out_channel = third.operands, Var("filter", third.operands.row.extent)
         renamed = _placing(
-            {last.batch: batch.step, last.row: line.step, last.depth: channel.step, last.column: pixel.step}
+            {last.batch: batch.step, last.row: out_channel.step, last.depth: channel.step, last.column: pixel.step}
         )
-        weights, filters = _transposing(renamed(last.scalars), channel, line), _known(line)
+        weights, filters = _transposing(renamed(last.scalars), channel, out_channel), _known(out_channel)
         projection = Projection(chunks, weights, filters, whole_squares(filters))
         convolved = _reading(renamed(last.vectors).widened(), value)
-        out, value = third.at(batch, line, pixel.step, pixel.extent)
+        out, value = third.at(batch, out_channel, pixel)
 
     patches = Patches.of(taps.y, taps.x, _known(factors.depth), projection.filters if projection else 0)
     widening = _widening(target, first, taps, chunks, patches.pitch)
     window = _window(target, taps, batch, chunks, pixel, convolved)
-    epilogue = replace(Epilogue.of(out, value, pixel, line, transposed=True), aligned=False)
+    epilogue = replace(Epilogue.of(out, value, pixel, out_channel, transposed=True), aligned=False)
     return Expansion(batch, patches, widening, window, projection, epilogue)
 
 
@@ -137,7 +137,7 @@ def _widening(target: Target, first: _Link[Factors], taps: Taps, chunks: Chunks,
     )
     depth_axes, (element,) = split_axis(factors.depth, [placed(factors.vectors).widened()])
     weights = Weights(_transposing(factors.scalars, factors.depth, factors.row), _known(factors.depth))
-    _, value = first.at(factors.batch, factors.row, _row_major(y, x), factors.column.extent)
+    _, value = first.at(factors.batch, factors.row, y, x)
     value, pixels = _reading(placed(taps.inside), value), tile_pixels(target, x.extent.constant)
     return Widening(chunks, y, x, depth_axes, element, weights, value, pixels, pitch)
 

@@ -1,4 +1,4 @@
-"""Fits each convolution to the kernel that suits it. Activations stay channels-first in all of them."""
+"""Fits each convolution and pool to the kernel that suits it. Activations stay channels-first in all of them."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ from fxlower.executors.native.kernel import Kernel, Worker, even_blocks
 from fxlower.executors.native.lines import Projection, Widening, Window
 from fxlower.executors.native.lookahead import Lookahead
 from fxlower.executors.native.packing import Block, Epilogue
-from fxlower.executors.native.target import Target
+from fxlower.executors.native.target import MOST_LANES, Target
 from fxlower.executors.native.tiles import CHUNK_ROWS, Transpose
 
 _WIDEST_STRIP = 160
@@ -37,7 +37,8 @@ _STAGED_WORDS = _SUMS_WORDS = 1 << 16
 _GROUP_PIXELS = 128
 """Short rows are passed on together, up to this many pixels."""
 _CHUNK_COST, _ROW_COST = 2, 6
-_SQUARE = 16
+"""Of packing a channel's weights, in rows computed, and of staging a row, in channels computed."""
+_SQUARE = MOST_LANES
 """Transpositions read and write whole squares, of at most this side."""
 
 

@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = ("avx512f", "avx512dq", "avx512bw", "avx512vl")
 _SMALLEST_L2 = 256 * 1024
+MOST_LANES = 16
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Target:
     @property
     def lanes(self) -> int:
         """Elements in a vector, of any dtype: as many as one register holds of f32."""
-        return 16 if self.has_avx512 else 8
+        return MOST_LANES if self.has_avx512 else 8
 
     @property
     def tile_vectors(self) -> int:

@@ -82,10 +82,8 @@ class Contraction(Generic[Operands]):
 
     def kernel(self, target: Target, var: Var, epilogue: Expr) -> Kernel:
         """`epilogue` is the value to store at each offset `var`."""
-        return self.build(target, self.operands, result(epilogue.dtype, self.offset), self.in_place_of(var, epilogue))
-
-    def in_place_of(self, var: Var, epilogue: Expr) -> Expr:
-        return substitute(epilogue, var, self.offset)
+        value = substitute(epilogue, var, self.offset)
+        return self.build(target, self.operands, result(epilogue.dtype, self.offset), value)
 
 
 def product(factors: Factors, offset: Index) -> Contraction[Factors]:

@@ -29,6 +29,7 @@ _LOG2_TAIL = (-1.0, -1.15110732, -0.459183659, -0.0525871908, 0.00721555354, -0.
 """log2 of the normal distribution's tail beyond x, for 0 <= x <= 5.6."""
 
 _C_LIBRARY = {"sinh", "cosh", "asinh", "acosh", "fmod"}
+_SLEEF_SUFFIXES = {8: "avx2", 16: "avx512f"}
 
 
 def apply(function: str, *operands: Value) -> Value:
@@ -67,6 +68,7 @@ def erf(x: Value) -> Value:
 
 def gelu(x: Value) -> Value:
     magnitude = x.fn.intrinsic("fabs", x)
+    # Past its range the polynomial is meaningless, but selecting is cheaper than clamping as well.
     tail = x.fn.select(magnitude < 5.6, _exp2(_polynomial(magnitude, _LOG2_TAIL)), 0)
     return x * x.fn.select(x < 0, tail, 1 - tail)
 
@@ -121,7 +123,7 @@ def _call_per_lane(function: str, operands: Sequence[Value]) -> Value:
 def _call_sleef(function: str, operands: Sequence[Value]) -> Value:
     fn, element, lanes = operands[0].fn, operands[0].element, operands[0].lanes
     width = lanes * 32 // BITS[element]
-    name = f"Sleef_{function}{element[0]}{width}_u10{'avx512f' if fn.target.has_avx512 else 'avx2'}"
+    name = f"Sleef_{function}{element[0]}{width}_u10{_SLEEF_SUFFIXES[lanes]}"
     return _in_pieces(lambda *pieces: fn.call(name, element, pieces, width), operands, width)
 
 

@@ -27,7 +27,7 @@ from fxlower.executors.native.kernel import Kernel, Worker, even_blocks
 from fxlower.executors.native.lookahead import Lookahead
 from fxlower.executors.native.packing import Block, Panels
 from fxlower.executors.native.product import Matrix
-from fxlower.executors.native.target import Target
+from fxlower.executors.native.target import MOST_LANES, Target
 from fxlower.executors.native.tiles import Multiply, Scalars, Transpose
 from fxlower.executors.native.winograd_transforms import (
     CHANNELS,
@@ -43,7 +43,7 @@ from fxlower.executors.native.winograd_transforms import (
     TransformSums,
 )
 
-CHANNEL_MULTIPLE = 16
+CHANNEL_MULTIPLE = MOST_LANES
 _WIDEST_STRIP = 31
 """In tiles. Their inputs are whole vectors."""
 _FILTER_COST, _INPUT_COST = 9, 10
@@ -51,7 +51,7 @@ _FILTER_COST, _INPUT_COST = 9, 10
 _MULTIPLY = Multiply(Scalars.F32, unit_depth=True)
 
 # Scratch memory, in words. It starts with the pixels of a patch, for one vector of channels or filters.
-_SUMS_AT = (2 * TILES + 2) * (2 * _WIDEST_STRIP + 2) * CHANNEL_MULTIPLE
+_SUMS_AT = (2 * TILES + 2) * (2 * _WIDEST_STRIP + 2) * MOST_LANES
 _FILTERS_AT = _SUMS_AT + PRODUCTS * SUMS_PLANE
 _INPUTS_AT = _FILTERS_AT + PRODUCTS * FILTER_PLANE
 

@@ -80,6 +80,8 @@ EXPANSIONS = {
     "dilated": ((1, 2, 70, 18), 5, 1, 3, 1, 4, 4),
     "rows of only padding": ((1, 2, 9, 18), 5, 1, 3, 1, 40, 1),
     "1-D": ((2, 6, 333), 10, 1, 4, 1, 3, 1),
+    "to one pixel": ((1, 4, 7, 7), 8, 1, 7, 1, 0, 1),
+    "to one column": ((2, 4, 30, 3), 8, 1, 3, 1, 0, 1),
 }
 
 
@@ -148,6 +150,11 @@ def test_a_projection_joins_its_expansion(name, filters):
     agrees(*projected(name, filters), symbolic=False, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["to one pixel", "to one column"])
+def test_a_projection_of_an_image_with_an_axis_of_one(name):
+    agrees(*projected(name, 5), symbolic=False, atol=1e-4)
+
+
 def test_a_projection_with_symbolic_images():
     function, x = with_symbolic_images(*projected("several strips", 24))
     assert kernels(function, x, symbolic=True) == ["Expansion"]
@@ -184,6 +191,16 @@ def test_pooling_after_a_convolution(kind, expected):
     x[0, 0, 5, 5], x[1, 1, :4, :4] = np.nan, -np.inf
     assert kernels(function, x, weight) == expected
     agrees(function, x, weight, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [DType.F32, DType.F64], ids=str)
+def test_a_library_function_after_a_narrow_pool(dtype):
+    def function(x):
+        return x.apply(Pool((2, 2), ((0, 0), (0, 0)), (1, 1), "max", (2, 2))).cast(dtype).map("expm1")
+
+    x = random(2, 3, 16, 16)
+    assert kernels(function, x) == ["Depthwise"]
+    agrees(function, x, symbolic=False, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
