@@ -231,21 +231,34 @@ class Pointer:
         return fn.call(name, self.element, [self.address, mask, fn.constant(0, self.element, lanes)], lanes)
 
     def store(self, value: Value, mask: Value | None = None) -> None:
+        """Write consecutive elements. A mask may switch off only the last lanes."""
         fn = self.address.fn
         if value.element != self.element:
             raise TypeError(f"storing {value.type} through a pointer to {self.element}")
         if mask is None:
             fn.emit(f"store {value}, {self.address}, align 1")
             return
-        name = f"llvm.masked.store.{_mangle(self.element, value.lanes)}.p0"
         if fn.target.has_avx512:
-            fn.call(name, "void", [value, self.address, mask])
+            fn.call(f"llvm.masked.store.{_mangle(self.element, value.lanes)}.p0", "void", [value, self.address, mask])
             return
-        partial = (~mask).any()  # Before AVX-512 a masked store is slow enough to be worth a branch.
+        partial = (~mask).any()
         with fn.when(partial):
-            fn.call(name, "void", [value, self.address, mask])
+            count = fn.call(f"llvm.vector.reduce.add.v{mask.lanes}i64", "i64", [mask.convert("zext", "i64")])
+            self._store_first(value, count)
         with fn.when(~partial):
             self.store(value)
+
+    def _store_first(self, value: Value, count: Value) -> None:
+        """Fewer lanes than all, in one plain store for each bit of the count. AVX2's masked store is slow on AMD."""
+        fn, place = self.address.fn, self
+        while value.lanes > 2:
+            half = 1 << (value.lanes - 1).bit_length() - 1
+            low, high, taken = value.shuffle(range(half)), value.shuffle(range(half, 2 * half)), count & half
+            with fn.when(taken.ne(0)):
+                place.store(low)
+            value, place = fn.select(taken.ne(0), high, low), place + taken
+        with fn.when((count & 1).ne(0)):
+            place.store(value.lane(0))
 
     def prefetch(self, locality: int = 3) -> None:
         """Ask for a cache line. It never faults, so the address may lie outside any tensor."""
