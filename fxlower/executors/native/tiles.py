@@ -79,22 +79,28 @@ class Multiply(Routine):
         out_pitch, accumulate = fn.integer_parameter(), fn.integer_parameter()
         wanted, wanted_count = fn.pointer_parameter("ptr"), fn.integer_parameter()
 
-        lanes, widest = fn.target.lanes, fn.target.tile_vectors
-        # The wanted lines are spread evenly over the steps of the tiles.
-        steps = rows.ceil_div(TILE_ROWS) * vectors.ceil_div(widest) * depth
+        widest, panel_columns = fn.target.tile_vectors, fn.target.tile_vectors * fn.target.lanes
+        whole_panels, all_panels = vectors // widest, vectors.ceil_div(widest)
+        # The wanted lines are spread evenly over the steps of the tiles, and the next rows over the panels.
+        steps = rows.ceil_div(TILE_ROWS) * all_panels * depth
         pace = ((wanted_count << _PACE_BITS) // steps.max(1)).min(1 << _PACE_BITS)
+        share = fn.integer(TILE_ROWS).ceil_div(all_panels.max(1))
         fetched = Variable(fn.integer(0))
-        share = fn.integer(TILE_ROWS).ceil_div(vectors.ceil_div(widest).max(1))
-        with fn.blocks(0, rows, TILE_ROWS) as (row, height), fn.blocks(0, vectors, widest) as (vector, width):
+        with fn.advance(0, rows) as position:
+            row, remaining = position.get(), rows - position.get()
+            # Two tiles of four rows beat six and two, since two rows have too few sums to hide their latency.
+            height = fn.select(remaining.round_up(2).eq(TILE_ROWS + 2), 4, remaining.min(TILE_ROWS))
             matrix = scalars + row * row_stride, row_stride, depth_stride, height
-            panel = panels + vector * lanes * depth, pitch, depth
-            sums = out + row * out_pitch + vector * lanes, out_pitch, accumulate
-            first = vector // widest * share
-            upcoming = scalars + (row + TILE_ROWS + first) * row_stride, share.min(TILE_ROWS - first)
             for tile in reversed(self.helpers(fn.target)):
-                with fn.when(height.round_up(2).eq(tile.height) & width.eq(tile.width)):
+                first, last = (fn.integer(0), whole_panels) if tile.width == widest else (whole_panels, all_panels)
+                fits = height.round_up(2).eq(tile.height) & (vectors - first * widest).min(widest).eq(tile.width)
+                with fn.when(fits), fn.loop(first, last) as n:
+                    panel = panels + n * panel_columns * depth, pitch, depth
+                    sums = out + row * out_pitch + n * panel_columns, out_pitch, accumulate
+                    upcoming = scalars + (row + TILE_ROWS + n * share) * row_stride, share.min(TILE_ROWS - n * share)
                     tile.call(fn, *matrix, *panel, *sums, wanted, fetched.get(), pace, *upcoming)
-            fetched.set(fetched.get() + depth * pace)
+                    fetched.set(fetched.get() + depth * pace)
+            position.set(row + height)
 
 
 @dataclass(frozen=True)
