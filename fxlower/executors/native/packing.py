@@ -16,7 +16,8 @@ from fxlower.ir import DType
 _STAGED_WORDS = 256
 _STAGED_PITCH = _STAGED_WORDS + 16
 _LONGEST_WINDOW = 512
-_ROWS_AHEAD = 2
+_ROWS_AHEAD = 8
+_IMAGE_ROWS_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,8 @@ class Packer:
         return value.bitcast("float") if value.element == "i32" else value
 
     def _pack_rows(self, em: Emitter, depth: Block, columns: Block, panels: Panels) -> None:
-        """Row by row, which is the order of memory."""
+        """Row by row, which is the order of memory. No product comes before a kernel's first block to fetch it."""
+        (row,) = self.depth_axes
         with (
             em.nest(self.depth_axes, depth.start, depth.stop, [self.value]) as rows,
             em.steps(rows, [self.value]) as k,
@@ -156,6 +158,7 @@ class Packer:
             em.vectors(span) as column,
         ):
             em.write(panels.column(column - columns.start) + (k - depth.start) * panels.pitch, self._element(em))
+            em.prefetch(substitute(self.value, row, row.index + _ROWS_AHEAD))
 
     def _pack_windows(self, em: Emitter, depth: Block, columns: Block, panels: Panels) -> None:
         """With the channels innermost, so that the masks for a convolution's padding are made once for all."""
@@ -173,7 +176,7 @@ class Packer:
             place = panels.column(first) + (column - columns.start - first) + (tap - depth.start) * panels.pitch
             em.write(place + step * (panels.pitch * window), self._element(em))
             for row in self.column_axes[-2:-1]:
-                em.prefetch(substitute(self.value, row, row.index + _ROWS_AHEAD))
+                em.prefetch(substitute(self.value, row, row.index + _IMAGE_ROWS_AHEAD))
 
     def _pack_transposed(self, em: Emitter, depth: Block, columns: Block, panels: Panels, narrow: Value) -> None:
         fn, lanes = em.fn, em.fn.target.lanes

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from fxlower.executors.native.builder import Pointer, Value, Variable
 from fxlower.executors.native.emitter import Emitter, Span
-from fxlower.executors.native.expr import Expr, Load, split_folds
+from fxlower.executors.native.expr import Expr, Load, split_folds, substitute
 from fxlower.executors.native.index import Index, Var
 from fxlower.executors.native.jit import Routine
 from fxlower.executors.native.kernel import Kernel, Worker, even_blocks
@@ -175,6 +175,7 @@ class Winograd(Kernel):
                 em.hoist([conv.element])
                 with fn.loop(0, lanes) as lane, em.bind({conv.channel: channels.start + first + lane}):
                     em.write(square + lane * lanes, em(conv.element))
+                    em.prefetch(substitute(conv.element, conv.channel, conv.channel.index + lanes))
                 Transpose().call(fn, square, lanes, scratch + (y * pitch + x) * lanes, lanes, 1, 0, 0)
             out = _inputs(scratch, channels) + patch.first_tile * CHANNELS + first
             TransformInputs().call(fn, scratch, pitch, patch.rows.length, patch.columns.length, out)
