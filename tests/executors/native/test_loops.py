@@ -248,7 +248,7 @@ def test_a_long_chain_does_not_exhaust_the_stack():
     agrees(function, random(3, 3), symbolic=False)
 
 
-@pytest.mark.parametrize("dtype", [DType.F32, DType.F16, DType.I64, DType.U8], ids=str)
+@pytest.mark.parametrize("dtype", [DType.F32, DType.I16, DType.I64, DType.U8], ids=str)
 def test_a_tail_of_every_length_is_stored_and_no_more(dtype):
     def doubled_and_interleaved(x):
         return x + x, concat([x.unsqueeze(1) + n for n in range(3)], 1)
