@@ -19,7 +19,7 @@ from fxlower.executors.native.lookahead import Lookahead
 from fxlower.executors.native.packing import Block, Packer, Panels
 from fxlower.executors.native.target import Target
 from fxlower.executors.native.terms import Term, find
-from fxlower.executors.native.tiles import Multiply, Scalars
+from fxlower.executors.native.tiles import Multiply, Scalars, Unit
 
 
 def tile_pixels(target: Target, width: int | None) -> int:
@@ -182,7 +182,7 @@ class Projection:
     filters: int
     pitch: int
 
-    helper = Multiply(Scalars.F32, unit_depth=True)
+    helper = Multiply(Scalars.F32, Unit.DEPTH)
 
     def pack(self, em: Emitter, channels: Block, out: Pointer) -> None:
         filters = Block(em.fn.integer(0), em.fn.integer(self.filters))

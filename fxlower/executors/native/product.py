@@ -33,6 +33,7 @@ from fxlower.executors.native.tiles import (
     Scalars,
     Stragglers,
     Transpose,
+    Unit,
     most_stragglers,
 )
 from fxlower.ir import DType
@@ -74,14 +75,18 @@ class Matrix:
     def scalars(self) -> Scalars:
         return {DType.F32: Scalars.F32, DType.F16: Scalars.F16, DType.BF16: Scalars.BF16}[self.first.dtype]
 
+    @property
+    def unit(self) -> Unit:
+        return Unit.DEPTH if self.depth_stride == ONE else Unit.ROWS if self.row_stride == ONE else Unit.NEITHER
+
     def multiply(self, scalars: Scalars | None = None) -> Multiply:
-        return Multiply(scalars or self.scalars, unit_depth=self.depth_stride == ONE)
+        return Multiply(scalars or self.scalars, self.unit)
 
     def few_columns(self, scalars: Scalars) -> Dot | Combine | None:
         """The matrix-vector routine that suits the strides."""
-        if self.depth_stride == ONE:
+        if self.unit is Unit.DEPTH:
             return Dot(scalars)
-        return Combine(scalars) if self.row_stride == ONE else None
+        return Combine(scalars) if self.unit is Unit.ROWS else None
 
 
 @dataclass(frozen=True)
@@ -137,7 +142,7 @@ class Product(Kernel):
         is_narrow = factors.transposed and is_few(column.extent)
         packer = Packer.of(factors.vectors, depth, column, along_depth=True if is_narrow else None)
         scalars, paired = matrix.scalars, None
-        if scalars is Scalars.BF16 and target.has_bf16_dot and matrix.depth_stride == ONE:
+        if scalars is Scalars.BF16 and target.has_bf16_dot and matrix.unit is Unit.DEPTH:
             is_even = all(index.exact_quotient(number(2)) for index in (depth.extent, matrix.row_stride))
             paired = packer.paired() if is_even else None
         if paired is not None:
@@ -185,7 +190,7 @@ class Product(Kernel):
         is_possible = columns is None or (
             columns > target.lanes and 0 < columns % target.lanes <= most_stragglers(target)
         )
-        return Stragglers(self.scalars) if is_possible and self.matrix.depth_stride == ONE else None
+        return Stragglers(self.scalars) if is_possible and self.matrix.unit is Unit.DEPTH else None
 
     def helpers(self, target: Target) -> Sequence[Routine]:
         wide = None if self._is_always_narrow else self.matrix.multiply(self.scalars)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 
 from fxlower.executors.native.builder import BITS, Function, Pointer, Value, Variable
 from fxlower.executors.native.jit import Routine
@@ -24,6 +24,8 @@ _PACE_BITS = 16
 _AVX512_ROUNDS = {1: 8, 2: 4, 3: 2, 4: 2}
 """Steps of a tile of each width for one round of prefetches."""
 _AVX2_ROUND = 16
+_AVX2_STRIDED_ROUND = 4
+"""A stride that is not known takes a register for each step."""
 _DOT_LOOKAHEAD_BYTES = 16384
 _HEIGHTS = (2, 4, TILE_ROWS)
 _COMBINED = 4
@@ -58,17 +60,24 @@ class Scalars(Enum):
         return fn.call("llvm.x86.avx512bf16.dpbf16ps.512", "float", [total, *halves], total.lanes)
 
 
+class Unit(Enum):
+    """Which stride of the scalar operand is known to be 1. Knowing frees registers."""
+
+    DEPTH = auto()
+    ROWS = auto()
+    NEITHER = auto()
+
+
 @dataclass(frozen=True)
 class Multiply(Routine):
     """out[row, column] (+)= sum over k of scalars[row, k] * panels[k, column], for whole vectors of columns."""
 
     scalars: Scalars
-    unit_depth: bool
-    """The depth stride is known to be 1, which frees registers."""
+    unit: Unit
 
     def helpers(self, target: Target) -> Sequence[Tile]:
         widths = range(1, target.tile_vectors + 1)
-        return [Tile(self.scalars, self.unit_depth, height, width) for height in _HEIGHTS for width in widths]
+        return [Tile(self.scalars, self.unit, height, width) for height in _HEIGHTS for width in widths]
 
     def emit(self, fn: Function) -> None:
         scalars = fn.pointer_parameter(self.scalars.element)
@@ -108,7 +117,7 @@ class Tile(Routine):
     """A part of `Multiply` that is held in registers. It takes `height` rows, or one fewer and does the last twice."""
 
     scalars: Scalars
-    unit_depth: bool
+    unit: Unit
     height: int
     width: int
 
@@ -121,7 +130,8 @@ class Tile(Routine):
         share, shared_rows = fn.pointer_parameter(self.scalars.element), fn.integer_parameter()
 
         lanes = fn.target.lanes
-        depth_stride = fn.integer(1) if self.unit_depth else depth_stride
+        depth_stride = fn.integer(1) if self.unit is Unit.DEPTH else depth_stride
+        row_stride = fn.integer(1) if self.unit is Unit.ROWS else row_stride
         pitch = fn.integer(self.width * lanes) if self.width == fn.target.tile_vectors else pitch
         row_numbers = [*map(fn.integer, range(self.height - 1)), rows - 1]
         starts = [scalars + row * row_stride for row in row_numbers]
@@ -136,14 +146,15 @@ class Tile(Routine):
                     for vector, total in zip(vectors, row_totals, strict=True):
                         total.set(self.scalars.multiply_add(scalar, vector, total.get()).pinned())
 
-        unrolled = _AVX512_ROUNDS[self.width] if fn.target.has_avx512 else _AVX2_ROUND
+        avx2_round = _AVX2_ROUND if self.unit is Unit.DEPTH else _AVX2_STRIDED_ROUND
+        unrolled = _AVX512_ROUNDS[self.width] if fn.target.has_avx512 else avx2_round
         whole = depth & -unrolled
         with fn.loop(0, whole, unrolled) as k:
             # The next rows stream in behind the arithmetic.
-            if self.unit_depth and fn.target.has_avx512:
+            if self.unit is Unit.DEPTH and fn.target.has_avx512:
                 for n in range(unrolled // 2):
                     (scalars + ((k >> 1 & 7) + (TILE_ROWS + n)) * row_stride + k).prefetch(locality=2)
-            elif self.unit_depth:  # Many narrow tiles, if each fetched every row, would evict the rows in use.
+            elif self.unit is Unit.DEPTH:  # If each narrow tile fetched every row, they would evict the rows in use.
                 with fn.loop(0, shared_rows) as row:
                     (share + row * row_stride + k).prefetch(locality=2)
             entry = wanted + (fetched + k * pace >> _PACE_BITS)

@@ -28,7 +28,7 @@ from fxlower.executors.native.lookahead import Lookahead
 from fxlower.executors.native.packing import Block, Panels
 from fxlower.executors.native.product import Matrix
 from fxlower.executors.native.target import MOST_LANES, Target
-from fxlower.executors.native.tiles import Multiply, Scalars, Transpose
+from fxlower.executors.native.tiles import Multiply, Scalars, Transpose, Unit
 from fxlower.executors.native.winograd_transforms import (
     CHANNELS,
     FILTER_PLANE,
@@ -48,7 +48,7 @@ _WIDEST_STRIP = 31
 """In tiles. Their inputs are whole vectors."""
 _FILTER_COST, _INPUT_COST = 9, 10
 """Of transforming a filter, in tiles multiplied, and of transforming a tile, in filters multiplied."""
-_MULTIPLY = Multiply(Scalars.F32, unit_depth=True)
+_MULTIPLY = Multiply(Scalars.F32, Unit.DEPTH)
 
 # Scratch memory, in words. It starts with the pixels of a patch, for one vector of channels or filters.
 _SUMS_AT = (2 * TILES + 2) * (2 * _WIDEST_STRIP + 2) * MOST_LANES
