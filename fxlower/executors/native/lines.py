@@ -21,6 +21,9 @@ from fxlower.executors.native.target import Target
 from fxlower.executors.native.terms import Term, find
 from fxlower.executors.native.tiles import Multiply, Scalars, Unit
 
+_AVX2_ROUND = 4
+"""The most steps of the depth for one prefetch. A step of a narrow tile is too short to hide it."""
+
 
 def tile_pixels(target: Target, width: int | None) -> int:
     """As many as the registers allow, but a known width is cut into equal tiles."""
@@ -119,18 +122,22 @@ class Widening:
         out: Pointer,
         fetch: Callable[[], None],
     ) -> None:
-        """It writes whole tiles, and calls `fetch` at each step of their depth."""
+        """It writes whole tiles, and calls `fetch` all along their depth."""
         fn, lanes, words = em.fn, em.fn.target.lanes, self.chunks.words
+        most = 1 if fn.target.has_avx512 else _AVX2_ROUND
+        unrolled = max(steps for steps in range(1, most + 1) if self.weights.depth % steps == 0)
         with fn.loop(0, columns.length, self.pixels) as first:
             zero = fn.constant(0, "float", lanes)
             totals = {lane: [Variable(zero) for _ in range(self.pixels)] for lane in range(0, words, lanes)}
-            with fn.loop(0, self.weights.depth) as k:
+            with fn.loop(0, self.weights.depth, unrolled) as k:
                 fetch()
-                vectors = [(weights + k * words + lane).load(lanes) for lane in totals]
-                for pixel in range(self.pixels):
-                    scalar = (staged + first + k * self.pitch + pixel).load().splat(lanes)
-                    for vector, sums in zip(vectors, totals.values(), strict=True):
-                        sums[pixel].set(scalar.fma(vector, sums[pixel].get()))
+                left, right = staged + first + k * self.pitch, weights + k * words
+                for step in range(unrolled):
+                    vectors = [(right + (step * words + lane)).load(lanes) for lane in totals]
+                    for pixel in range(self.pixels):
+                        scalar = (left + (step * self.pitch + pixel)).load().splat(lanes)
+                        for vector, sums in zip(vectors, totals.values(), strict=True):
+                            sums[pixel].set(scalar.fma(vector, sums[pixel].get()).pinned())
             for lane, sums in totals.items():
                 place = out + first * words + lane
                 self.chunks.finish(em, self.value, channels.after(lane), self.x, columns.after(first), sums, place)
