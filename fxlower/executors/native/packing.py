@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fxlower.executors.native.builder import Integer, Pointer, Value
-from fxlower.executors.native.emitter import Emitter
+from fxlower.executors.native.emitter import Emitter, Span
 from fxlower.executors.native.expr import SCRATCH, Apply, Expr, Load, contiguity, split_axis, substitute
 from fxlower.executors.native.index import ONE, Lookup, Var, flatten, number, product, unflatten
-from fxlower.executors.native.lookahead import Lookahead
+from fxlower.executors.native.lookahead import CACHE_LINE, Lookahead
 from fxlower.executors.native.terms import Rewriter, Term, find
 from fxlower.executors.native.tiles import CHUNK_ROWS, Transpose
 from fxlower.ir import DType
@@ -16,6 +16,7 @@ from fxlower.ir import DType
 _STAGED_WORDS = 256
 _STAGED_PITCH = _STAGED_WORDS + 16
 _LONGEST_WINDOW = 512
+_LINE_WORDS = CACHE_LINE // 4
 _ROWS_AHEAD = 8
 _IMAGE_ROWS_AHEAD = 2
 
@@ -150,15 +151,19 @@ class Packer:
 
     def _pack_rows(self, em: Emitter, depth: Block, columns: Block, panels: Panels) -> None:
         """Row by row, which is the order of memory. No product comes before a kernel's first block to fetch it."""
-        (row,) = self.depth_axes
-        with (
-            em.nest(self.depth_axes, depth.start, depth.stop, [self.value]) as rows,
-            em.steps(rows, [self.value]) as k,
-            em.nest(self.column_axes, columns.start, columns.stop, []) as span,
-            em.vectors(span) as column,
-        ):
-            em.write(panels.column(column - columns.start) + (k - depth.start) * panels.pitch, self._element(em))
+        fn, (row,), (column,) = em.fn, self.depth_axes, self.column_axes
+        whole = columns.length & -_LINE_WORDS
+
+        def copy(out: Pointer) -> None:
+            em.write(out, self._element(em))
             em.prefetch(substitute(self.value, row, row.index + _ROWS_AHEAD))
+
+        with em.nest([row], depth.start, depth.stop, [self.value]) as rows, em.steps(rows, [self.value]) as k:
+            from_row = replace(panels, start=panels.start + (k - depth.start) * panels.pitch)
+            with fn.loop(0, whole, _LINE_WORDS) as first, em.vector(column, columns.start + first, None, _LINE_WORDS):
+                copy(from_row.column(first))
+            with em.vectors(Span(column, columns.start + whole, columns.stop, -columns.start)) as first:
+                copy(from_row.column(first))
 
     def _pack_windows(self, em: Emitter, depth: Block, columns: Block, panels: Panels) -> None:
         """With the channels innermost, so that the masks for a convolution's padding are made once for all."""
