@@ -111,7 +111,7 @@ MAIN: dict[str, Callable[[], Workload]] = {
     "pointwise": partial(pointwise, 2048, 1024),
 }
 
-# Kept out of tuning, to show whether the speed carries over to other widths, lengths and layers.
+# To show whether the speed carries over to other widths, lengths and layers. Only MobileNet was tuned on.
 HELD_OUT: dict[str, Callable[[], Workload]] = {
     "minilm-3x37": partial(text_encoder, MINILM, 3, 37),
     "distilgpt2-2x45": partial(language_model, DISTILGPT2, 2, 45),
