@@ -243,10 +243,13 @@ for _name, _lowering in _TABLE.items():
 
 @lowers(aten.ldexp.Tensor)
 def ldexp(ctx: Context, x: Tensor, exponent: Tensor) -> Tensor:
-    """In two halves, so that the power itself need not be finite."""
-    dtype = floating(result_type(x, exponent))
+    """Eager scales a float by an integer exponent exactly. Otherwise it multiplies by a power, which can overflow."""
+    if exponent.dtype.is_float or not x.dtype.is_float:
+        two = 2.0 if x.dtype is DType.F32 or not x.dtype.is_float else x.like(2)
+        return mul(ctx, x, power(ctx, two, exponent))
+    dtype = x.dtype
     x, exponent = promote(ctx, DType.F64, x, exponent)
-    half = floats.is_inf(exponent).where(0, (exponent / 2).map("floor"))
+    half = (exponent / 2).map("floor")  # So that neither power need be infinite.
     return (x * x.like(2).map("pow", half) * x.like(2).map("pow", exponent - half)).cast(dtype)
 
 

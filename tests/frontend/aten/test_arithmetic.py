@@ -138,6 +138,17 @@ def test_logarithms_of_powers_are_whole(executor, dtype):
     assert_like_eager(fn, *powers, executor=executor, **EXACT)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64, torch.int32])
+def test_ldexp_overflows_where_eager_does(executor, dtype):
+    def fn(x, exponent):
+        exponents = exponent.int(), exponent.half(), exponent.float(), exponent, exponent[0]
+        return [torch.ldexp(x, each) for each in exponents]
+
+    x = torch.tensor([[0.0], [1e-30], [1e-3], [-3.0], [1e4]]).repeat(1, 8).to(dtype)
+    exponent = torch.tensor([200.0, -1100, -160, -20, 0, 20, 130, 1100], dtype=torch.float64)
+    assert_like_eager(fn, x, exponent, executor=executor)
+
+
 def test_the_tail_of_sigmoid_keeps_its_relative_accuracy(executor):
     assert_like_eager(
         lambda x: (x.sigmoid(), F.silu(x).abs().log()), -torch.arange(80.0), executor=executor, rtol=1e-5, atol=0
