@@ -45,11 +45,15 @@ class GraphContext(Context):
         self.fakes = fakes
         self.operand_examples: dict[Any, Any] = {}
         """What was traced for each operand of the op being lowered."""
+        self.read_results: set[int] = set()
 
     def example_layout(self, x: Tensor) -> tuple[Sequence[int], Sequence[int]] | None:
         if (example := self.operand_examples.get(x)) is None:
             return None
         return torch_private.example_values(example.shape), torch_private.example_values(example.stride())
+
+    def is_result_read(self, position: int) -> bool:
+        return position in self.read_results
 
     def call(self, target: OpOverload, *args: Any, **kwargs: Any) -> Any:
         decomposition = DECOMPOSITIONS.get(target) or (target.decompose if torch_private.is_composite(target) else None)
@@ -143,6 +147,7 @@ class Interpreter(torch.fx.Interpreter):
             self._refuse_opaque(node, args, kwargs)
             operands = ((self.lowered[each], example_of(each)) for each in node.all_input_nodes)
             self.ctx.operand_examples = {x: example for x, example in operands if isinstance(x, Tensor)}
+            self.ctx.read_results = _read_results(node)
             if target is aten.as_strided_scatter.default:
                 return self._scatter_to_storage(node, args, kwargs)
             return self.ctx.call(target, *args, **kwargs)
@@ -243,6 +248,11 @@ class DecompositionInterpreter(Interpreter):
 
     def fall_back(self, node: Node, reason: str) -> Any:
         raise Unsupported(f"it needs {name_of(node.target)}, and {reason}")
+
+
+def _read_results(node: Node) -> set[int]:
+    positions = (user.args[1] for user in node.users if user.target is operator.getitem and user.users)
+    return {position for position in positions if isinstance(position, int)}
 
 
 def _leaves(tree: Any) -> list[Any]:

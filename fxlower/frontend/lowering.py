@@ -110,6 +110,10 @@ class Context(ABC):
     def example_layout(self, x: Tensor) -> tuple[Sequence[int], Sequence[int]] | None:
         """An operand's sizes and strides if it was traced, for the rare op whose meaning depends on them."""
 
+    @abstractmethod
+    def is_result_read(self, position: int) -> bool:
+        """Whether the graph takes this one of the op's results. It may choose a formula, but never an answer."""
+
     def is_one(self, dim: Dim) -> bool:
         """Whether an axis broadcasts or is squeezed: provably, or as in the traced example, which is then required.
 

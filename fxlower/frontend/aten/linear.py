@@ -145,9 +145,10 @@ def attention(
     dtype = same_dtype(q, k, v, accepted=FLOATS)
     op, q, masks = _attention(q, dropout, causal, attn_mask, scale)
     k, v = k.cast(q.dtype), v.cast(q.dtype)
-    result = q.apply(op, k, v, *masks).cast(dtype)
+    # The gradient subtracts the result from terms that it makes of the scores, so both must see the same roundings.
+    result = op.expand(q, k, v, *masks) if ctx.is_result_read(1) else q.apply(op, k, v, *masks)
     normalizer = floats.log_sum_exp(op.scores(q, k, *masks), [3]).squeeze(3)
-    return result, normalizer.eq(-math.inf).where(0, normalizer)
+    return result.cast(dtype), normalizer.eq(-math.inf).where(0, normalizer)
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)

@@ -79,6 +79,16 @@ def test_attention_gradients_with_shared_keys_and_a_blind_query(executor):
     assert_same_gradients(fn, Compiled(fn, executor), torch.randn(2, 4, 5, 8), *torch.randn(2, 2, 2, 6, 8))
 
 
+def test_attention_in_training_makes_its_result_of_the_scores_that_the_gradient_sees(executor):
+    compiled, inputs = Compiled(F.scaled_dot_product_attention, executor), torch.randn(3, 2, 2, 20, 8)
+    compiled(*inputs)
+    compiled(*(each.requires_grad_() for each in inputs.unbind()))
+    inference, training = ([node.op.name for node in each.graph.nodes] for each in compiled.graphs)
+    assert "attention" in inference
+    assert "attention" not in training
+    assert training.count("matmul") == 2
+
+
 @pytest.mark.parametrize("batch", [3, 0])
 def test_distance_gradients_with_a_broadcast_batch(batch):
     def fn(a, b):
