@@ -56,6 +56,9 @@ python -m tests.conformance.sweep --dtypes float32 --modes backward dynamic erro
 ```
 
 Tolerances are those of `torch.testing.assert_close`, with the exceptions that `tests/conformance/comparison.py` states.
+On AVX2, backward sample 4 of `scaled_dot_product_attention` misses them on the native executor, by 2.3e-5: softmax's
+gradient subtracts a sum from a term of nearly its size, and eager adds that sum in another order.
+
 These float32 entries leave an op in PyTorch on at least one sample:
 
 {fallbacks}
