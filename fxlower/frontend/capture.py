@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from fxlower.frontend import torch_private
+from fxlower.frontend.eager_kernels import EAGER_KERNELS
 from fxlower.frontend.eager_strides import BEFORE_CAPTURE
 from fxlower.frontend.origins import name_inputs
 
@@ -28,7 +29,8 @@ def capture(module: GraphModule, examples: Sequence[Any], compile: Compile) -> C
         name_inputs(graph, names)
         return torch_private.boxed(compile(graph, inputs, frozenset()))
 
-    return torch_private.functionalize_and_compile(module, examples, inference, training, BEFORE_CAPTURE)
+    with torch_private.python_kernels_replaced(EAGER_KERNELS):
+        return torch_private.functionalize_and_compile(module, examples, inference, training, BEFORE_CAPTURE)
 
 
 def _retarget_prims_squeeze(module: GraphModule) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -76,6 +76,23 @@ def functionalize_and_compile(
     )
     compiled: Callable[..., Any] = backend(module, inputs)
     return compiled
+
+
+@contextlib.contextmanager
+def python_kernels_replaced(kernels: Mapping[OpOverload, Callable[..., Any] | None]) -> Iterator[None]:
+    """While it traces, torch defines some ops by Python code in place of eager's C++. None brings the C++ back."""
+    keys = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd
+    originals = {op: dict(op.py_kernels) for op in kernels}
+    for op, kernel in kernels.items():
+        op.py_kernels = {key: each for key, each in op.py_kernels.items() if key not in keys}
+        op.py_kernels |= dict.fromkeys(keys, kernel) if kernel else {}
+        op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        for op, original in originals.items():
+            op.py_kernels = original
+            op._dispatch_cache.clear()
 
 
 @contextlib.contextmanager
