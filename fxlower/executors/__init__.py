@@ -15,7 +15,7 @@ def executor_named(name: str) -> Executor:
         if native.available():
             return native.NativeExecutor()
         if name == "native":
-            raise RuntimeError("executor='native' needs x86-64 Linux, AVX2 with FMA, and a PyTorch built with OpenMP")
+            raise RuntimeError("executor='native' needs x86-64 Linux, AVX2 with FMA, and leave to run generated code")
     from fxlower.executors.onnx import OnnxExecutor
 
     return OnnxExecutor()

@@ -1,8 +1,10 @@
 """What only a new process shows: its state after the first compilation, forking, and exiting."""
 
+import ctypes
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -89,3 +91,107 @@ except ModuleNotFoundError as error:
 """
     (package,) = sys.modules["fxlower"].__path__
     assert run(script, ORT_DISABLE_TELEMETRY="0", PACKAGE=package) == ["onnxruntime", "0"]
+
+
+FIRST_CALL = """
+import os, signal, sys, torch
+signal.alarm(300)
+torch.set_num_threads(2)
+
+def first_call(**options):
+    compiled = torch.compile(lambda x: x.sin() * 2, backend="fxlower", options=dict(fallback=False, **options))
+    return abs(compiled(torch.ones(16384))[-1].item() - 1.682942) < 1e-5
+"""
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it asks Linux about the process")
+
+
+@linux_only
+def test_a_child_that_is_forked_before_the_first_compilation():
+    script = f"""
+torch.zeros(1 << 20).add_(1)  # Starts OpenMP's threads.
+if not os.fork():
+    signal.alarm(120)
+    print(*(first_call(executor=name) for name in {EXECUTORS}), flush=True)
+    os._exit(0)
+print(os.wait()[1])
+"""
+    assert run(FIRST_CALL + script) == ["True"] * len(EXECUTORS) + ["0"]
+
+
+@linux_only
+def test_auto_does_without_executable_memory():
+    script = """
+import ctypes
+from fxlower.executors import executor_named
+is_denied = ctypes.CDLL(None).prctl(65, 1, 0, 0, 0) == 0  # PR_SET_MDWE, for this process alone.
+print(is_denied, first_call(), executor_named("auto").name)
+"""
+    is_denied, *outcome = run(FIRST_CALL + script)
+    if is_denied != "True":
+        pytest.skip("this kernel cannot deny executable memory")
+    assert outcome == ["True", "onnx"]
+
+
+@linux_only
+def test_auto_does_without_forks_and_a_home_directory(tmp_path):
+    script = f"""
+import pwd, torch._dynamo, torch._inductor.compile_fx
+os.chdir({str(tmp_path)!r})
+for name in ("HOME", "XDG_CACHE_HOME", "FXLOWER_CACHE_DIR"):
+    os.environ.pop(name, None)
+pwd.getpwuid = {{}}.__getitem__
+del os.register_at_fork
+print(first_call(), os.listdir())
+"""
+    assert run(FIRST_CALL + script) == ["True", "[]"]
+
+
+def test_a_first_call_after_the_main_thread_has_returned():
+    script = f"""
+import threading, torch._dynamo
+
+def serve():
+    threading.main_thread().join()
+    print(*(first_call(executor=name) for name in {EXECUTORS}))
+
+threading.Thread(target=serve).start()
+"""
+    assert run(FIRST_CALL + script) == ["True"] * len(EXECUTORS)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="it needs two cores on Linux")
+def test_onnx_runtimes_threads_do_not_inherit_openmps_binding():
+    script = """
+import onnxruntime
+first_call(executor="numpy")
+before = set(os.listdir("/proc/self/task"))
+first_call(executor="onnx")
+new = set(os.listdir("/proc/self/task")) - before
+print(len(os.sched_getaffinity(0)), max(len(os.sched_getaffinity(int(thread))) for thread in new) > 1)
+"""
+    assert run(FIRST_CALL + script, OMP_PROC_BIND="close", OMP_PLACES="threads", ORT_DISABLE_TELEMETRY="1") == [
+        "1",
+        "True",
+    ]
+
+
+@pytest.mark.skipif("native" not in EXECUTORS, reason="it needs the native executor")
+def test_a_preloaded_openmp_runs_the_kernels(tmp_path):
+    """As it runs PyTorch's. Another library would start a second pool, on the one core of a pinned caller."""
+    from fxlower.host import openmp
+
+    class Found(ctypes.Structure):
+        _fields_ = [("file", ctypes.c_char_p), *((name, ctypes.c_void_p) for name in "abc")]
+
+    ctypes.CDLL(None).dladdr(openmp.runtime().GOMP_parallel, ctypes.byref(found := Found()))
+    other = tmp_path / "libother.so"
+    other.write_bytes(Path(found.file.decode()).read_bytes().replace(b"libgomp", b"libothr"))
+    script = """
+torch.zeros(1 << 20).add_(1)
+first_call(executor="numpy")
+import llvmlite.binding
+before = set(os.listdir("/proc/self/task"))
+torch.compile(lambda x: x.sin() * 2, backend="fxlower")(torch.ones(1 << 20))
+print(set(os.listdir("/proc/self/task")) <= before)
+"""
+    assert run(FIRST_CALL + script, LD_PRELOAD=str(other)) == ["True"]

@@ -22,8 +22,12 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _log = logging.getLogger(__name__)
 
 
-def directory() -> Path:
-    return Path(os.environ.get("FXLOWER_CACHE_DIR") or platformdirs.user_cache_path("fxlower")) / "kernels"
+def directory() -> Path | None:
+    """None for a user who has no home directory, unless the variable names another."""
+    if chosen := os.environ.get("FXLOWER_CACHE_DIR"):
+        return Path(chosen) / "kernels"
+    has_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~") != "~"
+    return platformdirs.user_cache_path("fxlower") / "kernels" if has_home else None
 
 
 def size() -> int:
@@ -37,7 +41,9 @@ def clear() -> None:
 
 
 def load(key: str) -> bytes | None:
-    path = directory() / (key + _SUFFIX)
+    if (folder := directory()) is None:
+        return None
+    path = folder / (key + _SUFFIX)
     try:
         with path.open("rb") as file:
             if not _is_private(os.fstat(file.fileno())):
@@ -55,6 +61,8 @@ def load(key: str) -> bytes | None:
 
 def store(key: str, code: bytes) -> None:
     folder, digest = directory(), _digest(key, code)
+    if folder is None:
+        return
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # The draft has an entry's suffix so that, if this process dies now, `trim` removes it in time.
@@ -85,7 +93,7 @@ def trim() -> None:
 def _entries() -> list[tuple[Path, os.stat_result]]:
     entries = []
     with contextlib.suppress(OSError):
-        for path in directory().glob("*" + _SUFFIX):
+        for path in folder.glob("*" + _SUFFIX) if (folder := directory()) else ():
             with contextlib.suppress(FileNotFoundError):  # Another process may be trimming.
                 entries.append((path, path.stat()))
     return entries

@@ -8,33 +8,23 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fxlower.executors.native.builder import Function, Pointer, Value, Variable
-from fxlower.executors.native.jit import Routine, torch_symbols
+from fxlower.executors.native.jit import Routine
+from fxlower.host import openmp
 
 # The barrier's counter has a cache line to itself, wherever the table starts.
 ARRIVALS, FAILED_STEP, PROGRAM, THREADS, SCRATCH, SCRATCH_PITCH, HEADER_WORDS = 0, 8, 9, 10, 11, 12, 13
 _WAITS, _SERIAL = 1, 2
 _SPINS_BEFORE_YIELDING = 1 << 10
 
-_is_forked_child = False
-
-
-def _note_fork() -> None:
-    global _is_forked_child
-    _is_forked_child = True
-
-
-os.register_at_fork(after_in_child=_note_fork)
-
 
 def usable_threads(wanted: int) -> int:
     """OpenMP's threads do not survive a fork, and a parallel region would wait for them for ever."""
-    return 1 if _is_forked_child else wanted
+    return wanted if openmp.runtime() else 1
 
 
 @dataclass(frozen=True)
@@ -81,7 +71,9 @@ _DIRECT_CALL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 @functools.cache
 def _parallel_call() -> Any:
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-    return signature(("GOMP_parallel", torch_symbols()))
+    library = openmp.runtime()
+    assert library is not None
+    return signature(("GOMP_parallel", library))
 
 
 @dataclass(frozen=True)

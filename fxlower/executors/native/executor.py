@@ -1,18 +1,19 @@
 """The executor protocol, on generated code."""
 
 from fxlower import ops
-from fxlower.executors.native import jit, target
+from fxlower.executors.native import target
 from fxlower.executors.native.definitions import is_defined
 from fxlower.executors.native.executable import NativeExecutable
 from fxlower.executors.native.listing import format_llvm, format_schedule
 from fxlower.executors.native.schedule import schedule
 from fxlower.executors.protocol import Dump, Executable
+from fxlower.host import process
 from fxlower.ir import DType, Graph, Node
 
 
 def available() -> bool:
-    """Whether this is a platform on which the executor is tested."""
-    return target.host_is_supported() and hasattr(jit.torch_symbols(), "GOMP_parallel")
+    """Whether this is a platform on which the executor is tested, and a process that may run it."""
+    return target.host_is_supported() and process.may_run_generated_code()
 
 
 def describe_host() -> str:

@@ -9,12 +9,13 @@ import ctypes
 import functools
 import hashlib
 import itertools
-import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib import resources
+from importlib.resources.abc import Traversable
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,6 +25,7 @@ import llvmlite.binding as llvm
 from fxlower.executors.native import cache
 from fxlower.executors.native.builder import Function, Integer, Pointer
 from fxlower.executors.native.target import Target
+from fxlower.host import openmp, process
 
 
 class Routine(ABC):
@@ -62,7 +64,7 @@ class Code:
 _loaded: weakref.WeakValueDictionary[tuple[str, Target], Code] = weakref.WeakValueDictionary()
 _library_numbers = itertools.count()
 _lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+process.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def load(routines: Sequence[Routine], target: Target) -> list[Code]:
@@ -95,9 +97,8 @@ def _load(routine: Routine, target: Target) -> Code:
     imports, _, image = entry.partition(b"\n")
     library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(routine.symbol)
     for name in imports.decode().split():
-        address = (
-            helpers[name].address if name in helpers else ctypes.cast(torch_symbols()[name], ctypes.c_void_p).value
-        )
+        owner = (name.startswith("omp_") and openmp.runtime()) or torch_symbols()
+        address = helpers[name].address if name in helpers else ctypes.cast(owner[name], ctypes.c_void_p).value
         library.import_symbol(name, address)
     tracker = library.link(_linker(), f"library{next(_library_numbers)}")
     code = _loaded[routine.symbol, target] = Code(tracker[routine.symbol], tracker, tuple(helpers.values()))
@@ -108,9 +109,7 @@ class _Compiler:
     def __init__(self, target: Target) -> None:
         _initialize_llvm()
         self.target = target
-        features = ",".join(f"+{feature}" for feature in target.features)
-        if not target.has_avx512:  # A hypervisor may hide what the processor's name implies.
-            features += ",-avx512f"
+        features = ",".join([*(f"+{name}" for name in target.features), *(f"-{name}" for name in target.absent)])
         self.machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
             cpu=target.cpu, features=features, opt=2, reloc="pic", codemodel="small"
         )
@@ -157,6 +156,14 @@ def _linker() -> llvm.LLJIT:
 def _generator_version() -> str:
     """Changes with anything, other than the routine and the target, that could change the generated code."""
     digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info}".encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
+    for source in _modules_in(resources.files("fxlower")):
         digest.update(source.read_bytes())
     return digest.hexdigest()
+
+
+def _modules_in(folder: Traversable) -> Iterator[Traversable]:
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.is_dir() and entry.name != "__pycache__":
+            yield from _modules_in(entry)
+        elif entry.name.endswith((".py", ".pyc")):
+            yield entry

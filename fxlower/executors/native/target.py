@@ -19,6 +19,8 @@ class Target:
     cpu: str
     features: tuple[str, ...]
     l2_bytes: int
+    absent: tuple[str, ...] = ()
+    """Features to switch off, since a hypervisor may hide what the processor's name implies."""
 
     @functools.cached_property
     def has_avx512(self) -> bool:
@@ -53,8 +55,13 @@ def host_is_supported() -> bool:
 
 @functools.cache
 def host() -> Target:
-    features = sorted(name for name, present in llvm.get_host_cpu_features().items() if present)
-    return Target(llvm.get_host_cpu_name(), tuple(features), _l2_bytes())
+    reported = llvm.get_host_cpu_features()
+    present = {name for name in reported if reported[name]}
+    if not present.issuperset(_AVX512):
+        present = {name for name in present if not name.startswith("avx512")}
+    return Target(
+        llvm.get_host_cpu_name(), tuple(sorted(present)), _l2_bytes(), tuple(sorted(reported.keys() - present))
+    )
 
 
 def _l2_bytes() -> int:

@@ -1,10 +1,9 @@
 """ONNX Runtime sessions that leave the process as they found it."""
 
 import ctypes
-import os
+import threading
 import weakref
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -12,6 +11,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from fxlower.executors.onnx.emitter import IR_VERSION, OPSET
+from fxlower.host import openmp, process
 from fxlower.ir import Array
 
 UNSOUND_OPTIMIZERS = [
@@ -36,9 +36,10 @@ def open_session(model: bytes, weights: Mapping[str, Array], threads: int, is_st
     values = [_ort_value(array) for array in weights.values()]
     if values:
         options.add_external_initializers(list(weights), values)
-    session = ort.InferenceSession(
-        model, options, ["CPUExecutionProvider"], disabled_optimizers=UNSOUND_OPTIMIZERS, enable_fallback=False
-    )
+    with openmp.unpinned():
+        session = ort.InferenceSession(
+            model, options, ["CPUExecutionProvider"], disabled_optimizers=UNSOUND_OPTIMIZERS, enable_fallback=False
+        )
     _sessions.add(session)
     return session
 
@@ -57,8 +58,10 @@ def _absorb_denormal_reset() -> None:
     )
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(ort.InferenceSession, ir.to_proto(model).SerializeToString(), options).result()
+    # Not from a pool of threads: those refuse work once the main thread has returned.
+    thread = threading.Thread(target=ort.InferenceSession, args=(ir.to_proto(model).SerializeToString(), options))
+    thread.start()
+    thread.join()
 
 
 def _keep_sessions_forever() -> None:
@@ -67,5 +70,4 @@ def _keep_sessions_forever() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session._sess))
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_keep_sessions_forever)
+process.at_fork(after_in_child=_keep_sessions_forever)

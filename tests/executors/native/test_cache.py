@@ -5,8 +5,10 @@ import gc
 import os
 import tempfile
 import weakref
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
@@ -160,3 +162,21 @@ def test_code_and_arenas_go_with_the_last_executable(monkeypatch):
     assert code() is second[0]._codes[0]
     del second
     assert (code(), pool()) == (None, None)
+
+
+def test_the_key_covers_the_generator_when_it_is_imported_from_a_zip(tmp_path, monkeypatch):
+    def version(source):
+        with zipfile.ZipFile(archive := tmp_path / f"{len(source)}.zip", "w") as file:
+            file.writestr("fxlower/executors/native/generator.py", source)
+        monkeypatch.setattr(jit.resources, "files", lambda package: zipfile.Path(archive, f"{package}/"))
+        return jit._generator_version.__wrapped__()
+
+    assert version("x = 1") != version("x = 22")
+
+
+def test_features_that_the_host_does_not_report_are_switched_off(monkeypatch):
+    reported = dict(llvm.get_host_cpu_features()) | {"avx512vl": False, "gfni": False}
+    monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: reported)
+    host = target.host.__wrapped__()
+    assert {"gfni", "avx512f"} <= set(host.absent)
+    assert host.lanes == 8

@@ -1,0 +1,1 @@
+"""All that depends on the operating system. It needs nothing but the standard library."""
