@@ -2,15 +2,14 @@
 
 import sys
 
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 model = AutoModelForCausalLM.from_pretrained(NAME)
-# `generate` calls `forward`, so that is what to compile. With dynamic=True no later prompt compiles again.
-model.forward = torch.compile(model.forward, backend="fxlower", dynamic=True)
+# In place, since `generate` calls the model itself. With dynamic=True no later prompt compiles again.
+model.compile(backend="fxlower", dynamic=True)
 streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
 
 messages = []

@@ -31,6 +31,7 @@ class Program:
     def __str__(self) -> str:
         return format_graph(self._graph)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any) -> tuple[Any, ...]:
         if len(args) != len(self._names):
             raise TypeError(

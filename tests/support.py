@@ -21,10 +21,13 @@ EXECUTORS = ["numpy", "onnx", *(["native"] if native.available() else [])]
 class Compiled:
     """`torch.compile` with fxlower. A call fails unless it ran a compiled graph. Fallbacks are errors by default."""
 
-    def __init__(self, fn, executor="numpy", *, dynamic=None, fullgraph=True, fallback=False, **options):
+    def __init__(
+        self, fn, executor="numpy", *, dynamic=None, fullgraph=True, fallback=False, may_refuse=False, **options
+    ):
         self.graphs = []
         """The pipeline's record of each aten graph, forward or backward."""
         self.runs = 0
+        self.refusals, self._may_refuse = [], may_refuse
         chosen = Options.parse({"executor": executor, "fallback": fallback, **options})
 
         def count(compiled):
@@ -38,14 +41,14 @@ class Compiled:
             return run
 
         def backend(module, examples):
-            return compile_captured(module, examples, chosen, count)
+            return compile_captured(module, examples, chosen, count, self.refusals.append)
 
         self._fn = torch.compile(fn, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
 
     def __call__(self, *args, **kwargs):
         before = self.runs
         result = self._fn(*args, **kwargs)
-        assert self.runs > before, "fxlower did not run"
+        assert self.runs > before or self._may_refuse, "fxlower did not run"
         return result
 
     @property

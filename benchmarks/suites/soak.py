@@ -49,7 +49,5 @@ def soak(contender: str) -> dict[str, Any]:
 
 
 def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]:
-    torch._C._dynamo.eval_frame._set_lru_cache(False)  # As docs/serving.md advises for threads.
     rows = [soak(contender) for contender in names]
-    torch._C._dynamo.eval_frame._set_lru_cache(True)
     return [Table(f"{CALLS} calls of mixed shapes from {THREADS} threads", rows)]

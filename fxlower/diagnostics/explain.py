@@ -15,7 +15,7 @@ from fxlower.diagnostics.dot import to_dot
 from fxlower.diagnostics.reference import Call
 from fxlower.diagnostics.report import FallbackReport, GraphBreak, GraphReport, Report, StepTime
 from fxlower.diagnostics.verify import function_of
-from fxlower.frontend import torch_private
+from fxlower.frontend import Caller, Unfaithful, torch_private
 from fxlower.frontend.calls import name_of
 from fxlower.ir import Node, dims, format_graph
 from fxlower.options import Options
@@ -34,6 +34,7 @@ def explain(fn: Callable[..., Any], **options: object) -> Callable[..., Report]:
     def run(*args: Any, **kwargs: Any) -> Report:
         graphs: list[Compiled] = []
         first_calls: dict[int, Call] = {}
+        refusals: list[Unfaithful] = []
 
         def finish(compiled: Compiled) -> Function:
             number, function = len(graphs), function_of(compiled)
@@ -47,13 +48,14 @@ def explain(fn: Callable[..., Any], **options: object) -> Callable[..., Report]:
             return remembering
 
         def backend(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-            return compile_captured(module, examples, chosen, finish)
+            return compile_captured(module, examples, chosen, finish, refusals.append)
 
         # Isolated, so that explaining does not use up the user's own limit of recompilations.
         with warnings.catch_warnings(action="ignore", category=FallbackWarning), torch_private.graph_breaks() as breaks:
             torch.compile(fn, backend=backend, isolate_recompiles=True)(*args, **kwargs)  # type: ignore[call-overload]
         # Dynamo keeps the compiled functions, which must not keep the user's tensors: hence `pop`.
         reports = [_describe(compiled, first_calls.pop(number, None)) for number, compiled in enumerate(graphs)]
+        breaks += [(f"a whole graph runs in PyTorch: {each}", each.origin.file, each.origin.line) for each in refusals]
         return Report(reports, [GraphBreak(*each) for each in dict.fromkeys(breaks)])
 
     return run
@@ -69,7 +71,7 @@ def _describe(compiled: Compiled, call: Call | None) -> GraphReport:
     returned = (each.payload for each in interface.results if each.kind in ("tensor", "number"))
     aten_nodes = (node for node in lowered.module.graph.nodes if node.op == "call_function")
     return GraphReport(
-        is_backward=any(each.is_gradient for each in interface.arguments),
+        is_backward=interface.caller is Caller.AUTOGRAD,
         inputs=inputs,
         weights=len(interface.weights),
         outputs=[compiled.graph.outputs[at].type.spelled() for at in returned],

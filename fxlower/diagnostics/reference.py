@@ -21,7 +21,7 @@ class Call:
     def __init__(self, lowered: Lowered, args: Sequence[Any]) -> None:
         self._mutated = {each.argument for each in lowered.interface.write_backs}
         self._args = self._copied(args)
-        if not lowered.interface.is_guarded:
+        if not lowered.interface.is_captured:
             # A program takes any strides, but the views in its aten graph do not.
             self._args = [arg.contiguous() if isinstance(arg, torch.Tensor) else arg for arg in self._args]
         self._random_state = torch.get_rng_state()

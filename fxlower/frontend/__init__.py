@@ -2,7 +2,8 @@
 
 from fxlower.frontend.capture import capture
 from fxlower.frontend.entry import lower_captured, lower_typed
-from fxlower.frontend.interface import Interface, Lowered
+from fxlower.frontend.hazards import Unfaithful
+from fxlower.frontend.interface import Caller, Interface, Lowered
 from fxlower.frontend.sources import source_of
 
-__all__ = ["Interface", "Lowered", "capture", "lower_captured", "lower_typed", "source_of"]
+__all__ = ["Caller", "Interface", "Lowered", "Unfaithful", "capture", "lower_captured", "lower_typed", "source_of"]

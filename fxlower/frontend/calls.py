@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from fxlower.frontend import torch_private
 from fxlower.frontend.declarations import Declarations
 from fxlower.frontend.fakes import is_symbolic
 from fxlower.frontend.lowering import TORCH_DTYPES, Context, Scalar, number_dtype
-from fxlower.frontend.torch_private import pytree
+from fxlower.frontend.torch_private import OpOverload, pytree
 from fxlower.ir import OPAQUE, Dim, TensorType, Value, dims
 from fxlower.ops import Tensor, TorchCall
 
@@ -96,6 +97,25 @@ def call_like(
     for at, result in zip(varying, results, strict=True):
         leaves[at] = _as_lowered(ctx, declarations, leaves[at], result)
     return structure.unflatten(leaves)
+
+
+def with_dtype_pinned(target: Callable[..., Any], example: Any) -> Callable[..., Any]:
+    """An op that makes floats without a float operand would give the default dtype of the moment."""
+    if not (isinstance(target, OpOverload) and isinstance(example, torch.Tensor) and example.is_floating_point()):
+        return target
+    dtype, takes_dtype = example.dtype, torch_private.takes_keyword(target, "dtype")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        tensors = [each for each in args if isinstance(each, torch.Tensor)]
+        if torch.get_default_dtype() is dtype or any(x.is_floating_point() or x.is_complex() for x in tensors):
+            return target(*args, **kwargs)
+        if takes_dtype:
+            return target(*args, **kwargs | {"dtype": dtype})
+        if torch.Tag.pointwise in target.tags:
+            args = tuple(each.to(dtype) if isinstance(each, torch.Tensor) else each for each in args)
+        return target(*args, **kwargs)
+
+    return call
 
 
 def name_of(target: object) -> str:

@@ -7,30 +7,51 @@ import torch
 from torch.fx import GraphModule
 
 from fxlower.frontend import torch_private
+from fxlower.frontend.aliases import apart_from_written, rebase_returned_views
 from fxlower.frontend.eager_kernels import EAGER_KERNELS
 from fxlower.frontend.eager_strides import BEFORE_CAPTURE
+from fxlower.frontend.hazards import require_faithful
+from fxlower.frontend.interface import Caller
 from fxlower.frontend.origins import name_inputs
+from fxlower.frontend.unused import keep_unused_ops, partition_keeping_unused_ops
+from fxlower.frontend.writes import keep_layouts_of_destinations
 
-Compile = Callable[[GraphModule, Sequence[Any], frozenset[int]], Callable[[list[Any]], Any]]
-"""Takes an aten graph, its example inputs, and the positions of those that may be frozen."""
+Compile = Callable[[GraphModule, Sequence[Any], frozenset[int], Caller], Callable[[list[Any]], Any]]
+"""Takes an aten graph, its example inputs, the positions of those that may be frozen, and who will call it."""
 
 
 def capture(module: GraphModule, examples: Sequence[Any], compile: Compile) -> Callable[..., Any]:
-    """Almost nothing is decomposed here: the interpreter decomposes on demand, and so can keep an op whole instead."""
-    _retarget_prims_squeeze(module)
+    """Raises `Unfaithful` for a graph that must stay in PyTorch, and so does the result for such a call.
 
+    Almost nothing is decomposed here: the interpreter decomposes on demand, and so can keep an op whole instead.
+    """
+    require_faithful(module, examples)
+    _retarget_prims_squeeze(module)
+    keep_layouts_of_destinations(module)
+    keep_unused_ops(module)
+    is_flat = torch_private.is_flat(examples)
     names = [torch_private.source_text(node) for node in module.graph.find_nodes(op="placeholder")]
 
-    def inference(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        name_inputs(graph, names)
-        return torch_private.boxed(compile(graph, inputs, torch_private.static_input_positions()))
+    def forward(aten: GraphModule, inputs: Sequence[Any], weights: frozenset[int] = frozenset()) -> Callable[..., Any]:
+        if is_flat:
+            name_inputs(aten, names)
+        aliasing = torch_private.aliasing_of(aten.graph)
+        rebase_returned_views(aten, aliasing)
+        function = compile(aten, inputs, weights, Caller.DYNAMO)
+        return torch_private.boxed(apart_from_written(aten.graph, aliasing, function))
 
-    def training(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        name_inputs(graph, names)
-        return torch_private.boxed(compile(graph, inputs, frozenset()))
+    def inference(aten: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return forward(aten, inputs, torch_private.static_input_positions())
+
+    def backward(aten: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if is_flat:
+            name_inputs(aten, names)
+        return torch_private.boxed(compile(aten, inputs, frozenset(), Caller.AUTOGRAD))
 
     with torch_private.python_kernels_replaced(EAGER_KERNELS):
-        return torch_private.functionalize_and_compile(module, examples, inference, training, BEFORE_CAPTURE)
+        return torch_private.functionalize_and_compile(
+            module, examples, inference, forward, backward, partition_keeping_unused_ops, BEFORE_CAPTURE
+        )
 
 
 def _retarget_prims_squeeze(module: GraphModule) -> None:

@@ -10,7 +10,7 @@ from fxlower.frontend import torch_private
 from fxlower.frontend.assumptions import require_assumptions
 from fxlower.frontend.declarations import Declarations, example_of
 from fxlower.frontend.fakes import Fakes
-from fxlower.frontend.interface import Argument, Interface, Lowered
+from fxlower.frontend.interface import Argument, Caller, Interface, Lowered
 from fxlower.frontend.interpreter import GraphContext
 from fxlower.frontend.lowering import number_dtype
 from fxlower.frontend.origins import input_name
@@ -19,8 +19,10 @@ from fxlower.frontend.sources import Source
 from fxlower.ir import OPAQUE, Builder, TensorType, dims, parse_type
 
 
-def lower_captured(module: GraphModule, examples: Sequence[Any], weights: frozenset[int]) -> Lowered:
-    """A graph from AOTAutograd. Dynamo guards its inputs, and its results must look just like eager's."""
+def lower_captured(
+    module: GraphModule, examples: Sequence[Any], weights: frozenset[int], caller: Caller = Caller.DYNAMO
+) -> Lowered:
+    """A graph from AOTAutograd. Its results must look just like eager's."""
     placeholders = module.graph.find_nodes(op="placeholder")
     examples = [node.meta.get("val", example) for node, example in zip(placeholders, examples, strict=True)]
     builder = Builder()
@@ -35,7 +37,7 @@ def lower_captured(module: GraphModule, examples: Sequence[Any], weights: frozen
         _guarded_argument(input_name(node), each, declarations)
         for node, each in zip(placeholders, examples, strict=True)
     ]
-    interface = Interface(arguments, is_guarded=True, weights=weights)
+    interface = Interface(arguments, caller, weights=weights)
     return OuterInterpreter(module, GraphContext(builder, fakes), declarations, interface).lower(examples)
 
 
@@ -55,13 +57,7 @@ def _guarded_argument(name: str, example: Any, declarations: Declarations) -> Ar
     order = declarations.memory_order(example)
     is_permuted = order is not None and list(order) != sorted(order)
     declared = declarations.type_of(example, lambda axis: declarations.guarded_input(example.shape[axis]))
-    return Argument(
-        name,
-        declared,
-        memory_order=order if is_permuted else None,
-        is_dense=order is not None,
-        is_gradient=name.startswith("tangents"),
-    )
+    return Argument(name, declared, memory_order=order if is_permuted else None, is_dense=order is not None)
 
 
 def lower_typed(source: Source, input_types: Sequence[str]) -> Lowered:
@@ -84,7 +80,7 @@ def lower_typed(source: Source, input_types: Sequence[str]) -> Lowered:
         for node, example in zip(placeholders, examples, strict=True)
     ]
     weights = frozenset(range(len(inputs), len(placeholders)))
-    interface = Interface(arguments, is_guarded=False, held=source.weights, weights=weights)
+    interface = Interface(arguments, Caller.USER, held=source.weights, weights=weights)
     lowered = OuterInterpreter(source.module, ctx, declarations, interface).lower(examples)
     # Last, so that a contradiction is reported at the node that meets it.
     require_assumptions(declarations, arguments, examples, pins_sizes=source.is_exported)

@@ -1,12 +1,24 @@
 """A lowered graph, and how it meets its caller."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Literal
 
 import torch
 
 from fxlower.ir import Dim, Graph, TensorType, Value
+
+Function = Callable[[Sequence[Any]], list[Any]]
+"""Takes the FX graph's arguments as one sequence, and gives its results."""
+
+
+class Caller(Enum):
+    DYNAMO = auto()
+    """Its guards vouch for the arguments' types and strides."""
+    AUTOGRAD = auto()
+    """It means to pass what was traced, but hooks and transforms come between."""
+    USER = auto()
 
 
 @dataclass(frozen=True)
@@ -22,8 +34,6 @@ class Argument:
     """Its traced strides leave no gaps. Dynamo guards that for the weights of an inference graph."""
     is_number: bool = False
     """A Python float or bool, which enters as a rank-0 tensor."""
-    is_gradient: bool = False
-    """It comes from autograd, which Dynamo does not guard."""
     constant: Any = None
     """If it has neither type nor dim: the value that was traced into the graph."""
 
@@ -47,8 +57,7 @@ class WriteBack:
 @dataclass
 class Interface:
     arguments: list[Argument]
-    is_guarded: bool
-    """Whether the caller vouches for the arguments' types."""
+    caller: Caller
     held: list[torch.Tensor] = field(default_factory=list)
     """The last arguments: a model's weights, which its caller does not pass."""
     results: list[Result] = field(default_factory=list)
@@ -57,6 +66,17 @@ class Interface:
     """Outputs that are returned as they are. Every other gets dense memory of its own."""
     weights: frozenset[int] = frozenset()
     """The arguments that `freeze` may copy."""
+
+    @property
+    def is_captured(self) -> bool:
+        """Whether it came through AOTAutograd, so that its metadata tells eager's strides."""
+        return self.caller is not Caller.USER
+
+
+def inputs_by_position(graph: Graph, interface: Interface) -> dict[int, Value]:
+    """The inputs of the core graph, in order, by the position of the argument behind each."""
+    positions = (at for at, argument in enumerate(interface.arguments) if argument.type is not None)
+    return dict(zip(positions, graph.inputs, strict=False))
 
 
 @dataclass

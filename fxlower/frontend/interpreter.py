@@ -12,7 +12,7 @@ import fxlower.frontend.prims  # noqa: F401  (registers lowerings, as importing 
 from fxlower.frontend import control, scalars, torch_private
 from fxlower.frontend.arrays import to_array
 from fxlower.frontend.aten import assembly
-from fxlower.frontend.calls import call_like, emit_call, name_of
+from fxlower.frontend.calls import call_like, emit_call, name_of, with_dtype_pinned
 from fxlower.frontend.declarations import Declarations, example_of
 from fxlower.frontend.decompositions import DECOMPOSITIONS
 from fxlower.frontend.fakes import Fakes
@@ -65,7 +65,7 @@ class GraphContext(Context):
             except Unsupported:
                 if decomposition is None:
                     raise
-        if torch.Tag.nondeterministic_seeded in target.tags and not torch_private.is_composite(target):
+        if torch_private.is_random(target) and not torch_private.is_composite(target):
             raise Unsupported("it draws from PyTorch's random generator")
         if decomposition is None:
             raise Unsupported("it has no lowering")
@@ -195,7 +195,14 @@ class Interpreter(torch.fx.Interpreter):
         reads_strides = node.target in _READ_STRIDES or node in self._indexed_copies
         args, kwargs = map_arg((node.args, node.kwargs), self.layout.of if reads_strides else self.layout.as_operand)
         results = self.layout.real[node] = call_like(
-            self.ctx, declarations, op_name(node), node.target, args, kwargs, example, reason
+            self.ctx,
+            declarations,
+            op_name(node),
+            with_dtype_pinned(node.target, example),
+            args,
+            kwargs,
+            example,
+            reason,
         )
         for result, fake in zip(pytree.tree_leaves(results), pytree.tree_leaves(example), strict=True):
             if isinstance(result, Tensor):

@@ -13,6 +13,7 @@ from fxlower.frontend.aten.arguments import aten
 from fxlower.frontend.calls import emit_call, name_of
 from fxlower.frontend.declarations import Declarations, example_of
 from fxlower.frontend.lowering import Context, Scalar
+from fxlower.frontend.strides import extent
 from fxlower.ir import DType, dims
 from fxlower.ops import Materialize, Tensor
 
@@ -136,8 +137,7 @@ def _listed(function: Any) -> Any:
 
 def _restride(x: torch.Tensor, strides: list[int], offset: int) -> list[torch.Tensor]:
     """A copy whose elements leave gaps, or overlap."""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, strides, strict=True)) if x.numel() else 0
-    result = x.new_zeros(offset + extent).as_strided(x.shape, strides, offset)
+    result = x.new_zeros(offset + extent(x.shape, strides)).as_strided(x.shape, strides, offset)
     distinct = tuple(slice(None if stride else 1) for stride in strides)
     result[distinct].copy_(x[distinct])
     return [result]

@@ -31,7 +31,7 @@ class OuterInterpreter(Interpreter):
     ) -> None:
         super().__init__(module, ctx, declarations)
         self._interface = interface
-        self.layout.knows_input_strides = interface.is_guarded
+        self.layout.knows_input_strides = interface.is_captured
         self._positions = {node: at for at, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         self._outputs: list[Value] = []
 
@@ -64,7 +64,7 @@ class OuterInterpreter(Interpreter):
         return base.transpose(back)
 
     def _lower(self, node: Node) -> Any:
-        if node.op == "placeholder" and not self._interface.is_guarded:
+        if node.op == "placeholder" and not self._interface.is_captured:
             # The types that were given replace the inputs' own.
             self.lowered[node] = next(self.args_iter)
             return self.lowered[node]
@@ -89,7 +89,7 @@ class OuterInterpreter(Interpreter):
             return Result("number", self._output(lowered))
         if not isinstance(lowered, Tensor):
             return Result("size" if is_symbolic(lowered) else "constant", lowered)
-        if not self._interface.is_guarded:
+        if not self._interface.is_captured:
             lowered.type.require_ranked()
             return Result("tensor", self._output(lowered))
         self.ctx.builder.origin = origin_of(returned)

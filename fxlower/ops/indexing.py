@@ -5,7 +5,7 @@ nothing. Wrapping negative indices and raising eager's error is the frontend's w
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -27,7 +27,11 @@ class Take(Op):
         return x.with_shape((*x.shape[: self.axis], *indices.shape, *x.shape[self.axis + 1 :]))
 
     def compute(self, out: Concrete, x: Array, indices: Array) -> Array:
-        return x.take(indices, self.axis, mode="clip") if x.size else np.zeros(out.shape, out.dtype)
+        if not x.size:
+            return np.zeros(out.shape, out.dtype)
+        # `take` would first copy all of a strided operand.
+        places: Any = (*[slice(None)] * self.axis, indices.clip(0, x.shape[self.axis] - 1))
+        return np.asarray(x[places])
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,27 @@ class Slice(Op):
 
 
 @dataclass(frozen=True)
+class AsStrided(Op):
+    """A caller's tensor that is not dense, read from the vector of all the memory that it spans.
+
+    Whoever binds the sizes vouches that every element lies in that vector.
+    """
+
+    shape: Shape
+    strides: Shape
+    unprinted = ("shape",)
+
+    def infer(self, sizes: Sizes, memory: TensorType) -> TensorType:
+        self.expect(memory.rank == 1 and len(self.shape) == len(self.strides), "bad memory or strides")
+        return memory.with_shape(self.shape)
+
+    def compute(self, out: Concrete, memory: Array) -> Array:
+        steps = [stride * memory.strides[0] for stride in self.strides]
+        bits = np.lib.stride_tricks.as_strided(memory.view(f"u{memory.itemsize}"), out.shape, steps, writeable=False)
+        return bits.view(out.dtype)
+
+
+@dataclass(frozen=True)
 class Concat(Op):
     axis: int
 

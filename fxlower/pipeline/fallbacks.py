@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fxlower.frontend import Unfaithful
 from fxlower.ir import Graph, Origin
 from fxlower.ops import TorchCall
 
@@ -46,3 +47,10 @@ def report_fallbacks(graph: Graph, *, allowed: bool) -> None:
         raise FallbackError(f"fallback=False, but these ops would run in PyTorch:{''.join(lines)}")
     more = f"\n  and {len(lines) - _MOST_LISTED} more: see fxlower.explain" if len(lines) > _MOST_LISTED else ""
     warnings.warn(f"fxlower leaves these ops in PyTorch:{''.join(lines[:_MOST_LISTED])}{more}", FallbackWarning, 2)
+
+
+def report_refusal(refusal: Unfaithful, *, allowed: bool) -> None:
+    place = f" at {refusal.origin.source}" if refusal.origin.source else ""
+    if not allowed:
+        raise FallbackError(f"fallback=False, but a whole graph would run in PyTorch: {refusal}{place}") from None
+    warnings.warn(f"fxlower leaves a whole graph in PyTorch: {refusal}{place}", FallbackWarning, 2)

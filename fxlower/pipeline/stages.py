@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,13 +10,16 @@ from torch.fx import GraphModule
 
 from fxlower import ops, passes
 from fxlower.executors import Executor, executor_named
-from fxlower.frontend import Lowered, capture, lower_captured
+from fxlower.frontend import Caller, Lowered, Unfaithful, capture, lower_captured
 from fxlower.frontend.arrays import to_array
 from fxlower.ir import DType, Graph, Node, Value, verify
 from fxlower.options import Options
-from fxlower.pipeline.fallbacks import report_fallbacks
+from fxlower.pipeline.admission import admit_backward, admit_forward
+from fxlower.pipeline.fallbacks import report_fallbacks, report_refusal
 from fxlower.pipeline.observer import Observer
 from fxlower.runtime import Boundary, FrozenFunctions, Function, inputs_by_position
+from fxlower.runtime.layouts import Layouts, by_layout, with_windows
+from fxlower.runtime.vetting import vetted
 
 
 @dataclass
@@ -39,12 +42,23 @@ class Compiled:
         return [at for at, each in types.items() if each and each.is_static and each.dtype is not DType.OPAQUE]
 
     def function(self) -> Function:
-        return FrozenFunctions(self.frozen_positions, self.build) if self.frozen_positions else self.build({})
+        def for_layouts(layouts: Layouts) -> Function:
+            build = partial(self.build, layouts=layouts)
+            return FrozenFunctions(self.frozen_positions, build) if self.frozen_positions else build({})
 
-    def build(self, weights: Mapping[int, torch.Tensor], starts_step: Callable[[Node], bool] | None = None) -> Boundary:
-        graph = legalise(self.graph, self.executor, self.observer, self._as_constants(weights))
+        interface = self.lowered.interface
+        return vetted(interface, self.graph.sizes, by_layout(interface, self.frozen_positions, for_layouts))
+
+    def build(
+        self,
+        weights: Mapping[int, torch.Tensor],
+        starts_step: Callable[[Node], bool] | None = None,
+        layouts: Layouts = (),
+    ) -> Boundary:
+        graph, windows = with_windows(self.graph, self.lowered.interface, layouts)
+        graph = legalise(graph, self.executor, self.observer, self._as_constants(weights))
         with self.observer.stage("generate"):
-            boundary = Boundary(graph, self.lowered.interface, self.executor, self.observer.dump, starts_step)
+            boundary = Boundary(graph, self.lowered.interface, self.executor, self.observer.dump, starts_step, windows)
         self.observer.steps = [step.name for step, _ in boundary.plan.program]
         return boundary
 
@@ -56,14 +70,23 @@ class Compiled:
 
 
 def compile_captured(
-    module: GraphModule, examples: Sequence[Any], options: Options, finish: Callable[[Compiled], Function]
+    module: GraphModule,
+    examples: Sequence[Any],
+    options: Options,
+    finish: Callable[[Compiled], Function],
+    listen: Callable[[Unfaithful], None] = lambda refusal: None,
 ) -> Callable[..., Any]:
     """Dynamo's graph gives one aten graph, or a forward and a backward one. `finish` makes a function of each."""
 
-    def compile(aten: GraphModule, inputs: Sequence[Any], weights: frozenset[int]) -> Function:
-        return finish(compile_graph(lambda: lower_captured(aten, inputs, weights), options))
+    def refuse(refusal: Unfaithful) -> None:
+        listen(refusal)
+        report_refusal(refusal, allowed=options.fallback)
 
-    return capture(module, examples, compile)
+    def compile(aten: GraphModule, inputs: Sequence[Any], weights: frozenset[int], caller: Caller) -> Function:
+        function = finish(compile_graph(lambda: lower_captured(aten, inputs, weights, caller), options))
+        return admit_backward(aten, function, refuse) if caller is Caller.AUTOGRAD else function
+
+    return admit_forward(module, lambda: capture(module, examples, compile), refuse)
 
 
 def compile_graph(lower: Callable[[], Lowered], options: Options) -> Compiled:

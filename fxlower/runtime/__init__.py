@@ -1,6 +1,7 @@
 """Runs core graphs on torch tensors."""
 
-from fxlower.runtime.boundary import Boundary, Function, inputs_by_position
+from fxlower.frontend.interface import Function, inputs_by_position
+from fxlower.runtime.boundary import Boundary
 from fxlower.runtime.frozen import FrozenFunctions
 from fxlower.runtime.plan import Plan
 

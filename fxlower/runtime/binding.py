@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from fxlower.frontend.interface import Argument, Interface
+from fxlower.frontend import torch_private
+from fxlower.frontend.interface import Argument, Caller, Interface
 from fxlower.frontend.lowering import CORE_DTYPES, TORCH_DTYPES
 from fxlower.ir import Bindings, Dim, DType, ShapeError, Sizes, TensorType, dims
 
 _Reader = Callable[[Sequence[Any]], int]
-_summary = operator.attrgetter("dtype", "shape", "is_cpu")
 
 
 class Binder:
@@ -20,19 +20,17 @@ class Binder:
         places = [place for at, each in enumerate(interface.arguments) for place in _places(at, each)]
         for dim, read in sorted(places, key=lambda place: not dims.is_symbol(place[0])):
             self._solve(dim, read)
-        checked = [] if interface.is_guarded else list(enumerate(interface.arguments))
+        checked = [] if interface.caller is Caller.DYNAMO else list(enumerate(interface.arguments))
         self._fixed = [(at, each) for at, each in checked if each.type is None]
-        written = {each.argument for each in interface.write_backs}
-        self._mutated = [(at, each.name) for at, each in checked if at in written]
         self._expected = [
             _Expectation(at, each.name, each.type, sizes)
             for at, each in checked
-            if each.type is not None and each.type.dtype is not DType.OPAQUE
+            if each.type is not None and each.type.dtype is not DType.OPAQUE and not each.is_number
         ]
         # Weights are many and rarely change, so they are checked one by one only if they look different.
         self._first_weight = len(interface.arguments) - len(interface.held)
-        self._usual_weights = list(map(_summary, interface.held))
         self._expected_inputs = [each for each in self._expected if each.at < self._first_weight]
+        self._are_usual_weights = torch_private.same_kind_as(interface.held)
 
     def _solve(self, dim: Dim, read: _Reader) -> None:
         """Bind the symbol of a size that is one, or a multiple of one plus a constant."""
@@ -44,17 +42,13 @@ class Binder:
                 self._readers.setdefault(dims.show(term), solved)
 
     def __call__(self, args: Sequence[Any]) -> dict[str, int]:
-        is_usual = list(map(_summary, args[self._first_weight :])) == self._usual_weights
+        is_usual = self._are_usual_weights(*args[self._first_weight :])
         expectations = self._expected_inputs if is_usual else self._expected
         for expected in expectations:
             expected.check_kind(args[expected.at])
         for at, argument in self._fixed:
             if argument.dim is not None and type(args[at]) is not int:
                 raise TypeError(f"input {argument.name!r} must be an int, not {type(args[at]).__name__}")
-        for at, name in self._mutated:
-            memory = args[at].untyped_storage()
-            if sum(isinstance(each, torch.Tensor) and each.untyped_storage() is memory for each in args) > 1:
-                raise ValueError(f"input {name!r} is updated in place, so it cannot share memory with another")
         sizes = {name: read(args) for name, read in self._readers.items()}
         for expected in expectations:
             expected.check_sizes(args[expected.at], sizes)
@@ -62,6 +56,8 @@ class Binder:
             value = argument.constant if argument.dim is None else dims.evaluate(argument.dim, sizes)
             if type(args[at]) is not type(value) or args[at] != value:
                 raise ValueError(f"input {argument.name!r} must be {value!r}, as when it was traced, not {args[at]!r}")
+        if not is_usual:
+            self._are_usual_weights = torch_private.same_kind_as(args[self._first_weight :])
         return sizes
 
 
@@ -88,12 +84,6 @@ class _Expectation:
         self._shapes = [dims.evaluator(shape) for shape in dict.fromkeys([declared.shape, self._refined.shape])]
 
     def check_kind(self, given: Any) -> None:
-        if not isinstance(given, torch.Tensor):
-            raise TypeError(
-                f"input {self._name!r} must be a tensor of type {self._refined}, not {type(given).__name__}"
-            )
-        if not given.is_cpu or given.layout is not torch.strided or given.is_neg():
-            raise TypeError(f"input {self._name!r} must be a plain dense tensor on the CPU")
         if given.dtype is not self._dtype or self._rank not in (None, given.ndim):
             raise self._mismatch(given, {})
 

@@ -6,21 +6,13 @@ from typing import Any
 import torch
 
 from fxlower.executors import Dump, Executor
-from fxlower.frontend.interface import Interface, Result
+from fxlower.frontend.interface import Interface, Result, inputs_by_position
 from fxlower.frontend.lowering import TORCH_DTYPES
 from fxlower.ir import Graph, Node, Value, dims
 from fxlower.runtime import bulk
 from fxlower.runtime.binding import Binder
+from fxlower.runtime.layouts import Window
 from fxlower.runtime.plan import Plan
-
-Function = Callable[[Sequence[Any]], list[Any]]
-"""Takes the FX graph's arguments as one sequence, and gives its results."""
-
-
-def inputs_by_position(graph: Graph, interface: Interface) -> dict[int, Value]:
-    """The inputs of the core graph, in order, by the position of the argument behind each."""
-    positions = (at for at, argument in enumerate(interface.arguments) if argument.type is not None)
-    return dict(zip(positions, graph.inputs, strict=True))
 
 
 class Boundary:
@@ -31,9 +23,12 @@ class Boundary:
         executor: Executor,
         dump: Dump | None = None,
         starts_step: Callable[[Node], bool] | None = None,
+        windows: Sequence[Window] = (),
     ) -> None:
+        """The graph's last inputs are the `windows`."""
         inputs = inputs_by_position(graph, interface)
         dense = {value for at, value in inputs.items() if at in interface.weights and interface.arguments[at].is_dense}
+        self._windows = windows
         self.plan = Plan(
             graph, executor, dump, interface.borrowed, _destinations(inputs, interface), starts_step, dense
         )
@@ -44,7 +39,6 @@ class Boundary:
         self._numbers = [
             (slot, TORCH_DTYPES[each.type.dtype]) for slot, each in entering if each.type and each.is_number
         ]
-        self._gradients = [slot for slot, each in entering if each.is_gradient]
         self._write_backs = interface.write_backs
         self._tensors = bulk.picker([each.payload for each in interface.results if each.kind == "tensor"])
         self._others = [(at, _reader(each)) for at, each in enumerate(interface.results) if each.kind != "tensor"]
@@ -53,8 +47,7 @@ class Boundary:
         """Call it with gradients off."""
         sizes = self._bind(args)
         inputs = self._inputs(args)
-        for slot in self._gradients:
-            inputs[slot] = inputs[slot].resolve_neg()
+        inputs += [window.open(args, sizes) for window in self._windows]
         for slot, order in self._permuted:
             inputs[slot] = inputs[slot].permute(order)
         for slot, dtype in self._numbers:

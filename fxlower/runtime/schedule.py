@@ -1,6 +1,6 @@
 """Splits a graph into as few steps as it can: runs for executors, with host ops between them.
 
-Time is counted in rounds. Each has three lanes, in order: host ops, a run of the chosen executor, a run of numpy.
+Time is counted in rounds. Each has three lanes, in order: host ops, a run of numpy, a run of the chosen executor.
 """
 
 import bisect
@@ -12,8 +12,9 @@ from fxlower import ops
 from fxlower.executors import Executor, NumpyExecutor
 from fxlower.ir import Graph, Node, Value, dims
 
-_HOST, _CHOSEN, _NUMPY = range(_LANES := 3)
-_FREE_TO_REPEAT = (ops.Constant, ops.Iota, ops.DimValue, ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice)
+_HOST, _NUMPY, _CHOSEN = range(_LANES := 3)
+_VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.AsStrided)
+_FREE_TO_REPEAT = (ops.Constant, ops.Iota, ops.DimValue, *_VIEWS)
 """A later run redoes these itself, so that a transposed weight, say, is never written out for it."""
 
 

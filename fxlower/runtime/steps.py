@@ -11,18 +11,17 @@ from fxlower import ops
 from fxlower.executors import Dump
 from fxlower.frontend import torch_private
 from fxlower.frontend.lowering import TORCH_DTYPES
-from fxlower.ir import CompilerBug, Graph, Node, SizeCheck, Value, dims
+from fxlower.host import openmp
+from fxlower.ir import CompilerBug, DType, Graph, Node, SizeCheck, Value, dims
 from fxlower.runtime import bulk
 from fxlower.runtime.schedule import Run
-from fxlower.runtime.thread_pool import rest_torch_threads
+from fxlower.runtime.vetting import require_memory
 
 Slots = list[Any]
 SymbolValues = dict[str, int]
 Subplan = Callable[[Sequence[Any], SymbolValues], list[Any]]
 
 _RELATIONS = {"==": operator.eq, ">=": operator.ge, "!=": operator.ne}
-_CPU = torch.device("cpu")
-_address = torch.Tensor.data_ptr
 
 
 class Step(Protocol):
@@ -75,33 +74,32 @@ class RunStep:
         ]
         reused = {at for at, _ in self._in_place}
         self._allocate = bulk.allocator([value for at, value in enumerate(run.writes) if at not in reused])
-        self._maybe_strided = [at for at, value in enumerate(run.reads) if value not in dense]
         self._unvouched = [(at, value) for at, value in enumerate(run.reads) if _is_from_torch(value)]
+        self._passing = [at for at, value in enumerate(run.reads) if value not in dense]
+        self._steady = bulk.picker([at for at, value in enumerate(run.reads) if value in dense])
+        self._known_addresses: list[int] = []
 
     def __call__(self, slots: Slots, sizes: SymbolValues) -> None:
         inputs = self._read(slots)
-        for at in self._maybe_strided:
-            inputs[at] = inputs[at].contiguous()
         for at, value in self._unvouched:
             inputs[at] = _vouched(inputs[at], value, sizes)
-        addresses = list(map(_address, inputs))
-        if 0 in addresses:
-            inputs = [each if address else _in_memory(each) for each, address in zip(inputs, addresses, strict=True)]
-            addresses = list(map(_address, inputs))
+        for at in self._passing:
+            inputs[at] = require_memory(inputs[at]).contiguous()
+        addresses = list(map(torch_private.address_of, inputs))
+        if (steady := self._steady(addresses)) != self._known_addresses:  # Resizing a storage moves it.
+            for tensor in self._steady(inputs):
+                require_memory(tensor)
+            self._known_addresses = steady
         outputs = self._allocate(sizes)
         for at, source in self._in_place:
             outputs.insert(at, inputs[source])
+            addresses[source] = inputs[source].data_ptr()  # A copy-on-write storage moves now.
         threads = torch.get_num_threads()
         if threads > 1 and self.run.executor.has_own_threads:
-            rest_torch_threads()
-        self._executable(sizes, addresses, list(map(_address, outputs)), threads)
+            openmp.rest()
+        self._executable(sizes, addresses, list(map(torch.Tensor.data_ptr, outputs)), threads)
         for slot, tensor in zip(self._writes, outputs, strict=True):
             slots[slot] = tensor
-
-
-def _in_memory(tensor: torch.Tensor) -> torch.Tensor:
-    """Some tensors only pretend to have elements, such as the zero gradients of autograd and wrapper subclasses."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU).copy_(tensor)
 
 
 def _is_from_torch(value: Value) -> bool:
@@ -110,14 +108,16 @@ def _is_from_torch(value: Value) -> bool:
 
 def _vouched(tensor: torch.Tensor, value: Value, sizes: SymbolValues) -> torch.Tensor:
     """An executor reads raw memory, so a custom op's fake implementation is not taken at its word."""
-    shape = dims.evaluator(value.type.shape)(sizes)
+    assert value.node is not None
+    shape, origin = dims.evaluator(value.type.shape)(sizes), value.node.origin
     if tensor.shape != shape or tensor.dtype is not TORCH_DTYPES[value.type.dtype] or not tensor.is_cpu:
-        assert value.node is not None
         raise RuntimeError(
-            f"{value.node.origin} returned {tensor.dtype}{list(tensor.shape)} on {tensor.device}, "
+            f"{origin} returned {tensor.dtype}{list(tensor.shape)} on {tensor.device}, "
             f"but declares {value.type.dtype}{list(shape)} on the CPU"
         )
-    return tensor.resolve_neg()
+    return (
+        tensor if torch_private.is_plain(tensor) else torch.empty(shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    )
 
 
 class HostStep:
@@ -126,6 +126,7 @@ class HostStep:
         self.name = f"fxlower::{node.op.target if isinstance(node.op, ops.TorchCall) else node.op.name}"
         self._perform = _performer(node, plan)
         self._reads = [slot_of[value] for value in node.inputs]
+        self._tensors = [at for at, value in enumerate(node.inputs) if value.type.dtype is not DType.OPAQUE]
         self._writes = [slot_of[value] for value in node.outputs]
         self._new_sizes = [
             (dims.show(dim), at, axis)
@@ -135,7 +136,11 @@ class HostStep:
         ]
 
     def __call__(self, slots: Slots, sizes: SymbolValues) -> None:
-        results = self._perform([slots[slot] for slot in self._reads], sizes)
+        operands = [slots[slot] for slot in self._reads]
+        for at in self._tensors:
+            if torch_private.is_plain(operands[at]):
+                require_memory(operands[at])
+        results = self._perform(operands, sizes)
         for name, at, axis in self._new_sizes:
             sizes[name] = results[at].shape[axis]
         for slot, result in zip(self._writes, results, strict=True):

@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -125,7 +126,8 @@ def test_neither_a_tie_nor_a_mask_hides_a_fault(monkeypatch, fn):
 def test_a_write_that_freeze_misses_is_blamed_on_it():
     model = nn.Linear(100, 100)
     compiled = Compiled(model, freeze=True, verify=True)
+    pointer = np.from_dlpack(model.weight.detach())
     compiled(torch.ones(100))
-    model.weight.data[3, 7] += 1
+    pointer[3, 7] += 1
     with pytest.raises(fxlower.VerificationError, match="the frozen weights"):
         compiled(torch.ones(100))

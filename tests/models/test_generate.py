@@ -1,5 +1,6 @@
 """`generate()` on a compiled forward gives eager's tokens, with no fallback, and stops compiling once it is warm."""
 
+import copy
 import functools
 
 import pytest
@@ -87,3 +88,17 @@ def test_sixteen_bit_checkpoints_are_as_accurate_as_in_eager(dtype, executor):
     exact = model.float()(ids).logits
     assert ours.dtype == dtype
     assert relative_error(ours, exact) <= 1.5 * relative_error(eager, exact)
+
+
+def test_the_documented_recipe_compiles_and_a_copy_runs_its_own_weights():
+    config = transformers.LlamaConfig(hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=4)
+    model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.tensor([[1, 50, 60]])
+    expected = model.generate(prompt, max_new_tokens=3)
+    model.compile(backend="fxlower", dynamic=True, fullgraph=True)
+    with torch.profiler.profile() as profile:
+        torch.testing.assert_close(model.generate(prompt, max_new_tokens=3), expected)
+    assert any(event.name.startswith("fxlower::") for event in profile.events())
+    clone = copy.deepcopy(model)
+    with torch.no_grad():
+        clone.lm_head.weight.zero_()
+        assert not clone(prompt).logits.any()

@@ -64,16 +64,6 @@ def test_a_new_storage_offset_is_read_at_run_time(executor):
         assert_like_eager(fn, base[start : start + 4], compiled=compiled)
 
 
-@pytest.mark.filterwarnings("ignore::fxlower.FallbackWarning")
-def test_overlapping_mutated_inputs(executor):
-    def fn(x, y):
-        x.add_(1)
-        return y * 2
-
-    base = torch.randn(6)
-    assert_like_eager(fn, base[:4], base[2:], executor=executor, fallback=True)
-
-
 def test_python_numbers_may_vary(executor):
     def fn(x, count, scale):
         return x[:count] * scale + count

@@ -147,7 +147,7 @@ def test_a_weight_is_not_written_out_for_a_later_run(executor):
         ({"options": {"executer": "onnx"}}, "unknown fxlower option 'executer': use one of executor, fallback"),
         ({"options": {"executor": "gpu"}}, "use one of 'auto', 'numpy', 'onnx', 'native'"),
         ({"options": {"freeze": 1}}, "use one of True, False"),
-        ({"mode": "fastest"}, "use one of 'default', 'reduce-overhead'"),
+        ({"mode": "fastest"}, "use one of 'default', 'lite', 'reduce-overhead'"),
     ],
 )
 def test_bad_options_list_the_good_ones(how, message):

@@ -5,10 +5,12 @@ import gc
 import weakref
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
 import fxlower
+from fxlower.runtime import watch
 from tests.support import Compiled
 
 
@@ -35,6 +37,8 @@ CHANGES = {
     "in place": lambda model: model[3].weight.mul_(2),
     "one element": lambda model: model[3].weight[2, 7].add_(5),
     "through data": lambda model: model[3].bias.data.add_(1),
+    "one element through data": lambda model: model[3].weight.data[1, 5].add_(3),
+    "the storage": lambda model: model[3].bias.untyped_storage().copy_(torch.randn(4).untyped_storage()),
     "new data": replace_data,
     "a buffer": lambda model: model[1].running_mean.data.add_(1),
     "state dict": lambda model: model.load_state_dict(new_model().state_dict()),
@@ -148,3 +152,73 @@ def test_a_frozen_program_sees_new_strides():
     program(x)
     model.weight.data = model.weight.data.t()
     torch.testing.assert_close(program(x), (model(x),))
+
+
+def mapped(weight, folder):
+    safetensors.torch.save_file({"weight": weight}, folder / "weights")
+    return safetensors.torch.load_file(folder / "weights")["weight"]
+
+
+MEMORIES = {
+    "torch's": lambda weight, folder: weight,
+    "a mapped file": mapped,
+    "shared": lambda weight, folder: weight.share_memory_(),
+    "numpy's": lambda weight, folder: torch.from_numpy(weight.numpy().copy()),
+    "part of a storage": lambda weight, folder: torch.cat([weight, weight])[len(weight) :],
+}
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+@torch.no_grad()
+def test_one_element_is_seen_in_any_memory_by_every_graph(memory, tmp_path, copies):
+    model, x = nn.Linear(64, 64, bias=False), torch.randn(2, 64)
+    model.weight.data = MEMORIES[memory](model.weight.data, tmp_path)
+    first, second = Compiled(lambda x: model(x), freeze=True), Compiled(lambda x: model(x) + 0, freeze=True)
+    for row in range(3):
+        torch.testing.assert_close([first(x), second(x), first(x)], [model(x)] * 3)
+        model.weight.data[row, 7] += 1
+    assert len(copies) == 6
+
+
+@pytest.mark.parametrize("memory", ["torch's", "a mapped file"])
+@torch.no_grad()
+def test_unchanged_weights_are_not_read_again(memory, tmp_path, monkeypatch, copies):
+    model, x = nn.Linear(64, 64, bias=False), torch.randn(2, 64)
+    model.weight.data = MEMORIES[memory](model.weight.data, tmp_path)
+    frozen, in_place = Compiled(model, freeze=True), Compiled(lambda x: model(x))
+    frozen(x)
+    model.weight.data_ptr()  # It might have been a write.
+    frozen(x)
+    monkeypatch.setattr(watch, "_hash", None)
+    torch.testing.assert_close([in_place(x), frozen(x)], [model(x)] * 2)
+    assert len(copies) == 1
+
+
+@torch.no_grad()
+def test_an_array_that_was_made_earlier_can_write():
+    model, x = nn.Linear(64, 64), torch.randn(2, 64)
+    compiled = Compiled(model, freeze=True)
+    compiled(x)
+    array = model.weight.detach().numpy()
+    for row in range(3):
+        torch.testing.assert_close(compiled(x), model(x))
+        array[row, 7] += 1
+
+
+@torch.no_grad()
+def test_new_data_at_the_old_address():
+    model, x = nn.Linear(512, 512, bias=False), torch.ones(1, 512)
+    compiled = Compiled(model, freeze=True)
+    for row in range(0, 12, 2):
+        torch.testing.assert_close(compiled(x), model(x))
+        for each in (row, row + 1):
+            model.weight.data = model.weight.data.index_fill(0, torch.tensor([each]), 0)
+
+
+@torch.no_grad()
+def test_frozen_weights_can_be_swapped():
+    model, x = nn.Linear(8, 8), torch.ones(1, 8)
+    compiled = torch.compile(model, backend="fxlower", fullgraph=True, options={"freeze": True})
+    compiled(x)
+    torch.utils.swap_tensors(model.weight, nn.Parameter(torch.randn(8, 8)))
+    torch.testing.assert_close(compiled(x), model(x))

@@ -2,10 +2,12 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
+from fxlower.frontend import torch_private
 from tests.models import zoo
 from tests.support import Compiled
 
@@ -52,3 +54,13 @@ def test_threads_that_all_make_the_first_call(executor):
     with ThreadPoolExecutor(THREADS) as pool:
         results = list(pool.map(Compiled(model, executor, freeze=True), inputs))
     torch.testing.assert_close(results, list(map(model, inputs)))
+
+
+def test_a_second_thread_stops_dynamo_from_reordering_its_graphs():
+    compiled = Compiled(torch.sin)
+    with mock.patch.object(torch_private, "keep_order_of_graphs", wraps=torch_private.keep_order_of_graphs) as keep:
+        compiled(torch.ones(3))
+        assert not keep.called
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(compiled, torch.ones(3)).result()
+        assert keep.called

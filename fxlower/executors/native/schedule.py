@@ -27,7 +27,7 @@ from fxlower.executors.native.templates import Contraction, Sketch
 from fxlower.executors.native.terms import Rewriter, Term, find, terms_in
 from fxlower.ir import Array, Dim, DType, Graph, Node, Value, dims
 
-_VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice)
+_VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.AsStrided)
 _ROW_OPS = (ops.Softmax, ops.LayerNorm, ops.RmsNorm)
 _FOLDING_OPS = (ops.Reduce, ops.ArgReduce, ops.Pool, ops.Conv, ops.Matmul, stages.Overlap)
 _CHEAP_FUNCTIONS = {

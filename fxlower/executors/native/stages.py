@@ -91,3 +91,8 @@ def _(op: Overlap, out: Tensor, point: Point, spread: Tensor) -> Expr:
 
     counts = (ix.size(dims.ceil_div(extent.as_dim(), skip)) for extent, skip in zip(window, skips, strict=True))
     return fold("sum", "k", tuple(counts), element)
+
+
+@define.register
+def _(op: ops.AsStrided, out: Tensor, point: Point, memory: Tensor) -> Expr:
+    return memory[[ix.total(index * ix.size(stride) for index, stride in zip(point, op.strides, strict=True))]]

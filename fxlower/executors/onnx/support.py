@@ -2,8 +2,22 @@
 
 from fxlower.executors.onnx.emitter import translate
 from fxlower.executors.onnx.rules.common import number_of
-from fxlower.ir import DType, Node, Op
-from fxlower.ops import Attention, Conv, Elementwise, Gelu, LayerNorm, Pool, RmsNorm
+from fxlower.ir import DType, Node, Op, Value
+from fxlower.ops import (
+    AsStrided,
+    Attention,
+    Conv,
+    Elementwise,
+    Gather,
+    Gelu,
+    LayerNorm,
+    Pool,
+    Reshape,
+    RmsNorm,
+    Slice,
+    Take,
+    Transpose,
+)
 
 _WITHOUT_F64 = frozenset({"erf", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"})
 
@@ -11,6 +25,8 @@ _WITHOUT_F64 = frozenset({"erf", "tan", "asin", "acos", "atan", "atan2", "sinh",
 def supports(node: Node) -> bool:
     dtype = node.inputs[0].type.dtype if node.inputs else None
     match node.op:
+        case Slice() | Take() | Gather() | Reshape() | Transpose() if _is_strided(node.inputs[0]):
+            return False  # ONNX Runtime reads only dense tensors, so numpy first picks out what is needed.
         case Elementwise(function) if function in _WITHOUT_F64:
             return dtype is DType.F32
         case Elementwise("pow") if dtype and dtype.is_integer:
@@ -22,3 +38,9 @@ def supports(node: Node) -> bool:
             # In f64 these have no kernel, or would round their scale or epsilon to f32.
             return node.output.type.dtype is DType.F32
     return translate.dispatch(type(node.op)) is not translate.dispatch(Op)
+
+
+def _is_strided(value: Value) -> bool:
+    while value.node and isinstance(value.node.op, Slice | Reshape | Transpose):
+        value = value.node.inputs[0]
+    return value.node is not None and isinstance(value.node.op, AsStrided)

@@ -178,7 +178,10 @@ def test_an_input_keeps_its_place_in_its_storage_through_a_write(write):
 
     compiled = None
     for start in (0, 2):
-        compiled = assert_like_eager(fn, ramp(12)[start : start + 9].view(3, 3), compiled=compiled, fallback=True)
+        compiled = assert_like_eager(
+            fn, ramp(12)[start : start + 9].view(3, 3), compiled=compiled, fallback=True, may_refuse=True
+        )
+    assert "reaches into the storage" in str(compiled.refusals[0])
 
 
 def test_a_scatter_into_part_of_a_tensor_keeps_the_rest_of_its_storage():

@@ -1,0 +1,69 @@
+"""Keeps a forward graph that writes to its inputs right, wherever in their storages those inputs lie."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from fxlower.frontend import torch_private
+from fxlower.frontend.hazards import Unfaithful
+from fxlower.frontend.layout import view_base, view_root
+from fxlower.frontend.origins import input_name
+from fxlower.frontend.strides import may_repeat_elements, overlapping_pair
+from fxlower.frontend.torch_private import Aliasing
+
+Function = Callable[[list[Any]], Any]
+
+
+def rebase_returned_views(module: GraphModule, aliasing: Aliasing) -> None:
+    """Make each returned view of an input on that input itself, and not on its new value or on its own base.
+
+    AOTAutograd reads only their strides, offsets and chains of view ops, and applies those to the caller's tensor.
+    """
+    graph = module.graph
+    results = torch_private.pytree.tree_leaves(graph.output_node().args)
+
+    def rebased(view: Node, base: Node) -> Node:
+        if view in (base, aliasing.updates.get(base)) or (source := view_base(view)) is None:
+            detached = graph.call_function(torch.ops.aten.detach.default, (base,))
+            detached.meta["val"] = base.meta["val"]
+            return detached
+        operand = rebased(source, base)
+        return graph.node_copy(view, lambda each: operand if each is source else each)
+
+    for at, base in aliasing.views.items():
+        if base in aliasing.updates or view_root(results[at]) is base:
+            with graph.inserting_before(graph.output_node()):
+                results[at] = rebased(results[at], base)
+    graph.output_node().args = (tuple(results),)
+    module.recompile()
+
+
+def apart_from_written(graph: Graph, aliasing: Aliasing, function: Function) -> Function:
+    """Refuse a call in which an input that is written shares memory with another, or with itself."""
+    inputs = list(enumerate(graph.find_nodes(op="placeholder")))
+    tensors = {at: node for at, node in inputs if _has_addresses(node.meta.get("val"))}
+    written = [slot for slot, node in enumerate(tensors.values()) if node in aliasing.updates]
+    if not written:
+        return function
+    tracked = [slot for slot, node in enumerate(tensors.values()) if node in aliasing.tracked]
+    positions, names = list(tensors), [input_name(node) for node in tensors.values()]
+
+    def checked(args: list[Any]) -> Any:
+        given = [args[at] for at in positions]
+        for slot in written:
+            if not given[slot].is_contiguous() and may_repeat_elements(given[slot].shape, given[slot].stride()):
+                raise Unfaithful(f"it writes to {names[slot]}, whose elements overlap")
+        if clash := overlapping_pair(given, written):
+            raise Unfaithful(f"it writes to {names[clash[0]]}, which shares memory with {names[clash[1]]}")
+        for slot in tracked:  # Autograd counts a write to any part of a base as one to all its views.
+            if sum(each.untyped_storage() is given[slot].untyped_storage() for each in given) > 1:
+                raise Unfaithful(f"it writes to {names[slot]}, which needs a gradient and shares its storage")
+        return function(args)
+
+    return checked
+
+
+def _has_addresses(example: object) -> bool:
+    return isinstance(example, torch.Tensor) and example.layout is torch.strided and example.device.type != "meta"

@@ -1,0 +1,39 @@
+"""Which memory a strided tensor covers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from fxlower.frontend import torch_private
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from a tensor's first to just past its last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def bytes_spanned(x: torch.Tensor) -> int:
+    return x.nbytes if x.is_contiguous() else x.itemsize * extent(x.shape, x.stride())
+
+
+def may_repeat_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """False if each axis steps over all that the finer ones reach."""
+    reach = 0
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return 0 not in shape
+        reach += (size - 1) * stride
+    return False
+
+
+def overlapping_pair(tensors: Sequence[torch.Tensor], written: list[int]) -> tuple[int, int] | None:
+    """One of the `written` tensors, and another whose range of addresses meets its own."""
+    starts = np.fromiter(map(torch_private.address_of, tensors), np.int64, len(tensors))
+    stops = starts + np.fromiter(map(bytes_spanned, tensors), np.int64, len(tensors))
+    meets = np.maximum(starts[written, None], starts) < np.minimum(stops[written, None], stops)
+    meets[range(len(written)), written] = False
+    if not meets.any():
+        return None
+    first, second = np.argwhere(meets)[0]
+    return written[first], int(second)
