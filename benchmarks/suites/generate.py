@@ -14,7 +14,7 @@ import transformers
 
 from benchmarks import contenders, machine, measure, workloads
 from benchmarks.report import Table, log
-from fxlower.executors.native import driver
+from fxlower.executors.native.compile import driver
 from fxlower.runtime import Boundary
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,11 +1,11 @@
 """The executor protocol, on generated code."""
 
 from fxlower import ops
-from fxlower.executors.native import target
-from fxlower.executors.native.definitions import is_defined
-from fxlower.executors.native.executable import NativeExecutable
-from fxlower.executors.native.listing import format_llvm, format_schedule
-from fxlower.executors.native.schedule import schedule
+from fxlower.executors.native.codegen import target
+from fxlower.executors.native.compile.executable import NativeExecutable
+from fxlower.executors.native.compile.listing import format_llvm, format_schedule
+from fxlower.executors.native.expr.definitions import is_defined
+from fxlower.executors.native.schedule.fusion import schedule
 from fxlower.executors.protocol import Dump, Executable
 from fxlower.host import process
 from fxlower.ir import DType, Graph, Node

@@ -9,8 +9,9 @@ import mmap
 import numpy as np
 
 from fxlower.executors import NumpyExecutor
-from fxlower.executors.native import NativeExecutor, target
-from fxlower.executors.native.schedule import schedule
+from fxlower.executors.native import NativeExecutor
+from fxlower.executors.native.codegen import target
+from fxlower.executors.native.schedule.fusion import schedule
 from fxlower.ir import DType
 from tests.executors.graphs import ExpandingBuilder, addresses, assert_same, trace
 

@@ -12,8 +12,9 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from fxlower.executors.native import cache, jit, target
-from fxlower.executors.native.memory import ArenaPool
+from fxlower.executors.native.codegen import target
+from fxlower.executors.native.compile import cache, jit
+from fxlower.executors.native.schedule.memory import ArenaPool
 from fxlower.ops import constant
 from tests.executors.native.harness import call, compiled, random
 

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fxlower.executors.native import NativeExecutor, driver
-from fxlower.executors.native.memory import Arena
+from fxlower.executors.native import NativeExecutor
+from fxlower.executors.native.compile import driver
+from fxlower.executors.native.schedule.memory import Arena
 from fxlower.ir import Builder, DType, TensorType
 from fxlower.ops import Softmax, Tensor
 from tests.executors.native.harness import addresses, assert_same, call, compiled, define, random

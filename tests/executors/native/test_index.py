@@ -5,7 +5,7 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fxlower.executors.native import index as ix
+from fxlower.executors.native.expr import index as ix
 from fxlower.ir import dims
 
 N = dims.symbol("n")

@@ -5,9 +5,10 @@ import re
 import numpy as np
 import pytest
 
-from fxlower.executors.native import NativeExecutor, target
-from fxlower.executors.native.memory import plan_arena
-from fxlower.executors.native.schedule import schedule
+from fxlower.executors.native import NativeExecutor
+from fxlower.executors.native.codegen import target
+from fxlower.executors.native.schedule.fusion import schedule
+from fxlower.executors.native.schedule.memory import plan_arena
 from fxlower.ops import Attention, Conv, Gelu, LayerNorm, RmsNorm, Scatter, Softmax, concat
 from tests.executors.native.harness import kernels, random, trace
 

@@ -1,0 +1,1 @@
+"""A typed builder of vector loops, and the arithmetic inside them."""

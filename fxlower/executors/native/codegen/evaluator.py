@@ -1,0 +1,362 @@
+"""Writes the loops over index variables, and the code for an expression inside them."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from fxlower.executors.native.codegen import arithmetic
+from fxlower.executors.native.codegen.arithmetic import MEMORY, REGISTER
+from fxlower.executors.native.codegen.function import Function, Integer, Pointer, Value, Variable
+from fxlower.executors.native.codegen.lookahead import CACHE_LINE
+from fxlower.executors.native.expr.elements import (
+    LONGEST_SHUFFLED_STRIDE,
+    Accumulator,
+    Apply,
+    Expr,
+    Fold,
+    Guard,
+    Literal,
+    Load,
+    Position,
+    Recall,
+    Row,
+    Within,
+    contiguity,
+    literal,
+)
+from fxlower.executors.native.expr.index import Atom, Division, Index, Lookup, Quotient, Var, product
+from fxlower.executors.native.expr.terms import Term, find, walk
+from fxlower.ir import DType
+from fxlower.ops import identity
+
+COMBINERS = {"sum": "add", "prod": "mul", "min": "minimum", "max": "maximum"}
+_LONGEST_F32_SUM = 128
+"""An accumulator that may take more terms than this is f64."""
+WIDE = 4
+"""Registers in a wide vector, which gives a reduction independent accumulators and longer runs of memory."""
+_SHORTEST_WIDE_FOLD = 1024
+_FAR = 1 << 30
+
+
+@dataclass(frozen=True)
+class Span:
+    """A run of consecutive steps along the innermost axis of a nest."""
+
+    axis: Var
+    start: Value
+    stop: Value
+    origin: Value
+    """Where step 0 of this run lies in the flattened nest."""
+
+
+class Emitter:
+    """Evaluates terms, each once in a scope.
+
+    Inside a vector loop, what depends on that loop's variable is a vector and the rest stays scalar. The variable
+    itself is known by its value in the first lane.
+    """
+
+    def __init__(self, fn: Function, buffers: Sequence[Pointer], known: Mapping[Term, Value]) -> None:
+        self.fn = fn
+        self.lanes = 1
+        self.mask: Value | None = None
+        self._buffers = buffers
+        fn.known.update(known.items())
+        self._vector_axis: Var | None = None
+
+    @contextmanager
+    def bind(self, values: Mapping[Term, Value], hoisting: Sequence[Term] = ()) -> Iterator[None]:
+        """A scope in which the terms have these values. It starts with all of `hoisting` that can now be computed."""
+        with self.fn.scope():
+            self.fn.known.update(values.items())
+            self.hoist(hoisting)
+            yield
+
+    @contextmanager
+    def nest(self, axes: Sequence[Var], start: Integer, stop: Integer, hoisting: Sequence[Term]) -> Iterator[Span]:
+        """Cover a range of the flattened axes: this loops over all but the last, of which the body gets a span."""
+        start, stop = self.fn.integer(start), self.fn.integer(stop)
+        with ExitStack() as stack:
+            stack.enter_context(self.fn.when(start < stop))
+            stack.enter_context(self.bind({}, hoisting))
+            ranges = [(start, stop)]
+            for axis in reversed(axes[1:]):
+                extent = self.index(axis.extent)
+                ranges.append((ranges[-1][0] // extent, ranges[-1][1].ceil_div(extent)))
+            span = Span(axes[0], *ranges.pop(), self.fn.integer(0))
+            for axis in axes[1:]:
+                step = stack.enter_context(self.steps(span, hoisting))
+                (first, last), extent = ranges.pop(), self.index(axis.extent)
+                origin = step * extent
+                span = Span(axis, (first - origin).max(0), (last - origin).min(extent), origin)
+            yield span
+
+    @contextmanager
+    def whole_nest(self, axes: Sequence[Var], hoisting: Sequence[Term]) -> Iterator[Span]:
+        spans = [Span(axis, self.fn.integer(0), self.index(axis.extent), self.fn.integer(0)) for axis in axes]
+        with ExitStack() as stack:
+            stack.enter_context(self.bind({}, hoisting))
+            for span in spans[:-1]:
+                stack.enter_context(self.steps(span, hoisting))
+            yield spans[-1]
+
+    @contextmanager
+    def steps(self, span: Span, hoisting: Sequence[Term] = ()) -> Iterator[Value]:
+        """A scalar loop. It yields the place in the flattened nest."""
+        with self.fn.loop(span.start, span.stop) as step, self.bind({span.axis: step}, hoisting):
+            yield span.origin + step
+
+    @contextmanager
+    def vectors(self, span: Span, *, aligned: bool = True, wide: bool = False) -> Iterator[Value]:
+        """A vector loop with a masked tail. `aligned` promises that the nest's range is cut at whole vectors."""
+        lanes, extent = self.fn.target.lanes * (WIDE if wide else 1), span.axis.extent.constant
+        is_full = aligned and extent is not None and extent % lanes == 0
+        with (
+            self.fn.loop(span.start, span.stop, lanes) as step,
+            self.vector(span.axis, step, None if is_full else self.fn.first_lanes(span.stop - step, lanes), lanes),
+        ):
+            yield span.origin + step
+
+    @contextmanager
+    def vector(self, axis: Var, first: Value, mask: Value | None, lanes: int | None = None) -> Iterator[None]:
+        """A scope in which the lanes hold consecutive steps of an axis."""
+        outer = self._vector_axis, self.mask, self.lanes
+        with self.bind({axis: first}):
+            self._vector_axis, self.mask, self.lanes = axis, mask, lanes or self.fn.target.lanes
+            yield
+        self._vector_axis, self.mask, self.lanes = outer
+
+    def address(self, place: Load) -> Pointer:
+        """Of the first lane."""
+        return self._buffers[place.buffer].to(MEMORY[place.dtype]) + self.index(place.offset)
+
+    def prefetch(self, expr: Expr) -> None:
+        """Ask for the memory that a vector of the expression would load, unless it is scattered."""
+        for load in find(Load, [expr]):
+            stride = None if find(Lookup, [load]) else self._stride(load.offset)
+            if stride is not None and stride <= LONGEST_SHUFFLED_STRIDE:
+                for offset in range(0, stride * self.lanes * load.dtype.itemsize, CACHE_LINE):
+                    (self.address(load).to("i8") + offset).prefetch(locality=2)
+
+    def store(self, place: Load, value: Value) -> None:
+        self.write(self.address(place), value)
+
+    def finish(self, place: Load, epilogue: Expr, sums: Value) -> None:
+        """Store an epilogue's value for these results of its product."""
+        with self.bind(dict.fromkeys(find(Accumulator, [epilogue]), sums)):
+            self.store(place, self(epilogue))
+
+    def write(self, address: Pointer, value: Value) -> None:
+        """Store to consecutive elements, under the loop's mask."""
+        address.store(arithmetic.in_memory(value).splat(self.lanes), self.mask)
+
+    def index(self, index: Index) -> Value:
+        """Its value in the first lane."""
+        if index not in self.fn.known:
+            self.fn.known[index] = self._polynomial(index, self._atom)
+        return self.fn.known[index]
+
+    def __call__(self, expr: Expr) -> Value:
+        if expr not in self.fn.known:
+            self.fn.known[expr] = self._evaluate(expr)
+        return self.fn.known[expr]
+
+    def _varies(self, term: Term) -> bool:
+        return self._vector_axis in term.variables
+
+    def hoist(self, terms: Sequence[Term]) -> None:
+        """Compute the parts of the terms whose variables are all bound, ahead of a loop over the others."""
+        seen: set[Term] = set()
+        pending = [(term, False) for term in terms]
+        while pending:
+            term, guarded = pending.pop()
+            if term in seen or term in self.fn.known:
+                continue
+            seen.add(term)
+            is_ready = all(var in self.fn.known for var in term.variables)
+            if is_ready and not (guarded and any(isinstance(part, Load) for part in walk(term))):
+                self._materialize(term)
+            else:
+                pending += [(part, guarded or (isinstance(term, Guard) and n > 0)) for n, part in enumerate(term.parts)]
+
+    def _materialize(self, term: Term) -> None:
+        if isinstance(term, Expr):
+            self(term)
+        elif isinstance(term, Row):
+            self._row(term)
+        elif isinstance(term, Atom):
+            self._atom(term)
+        elif isinstance(term, Index) and not self._varies(term):
+            self.index(term)
+
+    def _polynomial(self, index: Index, atom: Callable[[Atom], Value]) -> Value:
+        terms = [
+            functools.reduce(operator.mul, map(atom, monomial), self.fn.integer(times))
+            # Adding the innermost variables last leaves LLVM a loop-invariant sum to move out.
+            for monomial, times in sorted(index.terms.items(), key=lambda term: any(map(self._varies, term[0])))
+        ]
+        return functools.reduce(operator.add, terms, self.fn.integer(0))
+
+    def _index_lanes(self, index: Index) -> Value:
+        def atom(factor: Atom) -> Value:
+            if factor == self._vector_axis:
+                return self.fn.known[factor] + self.fn.vector(range(self.lanes), "i64")
+            return self._atom(factor)
+
+        return self._polynomial(index, atom) if self._varies(index) else self.index(index)
+
+    def _atom(self, atom: Atom) -> Value:
+        if atom not in self.fn.known:
+            if isinstance(atom, Lookup):
+                assert isinstance(atom.source, Expr)
+                self.fn.known[atom] = self(atom.source).min(self.index(atom.extent) - 1).max(0)
+            else:
+                assert isinstance(atom, Division), f"{atom} is not bound"
+                self.fn.known[atom] = self._divide(atom)
+        return self.fn.known[atom]
+
+    def _divide(self, division: Division) -> Value:
+        dividend, divisor = self._index_lanes(division.dividend), self.index(division.divisor).max(1)
+        if not division.dividend.non_negative:
+            quotient = self.fn.select(dividend < 0, dividend - divisor + 1, dividend) // divisor
+        else:
+            quotient = dividend.binary("udiv", divisor)
+        return quotient if isinstance(division, Quotient) else dividend - quotient * divisor
+
+    def _evaluate(self, expr: Expr) -> Value:
+        match expr:
+            case Literal():
+                bits = self.fn.constant(expr.bits, "i1" if expr.dtype is DType.BOOL else f"i{8 * expr.dtype.itemsize}")
+                return bits if bits.element == REGISTER[expr.dtype] else bits.bitcast(REGISTER[expr.dtype])
+            case Load():
+                value = self._load(self._buffers[expr.buffer].to(MEMORY[expr.dtype]), expr.offset)
+                return value.ne(0) if expr.dtype is DType.BOOL else value
+            case Recall():
+                return self._load(self._row(expr.row), expr.index)
+            case Position():
+                return self._index_lanes(expr.index)
+            case Within():
+                return self._within(expr)
+            case Apply():
+                return arithmetic.apply(expr.function, expr.operands[0].dtype, expr.dtype, *map(self, expr.operands))
+            case Guard():
+                return self._guard(expr)
+        assert isinstance(expr, Fold), f"{expr} has no value here"
+        return self._fold(expr)
+
+    def _stride(self, index: Index) -> int | None:
+        assert self._vector_axis is not None
+        stride = index.stride(self._vector_axis)
+        return None if stride is None else stride.constant
+
+    def _load(self, base: Pointer, offset: Index) -> Value:
+        if not self._varies(offset):
+            return (base + self.index(offset)).load()
+        lanes, mask = self.lanes, self.mask
+        match self._stride(offset):
+            case 1:
+                return (base + self.index(offset)).load(lanes, mask)
+            case -1:
+                backwards = range(lanes - 1, -1, -1)
+                mask = None if mask is None else mask.shuffle(backwards)
+                return (base + (self.index(offset) - (lanes - 1))).load(lanes, mask).shuffle(backwards)
+            case int(stride) if 1 < stride <= LONGEST_SHUFFLED_STRIDE:
+                mask = self.fn.constant(1, "i1", lanes) if mask is None else mask
+                spread = [lanes if n % stride else n // stride for n in range(lanes << (stride - 1).bit_length())]
+                wanted = mask.shuffle([min(lane, lanes) for lane in spread], self.fn.constant(0, "i1", lanes))
+                return (base + self.index(offset)).load(len(spread), wanted).shuffle(range(0, stride * lanes, stride))
+        return (base + self._index_lanes(offset)).gather(mask)
+
+    def _within(self, test: Within) -> Value:
+        extent = self.index(test.extent)
+        stride = self._stride(test.index) if self._varies(test) else None
+        if stride is None or abs(stride) * self.lanes > _FAR // 2:
+            return self._index_lanes(test.index).compare("ult", extent)
+        # The lanes lie close together, so their distances from the first compare in 32 bits.
+        first = self.index(test.index)
+        steps = self.fn.vector([stride * lane for lane in range(self.lanes)], "i32")
+        if test.extent.constant is not None and test.extent.constant < _FAR // 2:
+            return (steps + _saturated(first)).compare("ult", extent.convert("trunc", "i32"))
+        return (steps >= _saturated(-first)) & (steps < _saturated(extent - first))
+
+    def _guard(self, guard: Guard) -> Value:
+        condition, outer_mask = self(guard.condition), self.mask
+        lanes = self.lanes if self._varies(guard) else 1
+        if isinstance(guard.otherwise, Literal) and self._is_safe_under_mask(guard.then):
+            with self.bind({}):
+                self.mask = (condition if outer_mask is None else outer_mask & condition).splat(lanes)
+                inside = self(guard.then)
+            self.mask = outer_mask
+            return self.fn.select(condition, inside, self(guard.otherwise))
+        result = Variable(self.fn.constant(0, REGISTER[guard.dtype], lanes))
+        for chosen, side in ((condition, guard.then), (~condition, guard.otherwise)):
+            if condition.lanes > 1:
+                self.mask = chosen = chosen if outer_mask is None else outer_mask & chosen
+            with self.fn.when(chosen.any()), self.bind({}):
+                result.set(self.fn.select(chosen, self(side), result.get()))
+        self.mask = outer_mask
+        return result.get()
+
+    def _is_safe_under_mask(self, expr: Expr) -> bool:
+        """Whether every access to memory is a vector's, which a mask can switch off."""
+        accesses = [term for term in walk(expr) if isinstance(term, Load | Recall | Fold)]
+        return self._varies(expr) and all(isinstance(term, Load) and self._varies(term) for term in accesses)
+
+    def _row(self, row: Row) -> Pointer:
+        """The kernel binds `RowMemory(row)` to the row's place in scratch memory."""
+        element = MEMORY[row.body.dtype]
+        if row not in self.fn.known:
+            start = Pointer(self.fn.known[RowMemory(row)], element)
+            with self.whole_nest([row.axis], [row.body]) as span, self.vectors(span) as step:
+                self.write(start + step, self(row.body))
+            self.fn.known[row] = start.address
+        return Pointer(self.fn.known[row], element)
+
+    def _fold(self, fold: Fold) -> Value:
+        fn, body, inner = self.fn, fold.body, fold.axes[-1]
+        across = self._varies(fold)  # Each lane has a reduction of its own.
+        along = not across and inner.extent.constant not in range(4) and contiguity(body, inner) >= 0
+        wide = along and (inner.extent.constant or 0) >= _SHORTEST_WIDE_FOLD
+        lanes = self.lanes if across else fn.target.lanes * (WIDE if wide else 1) if along else 1
+        length = product(axis.extent for axis in fold.axes).constant
+        is_long = length is None or length > _LONGEST_F32_SUM * (lanes if along else 1)
+        is_real_sum = fold.kind == "sum" and fold.dtype.is_float
+        dtype = DType.F64 if is_real_sum and is_long else fold.dtype
+        combine = functools.partial(arithmetic.apply, COMBINERS[fold.kind], dtype, dtype)
+
+        self.hoist([body])  # Outside the loops' scope, so that a row is still known to its later readers.
+        total = Variable(self(literal(identity(fold.kind, dtype), dtype)).splat(lanes))
+        with self.whole_nest(fold.axes, [body]) as span, self.vectors(span, wide=wide) if along else self.steps(span):
+            if is_real_sum and dtype is body.dtype and isinstance(body, Apply) and body.function == "mul":
+                updated = fn.intrinsic("fma", *map(self, body.operands), total.get())
+            else:
+                updated = combine(total.get(), self(body.cast(dtype)))
+            total.set(fn.select(self.mask, updated, total.get()) if along and self.mask is not None else updated)
+        result = horizontal(total.get(), combine) if along else total.get()
+        return arithmetic.cast(result, dtype, fold.dtype)
+
+
+class RowMemory(Term):
+    """The scratch memory that the kernel sets aside for a row."""
+
+    def __init__(self, row: Row) -> None:
+        self._identify([row])
+
+    def spell(self, parts: Sequence[str]) -> str:
+        return f"memory({parts[0]})"
+
+
+def _saturated(distance: Value) -> Value:
+    return distance.max(-_FAR).min(_FAR).convert("trunc", "i32")
+
+
+def horizontal(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine the lanes of a vector, pairwise."""
+    while vector.lanes > 2:
+        half = vector.lanes // 2
+        vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+    return combine(vector.lane(0), vector.lane(1))

@@ -1,0 +1,45 @@
+"""A list of cache lines that a product will soon need, which its tiles fetch one by one behind their arithmetic.
+
+Packing and epilogues touch short runs of many rows. Hardware prefetchers do not follow that, and a burst of prefetch
+instructions stalls as the loads themselves would.
+"""
+
+from collections.abc import Callable
+
+from fxlower.executors.native.codegen.function import Function, Pointer, Value, Variable
+
+CACHE_LINE = 64
+_CAPACITY = 2048
+_BATCH = 8
+
+
+class Lookahead:
+    def __init__(self, fn: Function) -> None:
+        self._fn = fn
+        self._entries = fn.allocate("i64", _CAPACITY + _BATCH)
+        self._count = Variable(fn.integer(0))
+
+    def add(self, start: Pointer, size: Value) -> None:
+        """Lines that do not fit in the list are left out."""
+        fn, count = self._fn, self._count.get()
+        first = start.address.convert("ptrtoint", "i64")
+        lines = ((first & CACHE_LINE - 1) + size).ceil_div(CACHE_LINE).min(_CAPACITY - count)
+        with fn.loop(0, lines, _BATCH) as line:
+            steps = fn.vector(range(0, _BATCH * CACHE_LINE, CACHE_LINE), "i64")
+            (self._entries + count + line).store(steps + (first + line * CACHE_LINE))
+        self._count.set(count + lines)
+
+    def arguments(self) -> tuple[Pointer, Value]:
+        """The entries and their number. Two more follow, which are harmless to fetch again and again."""
+        (self._entries + self._count.get()).store(self._entries.address.convert("ptrtoint", "i64").splat(2))
+        return self._entries, self._count.get()
+
+    def one_by_one(self) -> Callable[[], None]:
+        """For a loop that does its own fetching: each call asks for the next line."""
+        (entries, count), fetched = self.arguments(), Variable(self._fn.integer(0))
+
+        def fetch() -> None:
+            Pointer((entries.to("ptr") + fetched.get().min(count)).load(), "i8").prefetch(locality=2)
+            fetched.set(fetched.get() + 1)
+
+        return fetch

@@ -1,0 +1,1 @@
+"""From a schedule to an artifact, through LLVM and the disk cache."""

@@ -1,0 +1,1 @@
+"""Index and element expressions, and each op's definition in them."""

@@ -1,0 +1,1 @@
+"""The loops around expressions and microkernels. Each kernel is a set of tasks."""

@@ -1,0 +1,171 @@
+"""Convolutions in which each output channel reads one input channel, and pooling.
+
+The sums of a few rows, one vector wide, stay in registers from the first tap to the epilogue. Each vector of the input
+is read once for all the rows that need it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from fxlower.executors.native.codegen import arithmetic
+from fxlower.executors.native.codegen.evaluator import WIDE, Emitter
+from fxlower.executors.native.codegen.function import Value, Variable
+from fxlower.executors.native.expr.elements import Expr, Load, bounded, literal, substitute
+from fxlower.executors.native.expr.index import Index, Var
+from fxlower.executors.native.kernels.kernel import Kernel, Worker
+from fxlower.executors.native.kernels.packing import Block
+from fxlower.ir import DType
+
+_MOST_ROWS = 8
+_FEWEST_OWN_ROWS = 24
+_FEWEST_LANES = 8
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """One spatial axis of a convolution."""
+
+    place: Var
+    """In the result."""
+    padded: Var
+    """In the padded input."""
+    tap: Var
+    stride: int
+    dilation: int
+    padding: int
+    """Before the input."""
+    length: Index
+    """Of the input."""
+
+    @property
+    def source(self) -> Index:
+        """The place in the input, which may be outside it."""
+        return self.padded.step - self.padding
+
+    @property
+    def reach(self) -> int:
+        """From the window's first element to just past its last."""
+        assert self.tap.extent.constant
+        return (self.tap.extent.constant - 1) * self.dilation + 1
+
+    def span(self, places: int) -> int:
+        """How much of the padded input some consecutive places of the result cover."""
+        return (places - 1) * self.stride + self.reach
+
+
+@dataclass(frozen=True)
+class Taps:
+    """The sum over y.tap and x.tap of element * weight; or, without a weight, the largest element."""
+
+    plane: Var
+    """Over the batch and the output channels."""
+    y: Sliding
+    x: Sliding
+    inside: Expr
+    """An element of the padded input that is not padding."""
+    weight: Expr | None
+
+    @property
+    def identity(self) -> float:
+        return -math.inf if self.weight is None else 0
+
+    @property
+    def element(self) -> Expr:
+        axes = self.y, self.x
+        return bounded(
+            [axis.source for axis in axes],
+            [axis.length for axis in axes],
+            self.inside,
+            literal(self.identity, DType.F32),
+        )
+
+    @property
+    def tile_rows(self) -> int:
+        """A known height is cut into equal tiles, and an even number of them, which threads can share."""
+        height = self.y.place.extent.constant or _MOST_ROWS
+        return height if height <= _MOST_ROWS else math.ceil(height / (2 * math.ceil(height / (2 * _MOST_ROWS))))
+
+
+@dataclass(frozen=True)
+class Depthwise(Kernel):
+    taps: Taps
+    out: Load
+    value: Expr
+
+    @property
+    def is_serial(self) -> bool:
+        return False
+
+    def emit_body(self, em: Emitter, worker: Worker) -> None:
+        fn, planes, height = em.fn, em.index(self.taps.plane.extent), em.index(self.taps.y.place.extent)
+        # Tall images are shared by rows, as the products around this are, so that each core finds its part in cache.
+        by_rows = height >= worker.count * _FEWEST_OWN_ROWS
+        (first, last), (top, bottom) = worker.share(planes), worker.share(height, self.taps.tile_rows)
+        self._emit_part(
+            em,
+            Block(fn.select(by_rows, 0, first), fn.select(by_rows, planes, last - first)),
+            Block(fn.select(by_rows, top, 0), fn.select(by_rows, bottom - top, height)),
+        )
+
+    def _emit_part(self, em: Emitter, planes: Block, band: Block) -> None:
+        fn, taps, lanes = em.fn, self.taps, self._tile_lanes(em.fn.target.lanes)
+        with (
+            fn.loop(planes.start, planes.stop) as plane,
+            em.bind({taps.plane: plane}, [self.value, taps.element]),
+            fn.blocks(band.start, band.stop, taps.tile_rows) as (top, height),
+            fn.blocks(0, em.index(taps.x.place.extent), lanes) as (left, width),
+        ):
+            self._prefetch_next_plane(em, top, left, lanes)
+            totals = [Variable(fn.constant(taps.identity, "float", lanes)) for _ in range(taps.tile_rows)]
+            with fn.loop(0, em.index(taps.x.tap.extent)) as tap, em.bind({taps.x.tap: tap}):
+                self._add_column(em, top * taps.y.stride, left * taps.x.stride + tap * taps.x.dilation, totals, lanes)
+            with em.vector(taps.x.place, left, fn.first_lanes(width, lanes), lanes):
+                for row, total in enumerate(totals):
+                    with fn.when(height > row), em.bind({taps.y.place: top + row}):
+                        em.finish(self.out, self.value, total.get())
+
+    def _prefetch_next_plane(self, em: Emitter, top: Value, left: Value, lanes: int) -> None:
+        """A tile reads a little of many rows, which the processor does not see as a stream."""
+        taps, y, x = self.taps, self.taps.y, self.taps.x
+        upcoming = substitute(taps.inside, taps.plane, taps.plane.index + 1)
+        with em.vector(x.padded, left * x.stride, None, lanes * x.stride):
+            for row in range(taps.tile_rows * y.stride):
+                with em.bind({y.padded: top * y.stride + row}):
+                    em.prefetch(upcoming)
+
+    def _tile_lanes(self, register: int) -> int:
+        width = self.taps.x.place.extent.constant
+        if width is not None and width <= _FEWEST_LANES:
+            return _FEWEST_LANES
+        # A lone row needs several registers to hide the latency of each.
+        is_long_line = self.taps.tile_rows == 1 and (width is None or width > 2 * register)
+        return register * WIDE if is_long_line else register
+
+    def _add_column(self, em: Emitter, top: Value, left: Value, totals: list[Variable], lanes: int) -> None:
+        """One column of the window, whose first element is at (top, left) of the padded input."""
+        y, x, element = self.taps.y, self.taps.x, self.taps.element
+        readers = defaultdict(list)
+        for tap, reach in enumerate(range(0, y.reach, y.dilation)):
+            with em.bind({y.tap: em.fn.integer(tap)}):
+                weight = None if self.taps.weight is None else em(self.taps.weight).splat(lanes)
+            for row, total in enumerate(totals):
+                readers[row * y.stride + reach].append((weight, total))
+        span = lanes * x.stride
+        with em.vector(x.padded, left, None, span):
+            em.hoist([element])
+            for row in sorted(readers):
+                with em.bind({y.padded: top + row}):
+                    inputs = em(element).splat(span).shuffle(range(0, span, x.stride))
+                for weight, total in readers[row]:
+                    total.set(_combined(total.get(), inputs, weight))
+
+
+def _combined(total: Value, inputs: Value, weight: Value | None) -> Value:
+    return (
+        arithmetic.apply("maximum", DType.F32, DType.F32, total, inputs)
+        if weight is None
+        else inputs.fma(weight, total)
+    )

@@ -1,0 +1,1 @@
+"""Microkernels: the routines whose working set is held in registers."""

@@ -1,0 +1,150 @@
+"""Fits each convolution and pool to the kernel that suits it. Activations stay channels-first in all of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from fxlower import ops
+from fxlower.executors.native.codegen.target import Target
+from fxlower.executors.native.expr import index as ix
+from fxlower.executors.native.expr.definitions import Tensor, define, window_element
+from fxlower.executors.native.expr.elements import (
+    LONGEST_SHUFFLED_STRIDE,
+    Accumulator,
+    Expr,
+    Guard,
+    Load,
+    bounded,
+    literal,
+)
+from fxlower.executors.native.expr.index import ONE, UNBOUNDED, ZERO, Index, Point, Var
+from fxlower.executors.native.kernels.depthwise import Depthwise, Sliding, Taps
+from fxlower.executors.native.kernels.gemm import Factors
+from fxlower.executors.native.kernels.kernel import Kernel
+from fxlower.executors.native.kernels.winograd import CHANNEL_MULTIPLE, Windows, Winograd
+from fxlower.executors.native.schedule.templates import Contraction, Memory, product
+from fxlower.ir import DType, Node, dims
+
+Template: TypeAlias = Callable[..., Contraction[Any]]
+"""Takes the op, the scheduler's `Memory`, the result and the operands."""
+
+_FEWEST_WINOGRAD_CHANNELS = 32
+_FEWEST_WINOGRAD_PIXELS = 36
+_FEWEST_PIXELS_ALONE = 48
+_TALLEST_DEPTHWISE_WINDOW = 64
+_LONGEST_DEPTHWISE_STRIDE = 16
+_FEWEST_POOLED_COLUMNS = 7
+_TALLEST_POOLED_WINDOW = 16
+_ONE_ROW = Sliding(Var("y", ONE), Var("py", ONE), Var("ky", ONE), stride=1, dilation=1, padding=0, length=ONE)
+"""Makes an image of a line."""
+
+
+def template_for(node: Node) -> Template | None:
+    """None for the dtypes that are left to a plain loop."""
+    op, weight = node.op, node.inputs[1].type
+    assert isinstance(op, ops.Conv)
+    if node.output.type.dtype is not DType.F32:
+        return None
+    filters, channels, *window = (dim if isinstance(dim, int) else 0 for dim in weight.shape)
+    is_small = math.prod(window[:-1]) <= _TALLEST_DEPTHWISE_WINDOW and max(op.strides) <= _LONGEST_DEPTHWISE_STRIDE
+    if channels == 1 and filters < 4 * op.groups and len(window) <= 2 and all(window) and is_small:
+        return _depthwise
+    pixels = dims.product(node.output.type.shape[2:])
+    is_plain = (window, op.strides, op.dilations, op.groups, weight.dtype) == ([3, 3], (1, 1), (1, 1), 1, DType.F32)
+    is_deep = min(filters, channels) >= _FEWEST_WINOGRAD_CHANNELS and channels % CHANNEL_MULTIPLE == 0
+    is_large = not isinstance(pixels, int) or pixels >= _FEWEST_WINOGRAD_PIXELS
+    return _winograd if is_plain and is_deep and is_large else _direct
+
+
+def pooling_template_for(node: Node) -> Template | None:
+    """None where a plain loop is better, as it is for a global pool."""
+    op, out = node.op, node.output.type
+    assert isinstance(op, ops.Pool)
+    if out.dtype is not DType.F32 or len(op.window) != 2:
+        return None
+    is_wide = not isinstance(out.shape[3], int) or out.shape[3] >= _FEWEST_POOLED_COLUMNS
+    is_small = op.window[0] <= _TALLEST_POOLED_WINDOW and max(op.strides) <= LONGEST_SHUFFLED_STRIDE
+    return _pooling if is_wide and is_small else None
+
+
+def _direct(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction[Factors]:
+    """Output channels are the rows and pixels the columns; packing gathers each pixel's window."""
+    groups, pixels = ix.number(op.groups), ix.product(out.shape[2:])
+    # Small images would leave lanes empty, so the columns then run over the whole batch.
+    together = out.shape[0] if pixels.constant in range(2, _FEWEST_PIXELS_ALONE) else ONE
+    batch, batches = ix.variable("b", out.shape[0].split(together)[0] * groups)
+    row, filter_number = ix.variable("m", ix.size(dims.floor_div(out.shape[1].as_dim(), op.groups)))
+    column, columns = ix.variable("n", together * pixels)
+    depth, k = ix.variable("k", ix.product(weight.shape[1:]))
+    (image, group), inner = ix.unflatten(batches, (out.shape[0], groups)), ix.unflatten(k, weight.shape[1:])
+    image, pixel = (image, columns) if together == ONE else ix.unflatten(columns, (together, pixels))
+    leading = (image, group * weight.shape[1] + inner[0])
+    patch = window_element(op, x, leading, ix.unflatten(pixel, out.shape[2:]), inner[1:], literal(0, x.dtype))
+    if ix.product(weight.shape[2:]) != ONE:  # Each element is read many times, so a gather is worth doing only once.
+        along = Var("x", x.shape[-1])
+        memory.in_place_if_strided(x[(*[ZERO] * (len(x.shape) - 1), along.index)], along)
+    filters = memory.in_place(weight[(group * row.extent + filter_number, *inner)], row, depth)
+    offset = ix.flatten((image, group, filter_number, pixel), (out.shape[0], groups, row.extent, pixels))
+    return product(Factors(batch, row, column, depth, filters, patch), offset)
+
+
+def _winograd(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction[Windows]:
+    axes, point = zip(*map(ix.variable, "bmyx", out.shape), strict=True)
+    channel, depth = Var("c", x.shape[1]), Var("k", ix.product(weight.shape[1:]))
+    padded = Var("py", UNBOUNDED), Var("px", UNBOUNDED)
+    source = [var.index - before for var, (before, _) in zip(padded, op.padding, strict=True)]
+    inside = x[(point[0], channel.index, *source)]
+    memory.in_place_if_strided(inside, padded[1])
+    element = bounded(source, x.shape[2:], inside, literal(0, x.dtype))
+    tap = weight[(point[1], *ix.unflatten(depth.index, weight.shape[1:]))]
+    filters = memory.in_place(tap, axes[1], depth, unit=depth)
+    # The transforms would turn an infinity into NaN, so any result that is not finite is computed again directly.
+    fast = Accumulator(axes[2].index + axes[3].index)
+    exact = Guard(fast.map("abs").map("lt", math.inf), fast, define(op, out, point, x, weight))
+    windows = Windows(axes[0], axes[1], axes[2], axes[3], channel, depth, *padded, element, filters)
+    return Contraction(Winograd.of, windows, ix.flatten(point, out.shape), exact)
+
+
+def _depthwise(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction[Taps]:
+    def factor(channel: Index, tap: Point) -> Expr:
+        return weight[(channel, ZERO, *tap)].widened()
+
+    return _sliding(op, memory, out, x, weight.shape[2:], weight.shape[0] // op.groups, factor)
+
+
+def _pooling(op: ops.Pool, memory: Memory, out: Tensor, x: Tensor) -> Contraction[Taps]:
+    factor = literal(1, DType.F32) if op.kind == "sum" else None
+    return _sliding(op, memory, out, x, ix.extents(op.window), ONE, lambda channel, tap: factor)
+
+
+def _sliding(
+    op: ops.Conv | ops.Pool,
+    memory: Memory,
+    out: Tensor,
+    x: Tensor,
+    window: Point,
+    multiplier: Index,
+    factor: Callable[[Index, Point], Expr | None],
+) -> Contraction[Taps]:
+    """`multiplier` output channels read each input channel, and `factor` is the weight for a channel and a tap."""
+
+    def sliding(name: str, at: int) -> Sliding:
+        variables = Var(name, out.shape[2 + at]), Var(f"p{name}", UNBOUNDED), Var(f"k{name}", window[at])
+        return Sliding(*variables, op.strides[at], op.dilations[at], op.padding[at][0], x.shape[2 + at])
+
+    axes = [sliding(name, at) for at, name in enumerate("yx"[-len(op.strides) :])]
+    plane, planes = ix.variable("b", ix.product(out.shape[:2]))
+    image, channel = ix.unflatten(planes, out.shape[:2])
+    inside = x[(image, channel // multiplier, *(axis.source for axis in axes))]
+    memory.in_place_if_strided(inside, axes[-1].padded)
+    weight = factor(channel, tuple(axis.tap.index for axis in axes))
+    places = [axis.place.index for axis in axes]
+    offset = ix.flatten((planes, *places), (plane.extent, *out.shape[2:]))
+    taps = Taps(plane, axes[0] if len(axes) == 2 else _ONE_ROW, axes[-1], inside.widened(), weight)
+    return Contraction(_depthwise_kernel, taps, offset, Accumulator(ix.total(places)))
+
+
+def _depthwise_kernel(target: Target, taps: Taps, out: Load, value: Expr) -> Kernel:
+    return Depthwise(taps, out, value)

@@ -1,0 +1,360 @@
+"""Decides which values are stored, and which are computed inside the kernels that read them.
+
+The graph is walked backwards, so when a node is reached every read of its result is known, with the kernel and the
+point of each. The node is then inlined into those kernels, or takes one over as a product with an epilogue, or becomes
+a kernel of its own. Either way its reads of its operands join the list.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from fxlower import ops
+from fxlower.executors.native.codegen.target import Target
+from fxlower.executors.native.expr import index as ix
+from fxlower.executors.native.expr.definitions import Tensor, define
+from fxlower.executors.native.expr.elements import SCRATCH, Expr, Literal, Load, Read
+from fxlower.executors.native.expr.index import ONE, ZERO, Index, Size, Var
+from fxlower.executors.native.expr.terms import Rewriter, Term, find, terms_in
+from fxlower.executors.native.kernels.kernel import Kernel
+from fxlower.executors.native.kernels.loops import loop_over
+from fxlower.executors.native.schedule import chains, convolutions, stages, templates
+from fxlower.executors.native.schedule.templates import Contraction, Sketch
+from fxlower.ir import Array, Dim, DType, Graph, Node, Value, dims
+
+_VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.AsStrided)
+_ROW_OPS = (ops.Softmax, ops.LayerNorm, ops.RmsNorm)
+_FOLDING_OPS = (ops.Reduce, ops.ArgReduce, ops.Pool, ops.Conv, ops.Matmul, stages.Overlap)
+_CHEAP_FUNCTIONS = {
+    "neg", "abs", "not", "add", "sub", "mul", "maximum", "minimum", "and", "or", "xor", "eq", "lt", "le", "where",
+}  # fmt: skip
+
+_MOST_REPEATED_COST = 1
+"""Operations that are computed again at each read rather than stored."""
+_MOST_FUSED_PARTS = 12
+"""A longer concatenation takes a kernel for each part, which equal parts share."""
+_DEEPEST = 32
+_MOST_INLINED = 256
+"""With `_DEEPEST`, this bounds the size of one kernel, and with it recursion and LLVM's time."""
+
+
+@dataclass(frozen=True)
+class Step:
+    kernel: Kernel
+    buffers: tuple[Value, ...]
+    """The one that is written comes first; a check writes none."""
+    sizes: dict[Size, Dim]
+    """What the kernel's sizes stand for. It numbers them, like its buffers, so that other steps can share it."""
+    nodes: tuple[Node, ...]
+    """Those that it computes, in order."""
+
+    @property
+    def check(self) -> ops.Check | None:
+        op = self.nodes[-1].op if self.nodes else None
+        return op if isinstance(op, ops.Check) else None
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: list[Step]
+    outputs: list[Value]
+    """The value that is stored in each output of the graph."""
+
+
+def schedule(graph: Graph, target: Target) -> Schedule:
+    return _Scheduler(graph, target).run()
+
+
+@dataclass(eq=False)
+class _Group:
+    """A kernel in the making."""
+
+    out: Value | None
+    nodes: list[Node]
+    sketch: Sketch | None = None
+    """None while it is a plain loop that stores `element` at each offset `var`."""
+    var: Var | None = None
+    element: Expr | None = None
+    row: Index = ONE
+    has_folds: bool = False
+    inlined: dict[Term, Expr] = field(default_factory=dict)
+    only_read: tuple[_Group, Read] | None = None
+    """Set if `out` is read in just one place."""
+
+
+@dataclass(frozen=True)
+class _Use:
+    """How a kernel reads a value at one point."""
+
+    depth: int = 0
+    is_repeated: bool = False
+    """The same element is read many times."""
+    is_nested: bool = False
+    """It is inside a reduction or a template, where no other reduction may go."""
+
+
+class _Scheduler:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._graph, self._target = graph, target
+        self._values: list[Value] = []
+        self._tensors: dict[Value, Tensor] = {}
+        self._costs: dict[Value, float] = {}
+        self._uses: dict[Value, dict[tuple[_Group, Read], _Use]] = defaultdict(dict)
+        self._stored: set[Value] = set()
+        self._groups: list[_Group] = []
+
+    def run(self) -> Schedule:
+        nodes = [each for node in self._graph.nodes for each in stages.in_stages(node, self._graph.sizes)]
+        for node in nodes:
+            if node.outputs:
+                self._costs[node.output] = self._cost(node)
+        outputs = self._place_outputs()
+        for node in reversed(nodes):
+            self._visit(node)
+        groups = [group for group in reversed(self._groups) if not self._joins_its_reader(group)]
+        return Schedule([self._finish(group) for group in groups], outputs)
+
+    def is_input(self, tensor: Tensor) -> bool:
+        return self._values[tensor.number] in self._graph.inputs
+
+    def strides(self, element: Expr, *variables: Var) -> list[Index | None]:
+        source = self._through_views(element)
+        offset = self._offset(source) if isinstance(source, Read) else ZERO
+        return [offset.stride(var) for var in variables]
+
+    def in_place(self, element: Expr, *variables: Var, unit: Var | None = None) -> Expr:
+        if not isinstance(element, Read):  # Empty, so never read.
+            return templates.result(element.dtype, ZERO)
+        source = self._through_views(element)
+        strides = dict(zip(variables, self.strides(source, *variables), strict=True))
+        if not isinstance(source, Read) or None in strides.values() or (unit and strides[unit] != ONE):
+            source = element
+        self._stored.add(self._values[source.value])
+        return source
+
+    def in_place_if_strided(self, element: Expr, var: Var) -> None:
+        if isinstance(element, Read) and self.strides(element, var)[0] not in (ZERO, ONE):
+            self._stored.add(self._values[element.value])
+
+    def _tensor(self, value: Value) -> Tensor:
+        if value not in self._tensors:
+            shape = ix.extents(value.type.simplified(self._graph.sizes).shape)
+            self._tensors[value] = Tensor(len(self._values), value.type.dtype, shape)
+            self._values.append(value)
+        return self._tensors[value]
+
+    def _define(self, node: Node, read: Read) -> Expr:
+        return define(node.op, self._tensor(node.output), read.point, *map(self._tensor, node.inputs))
+
+    def _through_views(self, element: Expr) -> Expr:
+        while isinstance(element, Read) and (node := self._values[element.value].node) and isinstance(node.op, _VIEWS):
+            if node.output in self._stored or node.output not in self._costs:
+                break
+            element = self._define(node, element)
+        return element
+
+    def _offset(self, read: Read) -> Index:
+        value = self._values[read.value]
+        return ix.flatten(read.point, self._tensors[value].shape)
+
+    def _cost(self, node: Node) -> float:
+        """An estimate of the work to compute one element from values that are stored in any case."""
+        op = node.op
+        if _template(node) or isinstance(op, _ROW_OPS):
+            return math.inf  # What follows is best done once, in the same kernel.
+        if isinstance(op, (*_FOLDING_OPS, ops.Pad)) or _has_own_kernels(node):
+            return 0  # Padding is only a mask, and its operand is judged by its own cost.
+        is_free = not node.inputs or isinstance(op, (*_VIEWS, ops.Cast, ops.Bitcast))
+        own = 0 if is_free else 1 if op.name in _CHEAP_FUNCTIONS else 4
+        return own + sum(self._costs.get(value, 0) for value in node.inputs)
+
+    def _place_outputs(self) -> list[Value]:
+        """A result is computed straight into its output. Inputs, constants and repeats are copied."""
+        outputs = []
+        for output in self._graph.outputs:
+            value = output
+            while value in self._costs and value.node and isinstance(value.node.op, ops.Reshape):
+                value = value.node.inputs[0]
+            if value not in self._costs or value in self._stored or ops.constant_of(value) is not None:
+                source, value = self._tensor(value), Value(output.type)
+                if source.numel != ZERO:
+                    self._start_loop(value, source)
+            self._stored.add(value)
+            outputs.append(value)
+        return outputs
+
+    def _visit(self, node: Node) -> None:
+        op, operands = node.op, [self._tensor(value) for value in node.inputs]
+        if isinstance(op, ops.Check):
+            self._start(None, node, templates.check(*operands))
+            return
+        value, out = node.output, self._tensor(node.output)
+        uses = self._uses[value]
+        if isinstance(op, ops.Constant) or out.numel == ZERO or not (uses or value in self._stored):
+            return
+        if _has_own_kernels(node):
+            for sketch in reversed(templates.own_kernels(op, self, out, *operands)):
+                self._start(value, node, sketch)
+            return
+        if value in self._stored or not self._can_inline(node, uses):
+            only_read = next(iter(uses)) if len(uses) == 1 and value not in self._stored else None
+            uses.clear()
+            self._start_loop(value, out)
+            self._groups[-1].only_read = only_read
+        for (group, read), use in uses.items():
+            self._inline(node, group, read, use)
+
+    def _start(self, out: Value | None, node: Node, sketch: Sketch) -> None:
+        self._groups.append(_Group(out, [node], sketch))
+        is_repeated = isinstance(node.op, ops.Attention)
+        self._record(self._groups[-1], sketch.arguments, lambda _: _Use(is_repeated=is_repeated, is_nested=True))
+
+    def _start_loop(self, out: Value, source: Tensor) -> None:
+        var, _, point = templates.all_points(source)
+        self._groups.append(_Group(out, [], var=var, element=source[point]))
+        self._record(self._groups[-1], source[point], lambda _: _Use())
+
+    def _record(self, group: _Group, terms: object, use_of: Callable[[Read], _Use]) -> None:
+        for read in find(Read, terms_in(terms)):
+            uses, use = self._uses[self._values[read.value]], use_of(read)
+            old = uses.get((group, read), use)
+            uses[group, read] = _Use(
+                max(old.depth, use.depth), old.is_repeated or use.is_repeated, old.is_nested or use.is_nested
+            )
+
+    def _can_inline(self, node: Node, uses: dict[tuple[_Group, Read], _Use]) -> bool:
+        op, out = node.op, self._tensor(node.output)
+        if any(use.depth >= _DEEPEST or len(group.inlined) >= _MOST_INLINED for (group, _), use in uses.items()):
+            return False
+        if isinstance(op, _VIEWS) or (isinstance(op, ops.Cast) and node.inputs[0].type.dtype.is_half):
+            return True
+        ((group, read), use), *others = uses.items()
+        is_computed_once = not others and not use.is_repeated
+        if not isinstance(op, _ROW_OPS + _FOLDING_OPS):
+            return is_computed_once or self._costs[node.output] <= _MOST_REPEATED_COST
+        if not is_computed_once or use.is_nested or group.sketch is not None:
+            return False
+        assert group.var is not None
+        is_in_step = group.var.extent == out.numel and (out.numel == ONE or self._offset(read) == group.var.index)
+        if _template(node):
+            return is_in_step and not group.has_folds
+        if isinstance(op, _ROW_OPS):
+            return is_in_step and group.row in (ONE, out.shape[-1])
+        return is_in_step
+
+    def _inline(self, node: Node, group: _Group, read: Read, use: _Use) -> None:
+        op, out = node.op, self._tensor(node.output)
+        if not group.nodes or group.nodes[-1] is not node:
+            group.nodes.append(node)
+        if template := _template(node):
+            assert group.var is not None
+            assert group.element is not None
+            product = template(op, self, out, *map(self._tensor, node.inputs))
+            group.sketch = Sketch(Contraction.kernel, (product, self._target, group.var, group.element))
+            group.inlined[read] = product.accumulator
+            self._record(group, product, lambda _: _Use(is_repeated=True, is_nested=True))
+            return
+        element = group.inlined[read] = self._define(node, read)
+        has_folds = isinstance(op, _ROW_OPS + _FOLDING_OPS)
+        group.has_folds |= has_folds
+        if isinstance(op, _ROW_OPS):
+            group.row = out.shape[-1]
+
+        def use_of(operand: Read) -> _Use:
+            is_repeated = use.is_repeated or self._repeats(node, self._values[operand.value])
+            return _Use(use.depth + 1, is_repeated, use.is_nested or has_folds)
+
+        self._record(group, element, use_of)
+
+    def _repeats(self, node: Node, operand: Value) -> bool:
+        """Whether the node reads an element of the operand for several of its own."""
+        if isinstance(node.op, ops.Pointwise | ops.Broadcast | ops.LayerNorm):
+            return self._tensor(operand).numel != self._tensor(node.output).numel
+        if isinstance(node.op, ops.Take):
+            return operand is node.inputs[0] or self._tensor(operand).numel != self._tensor(node.output).numel
+        is_gathered = isinstance(node.op, ops.Gather) and operand is node.inputs[0]
+        return is_gathered or isinstance(node.op, ops.Pool | ops.Conv | ops.Matmul)
+
+    def _joins_its_reader(self, group: _Group) -> bool:
+        """Move a product into the kernel that reads it, if that can make it a tile at a time."""
+        if group.sketch is None or group.only_read is None:
+            return False
+        reader, read = group.only_read
+        in_tile = Load(SCRATCH, read.dtype, self._offset(read))
+        fused = reader.sketch and chains.joined(group.sketch, reader.sketch, in_tile)
+        # Its vectors would run along the channels, so a residual would have to be gathered.
+        if fused and not self._has_residual(group):
+            reader.sketch = fused
+            reader.nodes += group.nodes
+            reader.inlined |= group.inlined | {read: in_tile}
+            return True
+        return False
+
+    def _has_residual(self, group: _Group) -> bool:
+        """Whether a product's epilogue reads a tensor as large as its result."""
+        assert group.var is not None
+        reads = find(Read, terms_in((group.element, *group.inlined.values())))
+        loaded = (
+            self._values[read.value] for read in reads if group.var in read.variables and read not in group.inlined
+        )
+        return any(self._tensors[value].numel == group.var.extent for value in loaded)
+
+    def _finish(self, group: _Group) -> Step:
+        buffers = [] if group.out is None else [group.out]
+        sizes: dict[Size, Dim] = {}
+
+        def resolve(term: Term) -> Term | None:
+            if isinstance(term, Size):
+                numbered = Size(dims.symbol(f"n{len(sizes)}"))
+                sizes[numbered] = term.dim
+                return numbered
+            if not isinstance(term, Read):
+                return None
+            if term in group.inlined:
+                return rewrite(group.inlined[term])
+            value = self._values[term.value]
+            array = ops.constant_of(value)
+            if array is not None and _is_plain_number(array) and value not in self._stored:
+                return Literal(array.reshape(()))
+            if value not in buffers:
+                buffers.append(value)
+            return Load(buffers.index(value), term.dtype, rewrite(self._offset(term)))
+
+        rewrite, sketch = Rewriter(resolve), group.sketch
+        if sketch is None:
+            assert group.var is not None
+            assert group.element is not None
+            out = templates.result(group.element.dtype, group.var.index)
+            sketch = Sketch(loop_over, (group.var, out, group.element, None, group.row))
+        kernel = _build(sketch.build, *rewrite.within(sketch.arguments))
+        return Step(kernel, tuple(buffers), sizes, tuple(reversed(group.nodes)))
+
+
+@functools.lru_cache(1024)
+def _build(build: Callable[..., Kernel], *arguments: Any) -> Kernel:
+    """Repeated layers resolve to equal terms, so each distinct kernel is built once."""
+    return build(*arguments)
+
+
+def _has_own_kernels(node: Node) -> bool:
+    is_long = isinstance(node.op, ops.Concat) and len(node.inputs) > _MOST_FUSED_PARTS
+    return is_long or isinstance(node.op, ops.Attention | ops.Scatter | ops.Scan)
+
+
+def _template(node: Node) -> convolutions.Template | None:
+    """For a node that is a product with an epilogue."""
+    if isinstance(node.op, ops.Conv):
+        return convolutions.template_for(node)
+    if isinstance(node.op, ops.Pool):
+        return convolutions.pooling_template_for(node)
+    return templates.matmul if isinstance(node.op, ops.Matmul) and node.output.type.dtype is DType.F32 else None
+
+
+def _is_plain_number(array: Array) -> bool:
+    """Whether a constant may go into code. Any other might be a frozen weight, which must not reach the disk."""
+    return array.size == 1 and (math.isinf(number := float(array.item())) or number.is_integer())

@@ -1,0 +1,215 @@
+"""Fits the ops that have kernels of their own to those kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import singledispatch
+from typing import Any, Generic, Protocol, TypeVar
+
+from fxlower import ops
+from fxlower.executors.native.codegen.target import Target
+from fxlower.executors.native.expr import index as ix
+from fxlower.executors.native.expr.definitions import Tensor, replaced
+from fxlower.executors.native.expr.elements import (
+    Accumulator,
+    Expr,
+    Fold,
+    Load,
+    literal,
+    split_folds,
+    substitute,
+)
+from fxlower.executors.native.expr.index import ONE, Index, Lookup, Point, Var
+from fxlower.executors.native.kernels.attention import Heads, SingleQueryAttention, TiledAttention
+from fxlower.executors.native.kernels.gemm import Factors, Matrix, Product, is_few
+from fxlower.executors.native.kernels.kernel import Kernel
+from fxlower.executors.native.kernels.loops import Copy, Loop, RunningTotal, Verify, loop_over
+from fxlower.executors.native.kernels.packing import Epilogue, Packer
+from fxlower.ir import Dim, DType, Op, dims
+
+_FEWEST_STREAMED_ROWS = 12
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """A kernel whose terms still hold reads. Once they are resolved, `build(*arguments)` makes it."""
+
+    build: Callable[..., Kernel]
+    arguments: tuple[Any, ...]
+
+
+class Memory(Protocol):
+    """What the scheduler tells a template about its operands."""
+
+    def is_input(self, tensor: Tensor) -> bool:
+        """Whether its memory is the caller's."""
+
+    def strides(self, element: Expr, *variables: Var) -> list[Index | None]:
+        """How far apart in memory the element's steps along each variable lie, looking through views."""
+
+    def in_place(self, element: Expr, *variables: Var, unit: Var | None = None) -> Expr:
+        """Arrange that the element is a load with fixed strides along the variables, and stride 1 along `unit`."""
+
+    def in_place_if_strided(self, element: Expr, var: Var) -> None:
+        """Have the element's tensor stored, unless its steps along the variable are consecutive already."""
+
+
+def result(dtype: DType, offset: Index) -> Load:
+    """A kernel's first buffer is the one that it writes."""
+    return Load(0, dtype, offset)
+
+
+def all_points(tensor: Tensor, name: str = "i") -> tuple[Var, Index, Point]:
+    var, offset = ix.variable(name, tensor.numel)
+    return var, offset, ix.unflatten(offset, tensor.shape)
+
+
+Operands = TypeVar("Operands")
+
+
+@dataclass(frozen=True)
+class Contraction(Generic[Operands]):
+    """A product before its epilogue is known."""
+
+    build: Callable[[Target, Operands, Load, Expr], Kernel]
+    """Also takes the place that is written, and the value for it."""
+    operands: Operands
+    offset: Index
+    """Of an element of the result, in the operands' variables."""
+    accumulator: Expr
+    """What stands for that element in the epilogue."""
+
+    def kernel(self, target: Target, var: Var, epilogue: Expr) -> Kernel:
+        """`epilogue` is the value to store at each offset `var`."""
+        value = substitute(epilogue, var, self.offset)
+        return self.build(target, self.operands, result(epilogue.dtype, self.offset), value)
+
+
+def product(factors: Factors, offset: Index) -> Contraction[Factors]:
+    return Contraction(Product.of, factors, offset, Accumulator(factors.row.index + factors.column.index))
+
+
+def matmul(op: ops.Matmul, memory: Memory, out: Tensor, a: Tensor, b: Tensor) -> Contraction[Factors]:
+    # When every batch meets the same right operand, the batches are just more rows.
+    batch_rank = 0 if ix.product(b.shape[:-2]) == ONE else len(out.shape) - 2
+    batch_shape, left_shape = out.shape[:batch_rank], out.shape[batch_rank:-1]
+    (batch, batches), (depth, k) = ix.variable("b", ix.product(batch_shape)), ix.variable("k", a.shape[-1])
+    (left, m), (right, n) = ix.variable("m", ix.product(left_shape)), ix.variable("n", out.shape[-1])
+    point = ix.unflatten(batches, batch_shape) + ix.unflatten(m, left_shape)
+    from_a, from_b = a[(*point, k)], b[(*point[:-1], k, n)]
+    offset = (batches * left.extent + m) * right.extent + n
+
+    # The operand whose rows are consecutive along the depth streams best, and a linear layer's weight is such.
+    (depth_stride,) = memory.strides(from_b, depth)
+    is_thin = right.extent.constant in range(_FEWEST_STREAMED_ROWS)  # Packing the other would be most of the work.
+    if (depth_stride == ONE and not is_thin) or is_few(left.extent):
+        scalars = memory.in_place(from_b, right, depth)
+        return product(Factors(batch, right, left, depth, scalars, from_a, transposed=True), offset)
+    scalars = memory.in_place(from_a, left, depth)
+    return product(Factors(batch, left, right, depth, scalars, from_b, transposed=right.extent == ONE), offset)
+
+
+@singledispatch
+def own_kernels(op: Op, memory: Memory, out: Tensor, *operands: Tensor) -> list[Sketch]:
+    """The kernels that write `out`, in order."""
+    raise NotImplementedError(f"{op.name} has no kernel of its own")
+
+
+@own_kernels.register
+def _(op: ops.Attention, memory: Memory, out: Tensor, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> list[Sketch]:
+    head, heads = ix.variable("h", ix.product(q.shape[:2]))
+    (query, i), (key, j) = ix.variable("i", q.shape[2]), ix.variable("j", k.shape[2])
+    (feature, e), (value_feature, f) = ix.variable("e", q.shape[3]), ix.variable("f", v.shape[3])
+    image, query_head = ix.unflatten(heads, q.shape[:2])
+    group = query_head if q.shape[1] == k.shape[1] else query_head * k.shape[1] // q.shape[1]
+    is_single = query.extent == ONE and not op.causal
+    keys = memory.in_place(k[image, group, j, e], key, feature, unit=feature if is_single else None)
+    values = memory.in_place(v[image, group, j, f], key, value_feature, unit=value_feature if is_single else None)
+    scaled = q[image, query_head, i, e].widened() * op.scale
+    bias = mask[0][image, query_head, i, j] if mask else None
+    place = result(out.dtype, (heads * query.extent + i) * value_feature.extent + f)
+    axes = head, query, key, feature, value_feature
+    return [Sketch(_attention, (*axes, scaled, keys, values, bias, place, op.causal, is_single))]
+
+
+def _attention(
+    head: Var,
+    query: Var,
+    key: Var,
+    feature: Var,
+    value_feature: Var,
+    scaled: Expr,
+    keys: Load,
+    values: Load,
+    bias: Expr | None,
+    out: Load,
+    causal: bool,
+    is_single: bool,
+) -> Kernel:
+    matrices = Matrix.of(keys, key, feature), Matrix.of(values, value_feature, key)
+    heads = Heads(head, query.extent, key.extent, feature.extent, value_feature.extent, *matrices)
+    if is_single:
+        return SingleQueryAttention(heads, feature, scaled, key, bias or literal(0, DType.F32), value_feature, out)
+    mask = None if bias is None else Packer.of(bias, key, query, whole_windows=False)
+    total = Accumulator(query.index + value_feature.index)
+    epilogue = Epilogue.of(out, total, value_feature, query, transposed=True)
+    return TiledAttention(heads, Packer.of(scaled, feature, query), mask, epilogue, causal)
+
+
+@own_kernels.register
+def _(op: ops.Scatter, memory: Memory, out: Tensor, data: Tensor, indices: Tensor, updates: Tensor) -> list[Sketch]:
+    var, offset, point = all_points(out)
+    copy = Sketch(_copy, (var, result(out.dtype, offset), data[point]))
+    if updates.numel == ix.ZERO:
+        return [copy]
+    extent = out.shape[op.axis]
+    if op.step and op.combine == "replace":
+        var, _, point = all_points(updates)
+        start = Lookup(indices[[ix.ZERO] * len(point)], extent).index
+        target = ix.flatten(replaced(point, op.axis, start + point[op.axis] * op.step), out.shape)
+        # An input may be updated in place, and only the first thread stops at a failed check.
+        serial = "replace" if memory.is_input(data) else None
+        return [copy, Sketch(loop_over, (var, result(out.dtype, target), updates[point], serial))]
+    # The extra axis has no steps if the data's axis is empty, since there is then nowhere to write.
+    is_open = ix.size(dims.minimum(extent.as_dim(), 1))
+    var, offset = ix.variable("i", is_open * updates.numel)
+    point = ix.unflatten(offset, (is_open, *updates.shape))[1:]
+    target = ix.flatten(replaced(point, op.axis, Lookup(indices[point], extent).index), out.shape)
+    combine = {"min": "minimum", "max": "maximum"}.get(op.combine, op.combine)
+    return [copy, Sketch(loop_over, (var, result(out.dtype, target), updates[point], combine))]
+
+
+def _copy(var: Var, out: Load, value: Expr) -> Kernel:
+    is_plain = isinstance(value, Load) and value.offset == out.offset
+    return Copy(Loop((var,), out, value)) if is_plain else loop_over(var, out, value)
+
+
+@own_kernels.register
+def _(op: ops.Concat, memory: Memory, out: Tensor, *parts: Tensor) -> list[Sketch]:
+    sketches: list[Sketch] = []
+    start: Dim = 0
+    for part in (part for part in parts if part.numel != ix.ZERO):
+        var, _, point = all_points(part)
+        # Even a known start is passed as a size, so that it does not set this part's kernel apart.
+        place = ix.flatten(replaced(point, op.axis, point[op.axis] + ix.Size(start).index), out.shape)
+        sketches.append(Sketch(loop_over, (var, result(out.dtype, place), part[point])))
+        start += part.shape[op.axis].as_dim()
+    return sketches
+
+
+@own_kernels.register
+def _(op: ops.Scan, memory: Memory, out: Tensor, x: Tensor) -> list[Sketch]:
+    lines = replaced(x.shape, op.axis, ONE)
+    (line, number), (step, index) = ix.variable("i", ix.product(lines)), ix.variable("j", x.shape[op.axis])
+    point = replaced(ix.unflatten(number, lines), op.axis, index)
+    return [Sketch(RunningTotal, (op.kind, line, step, result(out.dtype, ix.flatten(point, out.shape)), x[point]))]
+
+
+def check(condition: Tensor) -> Sketch:
+    var, _, point = all_points(condition, "k")
+    return Sketch(_verify, (Fold("min", [var], condition[point]),))
+
+
+def _verify(condition: Expr) -> Kernel:
+    return Verify(split_folds(condition))
