@@ -5,9 +5,9 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fxlower.diagnostics.verify import function_of
+from fxlower.finishing import function_of
 from fxlower.options import Options
-from fxlower.pipeline import compile_captured
+from fxlower.pipeline.compilation import compile_captured
 
 _MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 """These tune Inductor. They are accepted, and change nothing, so that switching backends is a change of one word."""

@@ -6,11 +6,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from fxlower.diagnostics.verify import function_of
+from fxlower.finishing import function_of
 from fxlower.frontend import lower_typed, source_of
 from fxlower.ir import TensorType, format_graph
 from fxlower.options import Options
-from fxlower.pipeline import Compiled, compile_graph
+from fxlower.pipeline.compilation import Compiled, compile_graph
 
 
 class Program:

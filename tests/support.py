@@ -6,14 +6,18 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
 
-from fxlower.diagnostics.verify import function_of
-from fxlower.executors import executor_named, native
+from fxlower.adapter.tensors import TENSORS
+from fxlower.executors.choice import executor_named
+from fxlower.executors.native import executor as native
+from fxlower.finishing import function_of
 from fxlower.ir import Builder, parse_type
 from fxlower.ops import Tensor
 from fxlower.options import Options
-from fxlower.passes import Driver
-from fxlower.pipeline import compile_captured, fallbacks_of
-from fxlower.runtime import Plan
+from fxlower.pipeline.compilation import compile_captured
+from fxlower.pipeline.fallbacks import fallbacks_of
+from fxlower.pipeline.stages import PORTABLE, Settings, run_stages
+from fxlower.planning.plans import Planner
+from fxlower.runtime.steps import LoadedPlan, Surroundings
 
 EXECUTORS = ["numpy", "onnx", *(["native"] if native.available() else [])]
 
@@ -116,9 +120,13 @@ def core_graph(build, *types):
 def run_core(graph, *tensors, executor="numpy", **sizes):
     """Runs a core graph with no rewrites: composites are expanded where they must be, and that is all."""
     chosen = executor_named(executor)
-    legal = Driver(expands=lambda composite: not chosen.supports(composite), fuel=0).run(graph)
-    return Plan(legal, chosen)(tensors, sizes)
+    plan = Planner(chosen).plan(run_stages(graph, Settings(chosen, fuel=0)))
+    return LoadedPlan(plan, Surroundings(TENSORS, ()))(tensors, sizes)
 
 
 def op_names(graph):
     return [node.op.name for node in graph.nodes if node.op.name != "constant"]
+
+
+def optimise(graph, observer):
+    return run_stages(graph, Settings(executor_named("numpy"), observer), PORTABLE)

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForCausalLM
 
-from fxlower.runtime.plan import Plan
+from fxlower.runtime.steps import LoadedPlan
 
 pytestmark = pytest.mark.filterwarnings("error::fxlower.FallbackWarning")
 
@@ -21,8 +21,8 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    calls, original = [], Plan.__call__
-    monkeypatch.setattr(Plan, "__call__", lambda *args: calls.append(None) or original(*args))
+    calls, original = [], LoadedPlan.__call__
+    monkeypatch.setattr(LoadedPlan, "__call__", lambda *args: calls.append(None) or original(*args))
 
     def run(name, *arguments, typed=""):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])

@@ -14,8 +14,8 @@ import transformers
 
 from benchmarks import contenders, machine, measure, workloads
 from benchmarks.report import Table, log
-from fxlower.executors.native.compile import driver
-from fxlower.runtime import Boundary
+from fxlower.executors.native.loader.teams import Launcher
+from fxlower.runtime.function import LoadedFunction
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # "auto" is the dtype of the checkpoint.
@@ -46,22 +46,22 @@ def greedy(model: Any, prompt: dict[str, Any], count: int) -> torch.Tensor:
 
 def own_python_share(call: Callable[[], object]) -> float:
     """The median part of a step that is spent in fxlower, outside its native call."""
-    spans: dict[str, list[tuple[float, float]]] = {"__call__": [], "launch": []}
+    spans: dict[type, list[tuple[float, float]]] = {LoadedFunction: [], Launcher: []}
 
-    def timing(owner: object, name: str) -> Any:
-        function = getattr(owner, name)
+    def timing(owner: type) -> Any:
+        function = owner.__call__
 
         def timed(*args: object) -> object:
             start, result = time.perf_counter(), function(*args)
-            spans[name].append((start, time.perf_counter()))
+            spans[owner].append((start, time.perf_counter()))
             return result
 
-        return mock.patch.object(owner, name, timed)
+        return mock.patch.object(owner, "__call__", timed)
 
-    with timing(Boundary, "__call__"), timing(driver, "launch"):
+    with timing(LoadedFunction), timing(Launcher):
         call()
     # Each is set against its own step, since the machine's speed drifts.
-    steps = zip(itertools.pairwise(spans["__call__"]), spans["launch"][:-1], strict=True)
+    steps = zip(itertools.pairwise(spans[LoadedFunction]), spans[Launcher][:-1], strict=True)
     return statistics.median(
         (launched - entered + left - landed) / (next_entered - entered)
         for ((entered, left), (next_entered, _)), (launched, landed) in steps

@@ -10,20 +10,22 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxlower import ops
 from fxlower.diagnostics.dot import to_dot
 from fxlower.diagnostics.reference import Call
 from fxlower.diagnostics.report import FallbackReport, GraphBreak, GraphReport, Report, StepTime
-from fxlower.diagnostics.verify import function_of
-from fxlower.frontend import Caller, Unfaithful, torch_private
+from fxlower.diagnostics.verify import Verified
+from fxlower.frontend import Unfaithful, torch_private
 from fxlower.frontend.calls import name_of
-from fxlower.ir import Node, dims, format_graph
+from fxlower.ir import dims, format_graph
+from fxlower.ir.interface import Caller
 from fxlower.options import Options
-from fxlower.pipeline import Compiled, FallbackWarning, Observer, compile_captured, fallbacks_of
-from fxlower.runtime import Function
-from fxlower.runtime.steps import HostStep, RunStep, Slots, Step, SymbolValues
+from fxlower.pipeline.compilation import Compiled, compile_captured
+from fxlower.pipeline.fallbacks import FallbackWarning, fallbacks_of
+from fxlower.pipeline.observer import Observer
+from fxlower.planning.plans import HEAVY
+from fxlower.runtime.function import Function
+from fxlower.runtime.steps import Perform, SymbolValues
 
-_HEAVY = (ops.Matmul, ops.Conv, ops.Attention, ops.Pool)
 _TIMED_CALLS = 3
 
 
@@ -37,7 +39,7 @@ def explain(fn: Callable[..., Any], **options: object) -> Callable[..., Report]:
         refusals: list[Unfaithful] = []
 
         def finish(compiled: Compiled) -> Function:
-            number, function = len(graphs), function_of(compiled)
+            number, function = len(graphs), Verified(compiled) if chosen.verify else compiled.function()
             graphs.append(compiled)
 
             def remembering(inputs: Sequence[Any]) -> list[Any]:
@@ -97,13 +99,14 @@ def _count(names: Iterable[str]) -> dict[str, int]:
 
 
 class _Timed:
-    def __init__(self, step: Step) -> None:
-        self.step, self.name, self.seconds = step, step.name, float("inf")
+    def __init__(self, perform: Perform) -> None:
+        self._perform, self.seconds = perform, float("inf")
 
-    def __call__(self, slots: Slots, sizes: SymbolValues) -> None:
+    def __call__(self, operands: list[Any], sizes: SymbolValues) -> Sequence[Any]:
         start = time.perf_counter()
-        self.step(slots, sizes)
+        results = self._perform(operands, sizes)
         self.seconds = min(self.seconds, time.perf_counter() - start)
+        return results
 
 
 def _time_steps(compiled: Compiled, call: Call) -> list[StepTime]:
@@ -111,22 +114,15 @@ def _time_steps(compiled: Compiled, call: Call) -> list[StepTime]:
     with call.again() as args:
         weights = {at: args[at] for at in compiled.frozen_positions}
         unobserved = dataclasses.replace(compiled, observer=Observer(dump=None))
-        boundary = unobserved.build(weights, starts_step=lambda node: isinstance(node.op, _HEAVY))
-    timed = [(_Timed(step), spent) for step, spent in boundary.plan.program]
-    boundary.plan.program[:] = timed
+        function = unobserved.build(weights, starts_step=lambda node: isinstance(node.op, HEAVY))
+    timed = [(step, read, _Timed(perform)) for step, read, perform in function.plan.steps]
+    function.plan.steps[:] = timed
     for _ in range(_TIMED_CALLS):
         with call.again() as args:
-            boundary(args)
+            function(args)
     times = [
-        StepTime(node.origin.module, node.origin.op, each.name.removeprefix("fxlower::"), each.seconds)
-        for each, _ in timed
-        if (node := _main_node(each.step))
+        StepTime(step.module, step.op, step.name.removeprefix("fxlower::"), each.seconds)
+        for step, _, each in timed
+        if step.op
     ]
     return sorted(times, key=lambda each: -each.seconds)
-
-
-def _main_node(step: Step) -> Node | None:
-    if isinstance(step, RunStep):
-        nodes = step.run.graph.nodes
-        return next((node for node in nodes if isinstance(node.op, _HEAVY)), nodes[-1] if nodes else None)
-    return step.node if isinstance(step, HostStep) else None

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from fxlower import ops
-from fxlower.executors import executor_named
+from fxlower.executors.choice import executor_named
 from fxlower.frontend import Lowered, lower_typed, source_of, torch_private
 from fxlower.frontend.arrays import to_array
 from fxlower.frontend.torch_private import pytree
-from fxlower.ir import Graph, Node, Origin
-from fxlower.pipeline import Observer, legalise, optimise
+from fxlower.ir import Graph, Node
+from fxlower.pipeline.observer import Observer
+from fxlower.pipeline.stages import Settings, run_stages
 
 
 class ExportError(RuntimeError):
@@ -40,8 +41,7 @@ def export(
     lowered = lower_typed(source, ())
     _require_filled_axes(lowered)
 
-    observer = Observer()
-    graph = legalise(optimise(_with_weights_inside(lowered), observer), executor_named("onnx"), observer)
+    graph = _with_weights_inside(lowered)
     # `materialize` only prepares an operand for an op that is listed itself.
     refused = (node for node in standalone.unexportable(graph) if not isinstance(node.op, ops.Materialize))
     if problems := dict.fromkeys([*_interface_problems(lowered), *map(_problem, refused)]):
@@ -105,16 +105,13 @@ def _require_filled_axes(lowered: Lowered) -> None:
 
 
 def _with_weights_inside(lowered: Lowered) -> Graph:
-    """The weights are the graph's last inputs. Make them constants."""
-    graph, weights = lowered.graph, lowered.interface.held
-    count = len(graph.inputs) - len(weights)
-    distinct = {id(weight): weight for weight in weights}  # A tied weight is stored once.
-    constants = {key: ops.Constant(to_array(weight)) for key, weight in distinct.items()}
-    nodes = []
-    for value, weight in zip(graph.inputs[count:], weights, strict=True):
-        value.node = Node(constants[id(weight)], (), (value,), Origin())
-        nodes.append(value.node)
-    return Graph(graph.inputs[:count], nodes + graph.nodes, graph.outputs, graph.sizes)
+    """The weights are the graph's last inputs. They become constants, and a tied one is stored once."""
+    held = lowered.interface.held
+    count, distinct = len(lowered.graph.inputs) - len(held), {id(weight): weight for weight in held}
+    arrays = {key: to_array(weight) for key, weight in distinct.items()}
+    weights = {at: arrays[id(weight)] for at, weight in enumerate(held, count)}
+    graph = run_stages(lowered.graph, Settings(executor_named("onnx"), Observer(), weights, is_standalone=True))
+    return Graph(graph.inputs[:count], graph.nodes, graph.outputs, graph.sizes)
 
 
 def _interface_problems(lowered: Lowered) -> Iterator[str]:

@@ -11,15 +11,18 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from fxlower import passes
+from fxlower.adapter.tensors import load_on_tensors
 from fxlower.diagnostics.reference import Call, Difference, Eager, difference
-from fxlower.executors import Executor, NumpyExecutor
+from fxlower.executors.numpy import NumpyExecutor
+from fxlower.executors.protocol import Executor
 from fxlower.frontend import torch_private
-from fxlower.frontend.interface import Result
 from fxlower.frontend.layout import view_base, view_root
 from fxlower.frontend.origins import origin_of
 from fxlower.ir import DType, Graph
-from fxlower.pipeline import Compiled
-from fxlower.runtime import Boundary, Function
+from fxlower.pipeline.compilation import Compiled
+from fxlower.pipeline.stages import Settings, run_stages
+from fxlower.planning.plans import plan_function
+from fxlower.runtime.artifact import Result
 
 T = TypeVar("T")
 aten = torch.ops.aten
@@ -37,15 +40,11 @@ class VerificationError(RuntimeError):
         self.stage, self.origin, self.error = stage, origin, found.error
 
 
-def function_of(compiled: Compiled) -> Function:
-    """The compiled graph as a function, which checks itself if the options say so."""
-    function = compiled.function()
-    return _Verified(compiled, function) if compiled.options.verify else function
+class Verified:
+    """A compiled graph as a function that checks itself."""
 
-
-class _Verified:
-    def __init__(self, compiled: Compiled, function: Function) -> None:
-        self._compiled, self._function = compiled, function
+    def __init__(self, compiled: Compiled) -> None:
+        self._compiled, self._function = compiled, compiled.function()
         graph = compiled.lowered.module.graph
         self._returned = torch_private.pytree.tree_leaves(graph.output_node().args[0])
         inputs = graph.find_nodes(op="placeholder")
@@ -146,17 +145,13 @@ class _Search:
         graph = Graph(
             lowered.graph.inputs, lowered.graph.nodes, [lowered.values[n] for n in nodes], lowered.graph.sizes
         )
-        rewrites: list[passes.Rewrite] = []
-        driver = passes.Driver(listen=rewrites.append, fuel=fuel)
-        for driver.rules in passes.PASSES.values():
-            graph = driver.run(graph)
-        driver.expands = lambda composite: not executor.supports(composite)
-        graph = driver.run(graph)
-        self._applied = [each for each in rewrites if not each.declined]
+        settings = Settings(executor, fuel=fuel)
+        graph = run_stages(graph, settings)
+        self._applied = [each for each in settings.observer.rewrites if not each.declined]
         results = [Result("tensor", at) for at in range(len(nodes))]
         interface = dataclasses.replace(lowered.interface, results=results, write_backs=[], borrowed=set())
         with self._call.again() as args:
-            return dict(zip(nodes, Boundary(graph, interface, executor)(args), strict=True))
+            return dict(zip(nodes, load_on_tensors(*plan_function(graph, interface, executor))(args), strict=True))
 
 
 def _first(candidates: Sequence[T], is_wrong: Callable[[T], object]) -> int:

@@ -1,20 +1,14 @@
-"""What the runtime asks of an executor."""
+"""What the pipeline asks of an executor."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
-from fxlower.ir import Bindings, Graph, Node
+from fxlower.ir import Graph, Node
+from fxlower.passes.lowering import Pass
+from fxlower.runtime.artifact import Code
 
 Dump: TypeAlias = Callable[[str, str | bytes], None]
 """Saves one stage of a compilation under a file name, such as `schedule.txt` or `model.onnx`."""
-
-
-class Executable(Protocol):
-    def __call__(self, sizes: Bindings, inputs: Sequence[int], outputs: Sequence[int], threads: int) -> None:
-        """Run on dense row-major memory, given by address; an empty tensor's address may be 0.
-
-        Safe to call from several threads at once. Raises only what a `check` node says, or MemoryError.
-        """
 
 
 class Executor(Protocol):
@@ -32,8 +26,15 @@ class Executor(Protocol):
     def has_own_threads(self) -> bool:
         """Whether it computes on a thread pool other than PyTorch's."""
 
+    @property
+    def wants_constant_weights(self) -> bool:
+        """Whether it gains from a copy of each frozen weight, even of one that is used as it is."""
+
     def supports(self, node: Node) -> bool:
         """Asked of pure ops only. A refused composite is expanded; a refused primitive runs on numpy."""
 
-    def compile(self, graph: Graph, dump: Dump | None) -> Executable:
+    def lowering_passes(self) -> Sequence[Pass]:
+        """What `compile` expects to have been run, in order."""
+
+    def compile(self, graph: Graph, dump: Dump | None) -> Code:
         """An output may be any value: an input, a constant, or one that is listed twice."""

@@ -3,7 +3,7 @@
 from fxlower.frontend.capture import capture
 from fxlower.frontend.entry import lower_captured, lower_typed
 from fxlower.frontend.hazards import Unfaithful
-from fxlower.frontend.interface import Caller, Interface, Lowered
+from fxlower.frontend.lowered import Lowered
 from fxlower.frontend.sources import source_of
 
-__all__ = ["Caller", "Interface", "Lowered", "Unfaithful", "capture", "lower_captured", "lower_typed", "source_of"]
+__all__ = ["Lowered", "Unfaithful", "capture", "lower_captured", "lower_typed", "source_of"]

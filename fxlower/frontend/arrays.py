@@ -6,10 +6,20 @@ import torch
 from fxlower.frontend import torch_private
 from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.ir import Array
+from fxlower.runtime.arrays import array_at, extent
+
+
+def borrowed_array(tensor: torch.Tensor) -> Array:
+    """A view of its memory, for reading, which does not keep it alive. Torch's own exports count as writes."""
+    dtype = CORE_DTYPES[tensor.dtype].numpy
+    memory = array_at(torch_private.address_of(tensor), dtype, (extent(tensor.shape, tensor.stride()),))
+    return np.ndarray(
+        tensor.shape, dtype, memory.view(np.uint8), strides=[each * dtype.itemsize for each in tensor.stride()]
+    )
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    """A dense copy. It crosses as bytes, since numpy has no bfloat16 of its own."""
+    """A dense copy."""
     with torch_private.real_tensors():
-        flat = tensor.detach().clone(memory_format=torch.contiguous_format).reshape(-1)
-        return np.from_dlpack(flat.view(torch.uint8)).view(CORE_DTYPES[tensor.dtype].numpy).reshape(tensor.shape)
+        plain = torch_private.resolved(tensor)
+        return np.array(borrowed_array(plain), order="C")

@@ -10,8 +10,8 @@ import torch
 
 from fxlower.frontend import torch_private
 from fxlower.frontend.declarations import Declarations, Integer
-from fxlower.frontend.interface import Argument
 from fxlower.ir import Dim, Origin, Sizes, dims
+from fxlower.ir.interface import Argument
 from fxlower.ir.sizes import Relation, comparison
 
 

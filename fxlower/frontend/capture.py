@@ -11,10 +11,10 @@ from fxlower.frontend.aliases import apart_from_written, rebase_returned_views
 from fxlower.frontend.eager_kernels import EAGER_KERNELS
 from fxlower.frontend.eager_strides import BEFORE_CAPTURE
 from fxlower.frontend.hazards import require_faithful
-from fxlower.frontend.interface import Caller
 from fxlower.frontend.origins import name_inputs
 from fxlower.frontend.unused import keep_unused_ops, partition_keeping_unused_ops
 from fxlower.frontend.writes import keep_layouts_of_destinations
+from fxlower.ir.interface import Caller
 
 Compile = Callable[[GraphModule, Sequence[Any], frozenset[int], Caller], Callable[[list[Any]], Any]]
 """Takes an aten graph, its example inputs, the positions of those that may be frozen, and who will call it."""

@@ -11,7 +11,7 @@ from fxlower.frontend.lowering import core_dtype
 from fxlower.frontend.promotion import ARITHMETIC, EVERY_DTYPE, accept
 from fxlower.frontend.torch_private import OpOverload, decomposition_of
 from fxlower.ir import DType
-from fxlower.ir.dtypes import FLOATS
+from fxlower.runtime.dtypes import FLOATS
 
 _EXACT_IN_TORCH = {
     EVERY_DTYPE: "_chunk_cat addr block_diag heaviside rot90 tril_indices triu_indices",

@@ -10,13 +10,14 @@ from fxlower.frontend import torch_private
 from fxlower.frontend.assumptions import require_assumptions
 from fxlower.frontend.declarations import Declarations, example_of
 from fxlower.frontend.fakes import Fakes
-from fxlower.frontend.interface import Argument, Caller, Interface, Lowered
 from fxlower.frontend.interpreter import GraphContext
+from fxlower.frontend.lowered import Lowered
 from fxlower.frontend.lowering import number_dtype
 from fxlower.frontend.origins import input_name
 from fxlower.frontend.outer import OuterInterpreter
 from fxlower.frontend.sources import Source
 from fxlower.ir import OPAQUE, Builder, TensorType, dims, parse_type
+from fxlower.ir.interface import Argument, Caller, Interface
 
 
 def lower_captured(

@@ -13,13 +13,15 @@ from torch.fx import GraphModule, Node
 
 from fxlower.frontend import torch_private
 from fxlower.frontend.origins import origin_of
-from fxlower.frontend.strides import extent, may_repeat_elements
+from fxlower.frontend.strides import may_repeat_elements
 from fxlower.frontend.torch_private import dynamo_example
 from fxlower.frontend.writes import call_name, destinations, strided_example
 from fxlower.ir import Origin
+from fxlower.runtime.arrays import extent
 
 _INDEX_STORAGE = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "_reshape_alias"}
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"}
+_RESHAPING = {"contiguous", "flatten", "reshape", "to", "view"}
 _DETACHING = {"detach", "_get_data_attr"}
 
 
@@ -48,14 +50,25 @@ def require_faithful(module: GraphModule, examples: Sequence[Any]) -> None:
             raise Unfaithful("it writes to memory that is shared without autograd's knowledge", node)
         if name in _INDEX_STORAGE and (base := _base(node.all_input_nodes[0])) in written and base.op == "placeholder":
             raise Unfaithful("it reaches into the storage of an input that it also writes", node)
-    for result in module.graph.output_node().all_input_nodes if written else ():
-        *views, base = _chain_of_views(result)
-        if base in written and base.op == "placeholder" and dynamo_example(result).requires_grad:
-            for view in (view for view in views if isinstance(dynamo_example(view), list | tuple)):
-                # AOTAutograd does not rebuild these on the input.
-                raise Unfaithful("it returns a piece of an input that it writes and that needs a gradient", view)
+    results = [list(_chain_of_views(each)) for each in module.graph.output_node().all_input_nodes]
+    detached = {chain[-1] for chain in results if len(chain) > 1 and not _needs_gradient(chain[0])}
+    for chain in results:
+        if len(chain) > 1 and _needs_gradient(chain[0]):
+            _require_faithful_result(chain, is_written=chain[-1] in written, is_detached_too=chain[-1] in detached)
     for destination in targets:
         _require_faithful_write(list(_chain_of_views(destination)))
+
+
+def _require_faithful_result(chain: Sequence[Node], *, is_written: bool, is_detached_too: bool) -> None:
+    """AOTAutograd makes a returned view that needs a gradient anew, outside the graph, but not in every case rightly."""
+    *views, base = chain
+    if base.op != "placeholder":
+        if is_detached_too and any(call_name(each) not in _RESHAPING and not destinations(each) for each in views):
+            raise Unfaithful("it returns a view both with and without its gradient", chain[0])
+    elif _may_repeat_elements(dynamo_example(base)):
+        raise Unfaithful("it returns a view of an input whose elements overlap", chain[0])
+    elif is_written and any(isinstance(dynamo_example(each), list | tuple) for each in views):
+        raise Unfaithful("it returns a piece of an input that it writes and that needs a gradient", chain[0])
 
 
 def _require_faithful_write(chain: Sequence[Node]) -> None:
@@ -74,6 +87,10 @@ def _require_faithful_write(chain: Sequence[Node]) -> None:
             raise Unfaithful("it writes to an input that needs a gradient and is not dense", chain[0])
         if not base.is_leaf and any(call_name(each) in _DETACHING for each in chain):
             raise Unfaithful("it writes through a detached alias of an input that has a history", chain[0])
+
+
+def _needs_gradient(node: Node) -> bool:
+    return (x := strided_example(node)) is not None and x.requires_grad
 
 
 def _base(node: Node) -> Node:

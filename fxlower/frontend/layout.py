@@ -13,9 +13,9 @@ from fxlower.frontend.aten.arguments import aten
 from fxlower.frontend.calls import emit_call, name_of
 from fxlower.frontend.declarations import Declarations, example_of
 from fxlower.frontend.lowering import Context, Scalar
-from fxlower.frontend.strides import extent
 from fxlower.ir import DType, dims
 from fxlower.ops import Materialize, Tensor
+from fxlower.runtime.arrays import extent
 
 _COPY_STORAGE = {
     aten.as_strided_scatter.default,

@@ -10,17 +10,19 @@ from torch.fx import GraphModule, Node
 from fxlower.frontend.calls import emit_call
 from fxlower.frontend.declarations import Declarations
 from fxlower.frontend.fakes import is_symbolic
-from fxlower.frontend.interface import Argument, Interface, Lowered, Result, WriteBack
 from fxlower.frontend.interpreter import GraphContext, Interpreter
+from fxlower.frontend.lowered import Lowered
 from fxlower.frontend.lowering import Scalar
 from fxlower.frontend.origins import origin_of
 from fxlower.frontend.torch_private import pytree
 from fxlower.ir import DType, Value
+from fxlower.ir.interface import Argument, Interface
 from fxlower.ops import Tensor
+from fxlower.runtime.artifact import Result, WriteBack
 
 aten = torch.ops.aten
 
-_MUTATIONS: dict[Any, Any] = {aten.copy_.default: torch.Tensor.copy_, aten.set_.source_Tensor: torch.Tensor.set_}
+_MUTATIONS = (aten.copy_.default, aten.set_.source_Tensor)
 
 
 class OuterInterpreter(Interpreter):
@@ -77,7 +79,7 @@ class OuterInterpreter(Interpreter):
         is_copy = node.target is aten.copy_.default
         written = self.lowered[source] if is_copy else self.layout.of(source)
         output = self._output(written, borrowed=not is_copy)
-        self._interface.write_backs.append(WriteBack(self._positions[destination], output, _MUTATIONS[node.target]))
+        self._interface.write_backs.append(WriteBack(self._positions[destination], output, shares_memory=not is_copy))
         self.layout.real[node] = self.layout.real[destination]
         if not is_copy or written.dtype is DType.OPAQUE or self.lowered[destination].dtype is DType.OPAQUE:
             return written if not is_copy else self.lowered[destination]

@@ -9,8 +9,8 @@ import torch
 
 from fxlower.frontend.lowering import TORCH_DTYPES, Context, Scalar, Unsupported, core_dtype
 from fxlower.ir import Dim, DType, dims
-from fxlower.ir.dtypes import BOOLS, FLOATS, INTEGERS
 from fxlower.ops import Operand, Tensor, broadcast_shapes
+from fxlower.runtime.dtypes import BOOLS, FLOATS, INTEGERS
 
 ARITHMETIC = INTEGERS | FLOATS
 BITS = BOOLS | INTEGERS

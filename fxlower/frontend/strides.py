@@ -6,11 +6,7 @@ import numpy as np
 import torch
 
 from fxlower.frontend import torch_private
-
-
-def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Elements from a tensor's first to just past its last."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+from fxlower.runtime.arrays import extent
 
 
 def bytes_spanned(x: torch.Tensor) -> int:

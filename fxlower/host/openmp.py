@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from fxlower.host import process
+from fxlower.host.system import HOST
 
 _SOFT_PAUSE = 1
 
@@ -16,7 +16,7 @@ _SOFT_PAUSE = 1
 def runtime() -> ctypes.CDLL | None:
     """The library that runs PyTorch's threads, if PyTorch is loaded and those threads exist in this process."""
     torch = sys.modules.get("torch")
-    return None if torch is None or process.is_forked() else _runtime_of(str(torch.__file__))
+    return None if torch is None or HOST.is_forked() else _runtime_of(str(torch.__file__))
 
 
 @functools.cache

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from fxlower.ir.dtypes import DType
 from fxlower.ir.errors import CompilerBug
 from fxlower.ir.graph import Graph, Node, Value
 from fxlower.ir.op import Op
 from fxlower.ir.origin import Origin
 from fxlower.ir.sizes import Sizes
 from fxlower.ir.types import TensorType
+from fxlower.runtime.dtypes import DType
 
 
 def infer_types(op: Op, sizes: Sizes, operands: Sequence[TensorType]) -> tuple[TensorType, ...]:

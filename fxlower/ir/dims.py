@@ -5,18 +5,18 @@ rest use the functions here, since sympy's own `//`, `%`, `Min` and `Max` are sl
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import TypeAlias, TypeVar
 
 import sympy
 
 from fxlower.ir.errors import CompilerBug
+from fxlower.runtime import formulas as runtime_formulas
+from fxlower.runtime.formulas import Bindings, Formula
 
 Dim: TypeAlias = int | sympy.Expr
 Shape: TypeAlias = tuple[Dim, ...]
-Bindings: TypeAlias = Mapping[str, int]
-"""The run-time value of each symbol, by name."""
 
 T = TypeVar("T")
 _CACHE_SIZE = 1 << 14
@@ -181,28 +181,34 @@ def _symbols(dim: sympy.Expr) -> frozenset[str]:
     return frozenset(each.name for each in dim.free_symbols)
 
 
-_PYTHON = {"add": "({}+{})", "mul": "({}*{})", "floordiv": "({}//{})", "min": "min({},{})", "max": "max({},{})"}
-
-
 @lru_cache(_CACHE_SIZE)
+def formula(dim: Dim) -> Formula:
+    """As plain data, which keeps sympy out of the call path."""
+
+    def combine(kind: str, left: Formula, right: Formula) -> Formula:
+        return kind, left, right
+
+    return fold(dim, lambda leaf: leaf, combine)
+
+
+def formulas(shape: Shape) -> tuple[Formula, ...]:
+    return tuple(map(formula, shape))
+
+
 def evaluator(shape: Shape) -> Callable[[Bindings], tuple[int, ...]]:
-    """Compile dims to plain Python, which keeps sympy out of the call path."""
-    function: Callable[[Bindings], tuple[int, ...]] = eval(f"lambda sizes: {_python(shape)}")
-    return function
+    return runtime_formulas.evaluator(formulas(shape))
 
 
-def evaluator_of_each(shapes: Iterable[Shape]) -> Callable[[Bindings], list[tuple[int, ...]]]:
-    function: Callable[[Bindings], list[tuple[int, ...]]] = eval(f"lambda sizes: [{','.join(map(_python, shapes))}]")
-    return function
-
-
-@lru_cache(_CACHE_SIZE)
-def _python(shape: Shape) -> str:
-    def leaf(item: int | str) -> str:
-        return f"({item})" if isinstance(item, int) else f"sizes[{item!r}]"
-
-    sources = (fold(dim, leaf, lambda kind, left, right: _PYTHON[kind].format(left, right)) for dim in shape)
-    return f"({''.join(source + ',' for source in sources)})"
+def solve_for_symbols(places: Iterable[tuple[Dim, T]]) -> dict[str, tuple[T, int, int]]:
+    """For each symbol, a place whose size is symbol * scale + offset: (place, offset, scale). A plain one if any."""
+    solved: dict[str, tuple[T, int, int]] = {}
+    for dim, place in sorted(places, key=lambda each: not is_symbol(each[0])):
+        variable = terms(dim)
+        offset = variable.pop(1, 0)
+        match list(variable.items()):
+            case [(term, scale)] if is_symbol(term):
+                solved.setdefault(show(term), (place, offset, scale))
+    return solved
 
 
 def evaluate(dim: Dim, bindings: Bindings) -> int:

@@ -10,9 +10,9 @@ from typing import Any, ClassVar, Self
 import sympy
 
 from fxlower.ir.dims import Dim
-from fxlower.ir.dtypes import Array
 from fxlower.ir.errors import CompilerBug
 from fxlower.ir.types import TensorType
+from fxlower.runtime.dtypes import Array
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Op:
 
     is_pure: ClassVar[bool] = True
     """May be folded, merged with its equal, and run by an executor."""
+    is_preparation: ClassVar[bool] = False
+    """On frozen weights it is evaluated once, even if its result is larger than they are."""
     takes_any_value: ClassVar[bool] = False
     """Accepts unranked and opaque operands."""
     unprinted: ClassVar[tuple[str, ...]] = ()

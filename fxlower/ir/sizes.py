@@ -11,9 +11,9 @@ import sympy
 
 from fxlower.ir import dims, intervals
 from fxlower.ir.dims import Atom, Dim, FloorDiv, Max, Min, Shape, normal
-from fxlower.ir.errors import ShapeError
 from fxlower.ir.intervals import ANY_SIZE, Interval
 from fxlower.ir.origin import Origin
+from fxlower.runtime.errors import ShapeError
 
 Relation = Literal["==", ">=", "!="]
 

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fxlower.ir import dims
-from fxlower.ir.dims import Bindings, Dim, Shape
-from fxlower.ir.dtypes import DType
-from fxlower.ir.errors import ShapeError
+from fxlower.ir.dims import Dim, Shape
 from fxlower.ir.sizes import Sizes
+from fxlower.runtime.dtypes import DType
+from fxlower.runtime.errors import ShapeError
+from fxlower.runtime.formulas import Bindings
 
 MAX_RANK = 64
 """numpy's limit, and numpy defines every op."""

@@ -3,7 +3,7 @@
 from fxlower.ops.casts import Bitcast, Cast, Check, TensorStaticInfoCast
 from fxlower.ops.composites import Attention, Composite, Gelu, LayerNorm, RmsNorm, Sigmoid, Softmax
 from fxlower.ops.elementwise import FUNCTIONS, Elementwise, Pointwise, Where, broadcast_shapes
-from fxlower.ops.evaluation import evaluate
+from fxlower.ops.evaluation import evaluate, evaluate_fully
 from fxlower.ops.heavy import Conv, Matmul, Pool
 from fxlower.ops.host import Cond, Declared, HostOp, Item, Materialize, Nonzero, TorchCall, While
 from fxlower.ops.indexing import Gather, Scatter, Take
@@ -18,5 +18,5 @@ __all__ = [
     "LayerNorm", "Materialize", "Matmul", "Nonzero", "Number", "Operand", "Pad", "Pointwise", "Pool", "Reduce",
     "Reshape", "RmsNorm", "Scan", "Scatter", "Sigmoid", "Slice", "Softmax", "Take", "Tensor", "TensorStaticInfoCast",
     "Topk", "TorchCall", "Transpose", "Where", "While", "broadcast_shapes", "concat", "constant", "constant_of", "emit",
-    "evaluate", "full", "identity", "iota", "scalar",
+    "evaluate", "evaluate_fully", "full", "identity", "iota", "scalar",
 ]  # fmt: skip

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fxlower.ir import Op, Sizes, TensorType, dims
-from fxlower.ir.dtypes import FLOATS, REALS
 from fxlower.ops.elementwise import Pointwise
 from fxlower.ops.tensor import Tensor, iota
+from fxlower.runtime.dtypes import FLOATS, REALS
 
 
 @dataclass(frozen=True)

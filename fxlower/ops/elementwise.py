@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fxlower.ir import Array, Concrete, Dim, DType, Op, Shape, Sizes, TensorType
-from fxlower.ir.dtypes import BOOLS, INTEGERS, NUMBERS, REALS
 from fxlower.ops import scalar_math
+from fxlower.runtime.dtypes import BOOLS, INTEGERS, NUMBERS, REALS
 
 
 class Row(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import numpy as np
 
 from fxlower.ir import Array, Concrete, Dim, DType, Op, Shape, Sizes, TensorType, dims
-from fxlower.ir.dtypes import NUMBERS
 from fxlower.ops.elementwise import broadcast_shapes
 from fxlower.ops.reduction import identity
+from fxlower.runtime.dtypes import NUMBERS
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fxlower.ir import Array, Concrete, DType, Op, Sizes, TensorType
-from fxlower.ir.dtypes import NUMBERS
+from fxlower.runtime.dtypes import NUMBERS
 
 Combine = Literal["replace", "add", "mul", "min", "max"]
 _COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}

@@ -6,12 +6,11 @@ from typing import Literal
 import numpy as np
 
 from fxlower.ir import Array, Concrete, Dim, DType, Op, Sizes, TensorType
-from fxlower.ir.dtypes import BOOLS, NUMBERS
+from fxlower.runtime.dtypes import BOOLS, NUMBERS
+from fxlower.runtime.selection import top_indices
 
 Reducer = Literal["sum", "prod", "min", "max"]
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
-_PLACE_BITS = 32
-_PLACE_MASK = 2**_PLACE_BITS - 1
 
 
 def identity(kind: Reducer, dtype: DType) -> int | float:
@@ -88,27 +87,4 @@ class Topk(Op):
         return x.with_dim(self.axis, self.k).with_dtype(DType.I64)
 
     def compute(self, out: Concrete, x: Array) -> Array:
-        first = (slice(None),) * self.axis + (slice(out.shape[self.axis]),)
-        ranks = _ranks(x)
-        ranks = ~ranks if self.largest else ranks
-        if ranks.itemsize > 4 or not 0 < x.shape[self.axis] <= _PLACE_MASK:
-            return np.asarray(ranks.argsort(self.axis, "stable")[first])
-        # With its place in its low bits no key ties, so numpy's unstable and much faster selection will do.
-        keys = ranks.astype(np.int64) << _PLACE_BITS
-        keys |= np.arange(x.shape[self.axis]).reshape(-1, *[1] * (x.ndim - 1 - self.axis))
-        if 0 < out.shape[self.axis] < x.shape[self.axis] // 2:
-            keys.partition(out.shape[self.axis] - 1, self.axis)
-            keys = keys[first]
-        keys.sort(self.axis)
-        return np.asarray(keys[first] & _PLACE_MASK)
-
-
-def _ranks(x: Array) -> Array:
-    """Integers in the elements' order: the zeros are equal, and so are the NaNs, which come last."""
-    if not DType.of(x).is_float:
-        return x
-    bits: Array = (x + x.dtype.type(0)).view(f"i{x.itemsize}")
-    highest = np.iinfo(bits.dtype).max
-    bits ^= (bits >> (8 * x.itemsize - 1)) & highest
-    bits[np.isnan(x)] = highest
-    return bits
+        return top_indices(x, self.axis, out.shape[self.axis], self.largest)

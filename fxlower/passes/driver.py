@@ -6,7 +6,7 @@ cheaper ones, and nothing after it gets dearer.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from fxlower import ops
@@ -40,11 +40,11 @@ class Driver:
     fuel: float = float("inf")
     """How many more rewrites may be applied, so that a faulty one can be found by bisection."""
 
-    def run(self, graph: Graph, constants: Mapping[Value, ops.Constant] | None = None) -> Graph:
-        """Sweep until nothing changes. Pure ops read `constants` in place of those inputs."""
+    def run(self, graph: Graph) -> Graph:
+        """Sweep until nothing changes."""
         while True:
             sweep = _Sweep(self, graph)
-            graph, constants = without_dead_nodes(sweep.run(constants or {})), None
+            graph = without_dead_nodes(sweep.run())
             if not sweep.changed:
                 return graph
 
@@ -58,17 +58,14 @@ class _Sweep:
         self._rules: dict[type[Op], list[Rule]] = {}
         self.changed = False
 
-    def run(self, constants: Mapping[Value, ops.Constant]) -> Graph:
+    def run(self) -> Graph:
         new = {value: self._builder.input(value.type, value.name) for value in self._old.inputs}
-        frozen = {new[value]: self._add(constant, ())[0] for value, constant in constants.items()}
-        self._add_all(self._old.nodes, new, frozen)
+        self._add_all(self._old.nodes, new)
         return self._builder.finish(new[value] for value in self._old.outputs)
 
-    def _add_all(self, nodes: Iterable[Node], new: dict[Value, Value], frozen: Mapping[Value, Value]) -> None:
+    def _add_all(self, nodes: Iterable[Node], new: dict[Value, Value]) -> None:
         for node in nodes:
             inputs = tuple(new.get(value, value) for value in node.inputs)
-            if frozen and node.op.is_pure:
-                inputs = tuple(frozen.get(value, value) for value in inputs)
             op = self._with_rewritten_bodies(node)
             self._builder.origin = node.origin
             new.update(zip(node.outputs, self._add(op, inputs), strict=True))
@@ -125,7 +122,7 @@ class _Sweep:
             raise CompilerBug(f"{author} replaced {node.output.type} by {replacement.type}, at {node.origin}")
         self.changed = True
         new: dict[Value, Value] = {}
-        self._add_all(scratch.nodes, new, {})
+        self._add_all(scratch.nodes, new)
         return (new.get(replacement, replacement),)
 
     def _rules_for(self, op: Op) -> list[Rule]:

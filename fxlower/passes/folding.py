@@ -8,7 +8,7 @@ from fxlower.ir import Array, Node
 FOLD_RULE = "fold"
 
 MOST_ELEMENTS = 4096
-"""A larger result is folded only if it takes no more memory than one of its operands, as a frozen weight's does."""
+"""A larger result is folded only if it takes no more memory than one of its operands."""
 
 
 def fold(node: Node) -> ops.Constant | None:

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
 from fxlower.frontend import Unfaithful, torch_private
-from fxlower.runtime import Function
+from fxlower.runtime.function import Function
 
 Refuse = Callable[[Unfaithful], None]
 """Tells the user, or raises."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fxlower.executors import Dump
+from fxlower.executors.protocol import Dump
 from fxlower.ir import Graph, format_graph, verify
 from fxlower.passes import Rewrite
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from fxlower import FallbackWarning
 from fxlower.frontend import capture as capture_function
-from fxlower.pipeline import FallbackError
+from fxlower.pipeline.fallbacks import FallbackError
 from tests.aliasing.sweep import compare
 from tests.support import EXECUTORS, Compiled, assert_like_eager
 
@@ -26,6 +26,11 @@ def test_generated_programs(first):
     for seed in range(first, first + 10):
         assert compare(seed, EXECUTORS[seed % len(EXECUTORS)], calls) is None
     assert calls["compiled"] > calls["in PyTorch"]
+
+
+@pytest.mark.parametrize("seed", [2598, 2665])
+def test_returned_views_that_autograd_would_rebuild_wrongly(seed):
+    assert compare(seed, "numpy", collections.Counter()) is None
 
 
 def test_the_generator_finds_a_lost_offset(monkeypatch):

@@ -16,12 +16,13 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves
 
-from fxlower.executors import executor_named
+from fxlower.executors.choice import executor_named
 from fxlower.frontend import lower_captured, torch_private
 from fxlower.frontend.eager_strides import BEFORE_CAPTURE
 from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.options import Options
-from fxlower.pipeline import compile_captured, compile_graph, fallbacks_of
+from fxlower.pipeline.compilation import compile_captured, compile_graph
+from fxlower.pipeline.fallbacks import fallbacks_of
 from tests.conformance.comparison import ACCIDENTAL_ON_NONFINITE, difference
 from tests.support import clone_inputs
 

@@ -10,7 +10,8 @@ from torch import nn
 
 import fxlower
 from fxlower.__main__ import main
-from fxlower.executors import executor_named, native
+from fxlower.executors.choice import executor_named
+from fxlower.executors.native.compile import cache
 
 HOSTILE = '<script>"[bold]\\N&lt;\x1b[2J'
 
@@ -51,7 +52,17 @@ def test_the_report(explained, executor):
     assert second.steps["aten._linalg_eigh.default"] == 1
     assert "sink_reshape" in first.rewrites_applied
     assert "sink_reshape: other_operands_span_kept_axes" in first.rewrites_declined
-    assert list(first.compile_seconds) == ["interpret", "refine", "simplify", "legalise", "generate"]
+    assert list(first.compile_seconds) == [
+        "interpret",
+        "refine",
+        "simplify",
+        "prepare",
+        "legalise",
+        "lower",
+        "pack",
+        "generate",
+        "load",
+    ]
     assert {"body.first", "body.second"} <= {each.module for each in first.step_times}
     assert json.loads(json.dumps(report.to_dict()))["graphs"][0]["core_ops"] == first.core_ops
     assert str(report).startswith("2 graph(s), 1 graph break(s), 1 fallback(s)")
@@ -98,7 +109,16 @@ def test_the_dump_has_every_stage(executor, tmp_path, monkeypatch, caplog):
     with caplog.at_level(logging.DEBUG, "fxlower"):
         torch.compile(lambda x: x.sin() + 1, backend="fxlower", options={"executor": executor})(torch.ones(3))
     names = [path.name[3:] for path in sorted(tmp_path.glob("*/*"))]
-    assert names[:5] == ["aten.py", "interpret.txt", "refine.txt", "simplify.txt", "legalise.txt"]
+    assert names[:8] == [
+        "aten.py",
+        "interpret.txt",
+        "refine.txt",
+        "simplify.txt",
+        "prepare.txt",
+        "legalise.txt",
+        "lower.txt",
+        "pack.txt",
+    ]
     wanted = {"numpy": [], "onnx": [".onnx"], "native": ["schedule.txt", ".ll"]}[executor]
     assert all(any(name.endswith(suffix) for name in names) for suffix in wanted)
     assert "refine took" in caplog.text
@@ -106,10 +126,10 @@ def test_the_dump_has_every_stage(executor, tmp_path, monkeypatch, caplog):
 
 def test_the_command_shows_the_set_up_and_clears_the_cache(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("FXLOWER_CACHE_DIR", str(tmp_path))
-    native.cache.store("0" * 64, b"code")
-    assert native.cache.size()
+    cache.store("0" * 64, b"code")
+    assert cache.size()
     monkeypatch.setattr(sys, "argv", ["fxlower", "--clear-cache"])
     main()
     shown = capsys.readouterr().out
     assert all(part in shown for part in (torch.__version__.split("+")[0], str(tmp_path), executor_named("auto").name))
-    assert not native.cache.size()
+    assert not cache.size()

@@ -9,7 +9,7 @@ from torch import nn
 
 import fxlower
 from fxlower import ops, passes
-from fxlower.executors import executor_named
+from fxlower.executors.choice import executor_named
 from fxlower.frontend.lowering import LOWERINGS
 from fxlower.passes.rule import rule
 from tests.support import Compiled, assert_like_eager, aten_graph
@@ -56,7 +56,7 @@ def test_a_fault_in_a_rewrite(monkeypatch, executor):
     def small_angles(op, x, *others):
         return x if op.function == "sin" else None
 
-    monkeypatch.setitem(passes.PASSES, "simplify", [*passes.SIMPLIFY, small_angles])
+    monkeypatch.setattr(passes, "SIMPLIFY", [*passes.SIMPLIFY, small_angles])
     assert_blames("the rewrite 'small_angles'", executor)
 
 

@@ -11,8 +11,8 @@ import torch
 from fxlower import ops, passes
 from fxlower.frontend.lowering import TORCH_DTYPES
 from fxlower.ir import DType
-from fxlower.pipeline import Observer, optimise
-from tests.support import core_graph, op_names, run_core
+from fxlower.pipeline.observer import Observer
+from tests.support import core_graph, op_names, optimise, run_core
 
 SIZES = {"n": 3, "m": 3}
 ATTEND = ops.Attention(0.5)
@@ -203,7 +203,7 @@ def test_every_guard_and_every_rule_has_a_case():
     source = "".join(path.read_text() for path in Path(passes.__file__).parent.glob("*.py"))
     assert set(re.findall(r'Declined\("(\w+)"\)', source)) == {guard for guard, *_ in DECLINED.values()}
     used = {each.rule for _, *program in REWRITTEN.values() for each in optimised(*program)[1] if not each.declined}
-    assert {rule.name for rules in passes.PASSES.values() for rule in rules} - used == {"drop_static_info_cast"}
+    assert {rule.name for rule in passes.REFINE + passes.SIMPLIFY} - used == {"drop_static_info_cast"}
 
 
 def test_constants_are_merged_by_their_bits():

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fxlower.executors import executor_named
+from fxlower.executors.choice import executor_named
 from tests.support import Compiled, assert_like_eager
 
 

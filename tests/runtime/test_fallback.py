@@ -137,8 +137,8 @@ def test_a_weight_is_not_written_out_for_a_later_run(executor):
         return twice(x @ weight.t()) @ weight.t()
 
     compiled = assert_like_eager(fn, torch.randn(2, 3), torch.randn(3, 3), executor=executor, fallback=True)
-    runs = [step.run for step, _ in compiled.graphs[0].build({}).plan.program if hasattr(step, "run")]
-    assert [[str(value.type) for value in run.writes] for run in runs] == [["f32[2,3]"]] * 2
+    runs = [step for step in compiled.graphs[0].plan({}).artifact.plan.steps if hasattr(step, "code")]
+    assert [[each.shape for each in run.allocations] for run in runs] == [[(2, 3)]] * 2
 
 
 @pytest.mark.parametrize(

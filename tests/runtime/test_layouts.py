@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxlower
-from fxlower.runtime import layouts
+from fxlower.adapter import layouts
+from fxlower.pipeline import compilation
 from tests.support import Compiled
 
 HUGE = 2**36
@@ -67,10 +68,8 @@ def test_kernels_read_strides(kernel, layout, executor):
 
 def test_a_program_compiles_for_a_few_layouts_and_copies_the_rest(monkeypatch):
     monkeypatch.setattr(layouts, "_MOST_LAYOUTS", 3)
-    built, with_windows = [], layouts.with_windows
-    monkeypatch.setattr(
-        fxlower.pipeline.stages, "with_windows", lambda *args: built.append(args[2]) or with_windows(*args)
-    )
+    built, reading_strides = [], layouts.reading_strides
+    monkeypatch.setattr(compilation, "reading_strides", lambda *args: built.append(args[2]) or reading_strides(*args))
     program = fxlower.lower(torch.export.export(nn.ReLU(), (torch.randn(200, 100),)))
     for make in [*LAYOUTS.values()] * 2:
         x = make(200, 100)

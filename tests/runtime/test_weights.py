@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 import fxlower
-from fxlower.runtime import watch
+from fxlower.adapter import watch
+from fxlower.passes import preparation
 from tests.support import Compiled
 
 
@@ -87,14 +88,14 @@ def test_instances_share_a_graph_but_no_weights(executor, freeze):
 @pytest.fixture
 def copies(monkeypatch):
     """Weak references to the copies that freezing makes."""
-    made, to_array = [], fxlower.pipeline.stages.to_array
+    made, owned = [], preparation.owned
 
-    def watched(tensor):
-        array = to_array(tensor).copy()
+    def watched(weight):
+        array = owned(weight)
         made.append(weakref.ref(array))
         return array
 
-    monkeypatch.setattr(fxlower.pipeline.stages, "to_array", watched)
+    monkeypatch.setattr(preparation, "owned", watched)
     return made
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from fxlower.executors import executor_named
+from fxlower.executors.choice import executor_named
 from tests.support import Compiled
 
 

@@ -122,7 +122,7 @@ print(os.wait()[1])
 def test_auto_does_without_executable_memory():
     script = """
 import ctypes
-from fxlower.executors import executor_named
+from fxlower.executors.choice import executor_named
 is_denied = ctypes.CDLL(None).prctl(65, 1, 0, 0, 0) == 0  # PR_SET_MDWE, for this process alone.
 print(is_denied, first_call(), executor_named("auto").name)
 """

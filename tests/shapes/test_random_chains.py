@@ -6,16 +6,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fxlower import ops, passes
-from fxlower.executors import executor_named
+from fxlower import passes
+from fxlower.adapter.tensors import TENSORS, load_on_tensors
+from fxlower.executors.choice import executor_named
 from fxlower.frontend import lower_typed, source_of
 from fxlower.frontend.arrays import to_array
 from fxlower.ir import dims, format_graph, verify
 from fxlower.passes.folding import MOST_ELEMENTS
-from fxlower.pipeline import Observer, legalise, optimise
-from fxlower.runtime import Boundary
-from fxlower.runtime.binding import Binder
-from tests.support import EXECUTORS, fx_graph, op_names, run_core
+from fxlower.pipeline.observer import Observer
+from fxlower.pipeline.stages import Settings, run_stages
+from fxlower.planning.plans import plan_function
+from fxlower.planning.signatures import signature_of
+from fxlower.runtime.binder import Binder
+from tests.support import EXECUTORS, fx_graph, op_names, optimise, run_core
 
 aten = torch.ops.aten
 bounds = st.none() | st.integers(-4, 4)
@@ -90,15 +93,15 @@ def test_all_descriptions_of_a_chain_agree(case):
     graph = optimise(lowered.graph, Observer())
     verify(graph)
 
-    sizes = Binder(lowered.interface, graph.sizes)([x])
+    sizes = Binder(signature_of(lowered.interface, graph.sizes), TENSORS)([x])
     for each in (lowered.graph, graph):
         assert dims.evaluator(each.outputs[0].type.shape)(sizes) == want.shape
 
     for name in EXECUTORS:
         executor = executor_named(name)
         untouched = passes.Driver(fuel=0).run(lowered.graph)
-        for each in (untouched, legalise(graph, executor, Observer())):
-            torch.testing.assert_close(Boundary(each, lowered.interface, executor)([x]), [want])
+        for each in (untouched, run_stages(graph, Settings(executor))):
+            torch.testing.assert_close(load_on_tensors(*plan_function(each, lowered.interface, executor))([x]), [want])
 
     again = Observer()
     assert format_graph(optimise(graph, again)) == format_graph(graph)
@@ -110,7 +113,7 @@ def test_all_descriptions_of_a_chain_agree(case):
 def test_a_chain_on_a_constant_folds_to_eagers_value(case):
     module, _, x, want = case
     graph = lower_typed(source_of(module), [f"f32[{','.join(map(str, x.shape))}]"]).graph
-    folded = passes.Driver(passes.SIMPLIFY).run(graph, {graph.inputs[0]: ops.Constant(to_array(x))})
+    folded = run_stages(graph, Settings(executor_named("numpy"), weights={0: to_array(x)}, is_standalone=True))
     assert folded.outputs[0].type.shape == want.shape
     # Only a broadcast, or a result past the cap, stops folding.
     is_large = any(node.output.type.numel > MOST_ELEMENTS for node in graph.nodes)

@@ -1,32 +1,37 @@
 """The executor protocol, on generated code."""
 
+from collections.abc import Sequence
+
 from fxlower import ops
-from fxlower.executors.native.codegen import target
-from fxlower.executors.native.compile.executable import NativeExecutable
+from fxlower.executors.native import isa
+from fxlower.executors.native.codegen.isa import Isa
+from fxlower.executors.native.compile.assembly import assemble
 from fxlower.executors.native.compile.listing import format_llvm, format_schedule
 from fxlower.executors.native.expr.definitions import is_defined
+from fxlower.executors.native.loader.artifact import NativeArtifact
 from fxlower.executors.native.schedule.fusion import schedule
-from fxlower.executors.protocol import Dump, Executable
-from fxlower.host import process
+from fxlower.executors.native.schedule.templates import own_kernels
+from fxlower.executors.protocol import Dump
+from fxlower.host import HOST
 from fxlower.ir import DType, Graph, Node
+from fxlower.passes import lowering
 
 
 def available() -> bool:
     """Whether this is a platform on which the executor is tested, and a process that may run it."""
-    return target.host_is_supported() and process.may_run_generated_code()
-
-
-def describe_host() -> str:
-    return str(target.host())
+    return HOST.may_run_generated_code() and isa.of_host() is not None
 
 
 class NativeExecutor:
     name = "native"
     updates_in_place = True
     has_own_threads = False
+    wants_constant_weights = False
 
-    def __init__(self, machine: target.Target | None = None) -> None:
-        self._target = machine or target.host()
+    def __init__(self, instruction_set: Isa | None = None) -> None:
+        chosen = instruction_set or isa.of_host()
+        assert chosen is not None
+        self.isa = chosen
 
     def supports(self, node: Node) -> bool:
         op = node.op
@@ -34,11 +39,14 @@ class NativeExecutor:
             return op.axis == node.output.type.rank - 1
         if isinstance(op, ops.Gelu | ops.Attention):
             return node.output.type.dtype is DType.F32
-        return is_defined(op) or isinstance(op, ops.Constant | ops.Check | ops.Scatter | ops.Scan)
+        return is_defined(op) or type(op) in own_kernels.registry or isinstance(op, ops.Constant | ops.Check)
 
-    def compile(self, graph: Graph, dump: Dump | None) -> Executable:
-        plan = schedule(graph, self._target)
+    def lowering_passes(self) -> Sequence[lowering.Pass]:
+        return lowering.transposed_convolutions, lowering.long_reductions, lowering.weights_by_columns
+
+    def compile(self, graph: Graph, dump: Dump | None) -> NativeArtifact:
+        scheduled = schedule(graph, self.isa)
         if dump is not None:
-            dump("schedule.txt", format_schedule(plan))
-            dump("kernels.ll", format_llvm(plan, self._target))
-        return NativeExecutable(graph.inputs, plan, self._target)
+            dump("schedule.txt", format_schedule(scheduled))
+            dump("kernels.ll", format_llvm(scheduled, self.isa))
+        return assemble(graph.inputs, scheduled, self.isa)

@@ -12,19 +12,25 @@ import onnxruntime as ort
 from fxlower.executors.onnx import support
 from fxlower.executors.onnx.emitter import LARGEST_SMALL_CONSTANT, Emitter, onnx_dtype, unreshaped
 from fxlower.executors.onnx.session import open_session
-from fxlower.executors.protocol import Dump, Executable
+from fxlower.executors.protocol import Dump
 from fxlower.ir import Array, Bindings, DType, Graph, Node, TensorType, dims
+from fxlower.passes.lowering import Pass
+from fxlower.runtime.artifact import Code, Executable
 
 
 class OnnxExecutor:
     name = "onnx"
     updates_in_place = False
     has_own_threads = True
+    wants_constant_weights = True
 
     def supports(self, node: Node) -> bool:
         return support.supports(node)
 
-    def compile(self, graph: Graph, dump: Dump | None) -> Executable:
+    def lowering_passes(self) -> Sequence[Pass]:
+        return ()
+
+    def compile(self, graph: Graph, dump: Dump | None) -> Code:
         return OnnxExecutable(graph, dump)
 
 
@@ -73,14 +79,17 @@ class OnnxExecutable:
             dump("model.txt", str(model))
         self._sessions: dict[int, ort.InferenceSession] = {}
         self._opening = threading.Lock()
-        self._idle: defaultdict[int, list[Call]] = defaultdict(list)
+        self._idle: defaultdict[int, list[Binding]] = defaultdict(list)
+
+    def load(self) -> Executable:
+        return self
 
     def __call__(self, sizes: Bindings, inputs: Sequence[int], outputs: Sequence[int], threads: int) -> None:
         idle = self._idle[threads]
         try:
             call = idle.pop()
         except IndexError:
-            call = Call(self, self._session(threads))
+            call = Binding(self, self._session(threads))
         failed = call.run(self, sizes, inputs, outputs)
         idle.append(call)
         if failed is not None:
@@ -106,7 +115,7 @@ def _move_out_weights(model: ir.Model) -> dict[str, Array]:
     return weights
 
 
-class Call:
+class Binding:
     """An IOBinding, which serves one thread at a time. It remembers its addresses, so weights are bound only once."""
 
     def __init__(self, executable: OnnxExecutable, session: ort.InferenceSession) -> None:

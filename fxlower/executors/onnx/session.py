@@ -11,7 +11,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from fxlower.executors.onnx.emitter import IR_VERSION, OPSET
-from fxlower.host import openmp, process
+from fxlower.host import HOST, openmp
 from fxlower.ir import Array
 
 UNSOUND_OPTIMIZERS = [
@@ -70,4 +70,4 @@ def _keep_sessions_forever() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session._sess))
 
 
-process.at_fork(after_in_child=_keep_sessions_forever)
+HOST.at_fork(after_in_child=_keep_sessions_forever)

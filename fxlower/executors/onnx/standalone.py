@@ -54,15 +54,13 @@ def _model(graph: Graph, output_names: Sequence[str]) -> ir.Model:
 
 def _read_sizes(e: Emitter, tensors: Mapping[ir.Value, TensorType]) -> None:
     """Bind each new symbol from a size that is the symbol itself or, failing that, such as 2*n + 1."""
-    places = [(dim, value, axis) for value, type in tensors.items() for axis, dim in enumerate(type.shape)]
-    for dim, value, axis in sorted(places, key=lambda place: not dims.is_symbol(place[0])):
-        terms = dims.terms(dim)
-        offset = terms.pop(1, 0)
-        if len(terms) == 1 and dims.is_symbol(symbol := next(iter(terms))) and not e.is_bound(dims.show(symbol)):
+    places = ((dim, (value, axis)) for value, type in tensors.items() for axis, dim in enumerate(type.shape))
+    for symbol, ((value, axis), offset, scale) in dims.solve_for_symbols(places).items():
+        if not e.is_bound(symbol):
             size = e.op("Shape", value, start=axis, end=axis + 1)
-            if dim != symbol:
-                size = e.op("Div", e.op("Sub", size, e.shape([offset])), e.shape([terms[symbol]]))
-            e.bind(dims.show(symbol), size)
+            if (offset, scale) != (0, 1):
+                size = e.op("Div", e.op("Sub", size, e.shape([offset])), e.shape([scale]))
+            e.bind(symbol, size)
 
 
 def _body(e: Emitter, graph: Graph, inputs: Sequence[ir.Value]) -> list[ir.Value]:

@@ -11,8 +11,8 @@ from fxlower.frontend.lowering import Context, Unsupported, core_dtype, lowers
 from fxlower.frontend.promotion import ARITHMETIC, accept, align, is_tensor, result_type, same_dtype
 from fxlower.frontend.torch_private import OpOverload
 from fxlower.ir import DType, dims
-from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Operand, Tensor
+from fxlower.runtime.dtypes import FLOATS
 
 Formula = Callable[..., Tensor]
 

@@ -21,8 +21,8 @@ from fxlower.frontend.aten.arguments import (
 from fxlower.frontend.lowering import Context, lowers
 from fxlower.frontend.promotion import ARITHMETIC, accept, convert, convert_checked, expand, result_type
 from fxlower.ir import Dim, DType, ShapeError, dims
-from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Operand, Tensor
+from fxlower.runtime.dtypes import FLOATS
 
 
 @lowers(aten.cat.default)

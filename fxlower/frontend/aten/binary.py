@@ -24,8 +24,8 @@ from fxlower.frontend.promotion import (
     same_dtype,
 )
 from fxlower.ir import DType, dims
-from fxlower.ir.dtypes import FLOATS, INTEGERS
 from fxlower.ops import Operand, Tensor, scalar
+from fxlower.runtime.dtypes import FLOATS, INTEGERS
 
 Formula = Callable[[Tensor, Tensor], Tensor]
 

@@ -10,8 +10,8 @@ from fxlower.frontend.aten.windows import flat_positions, sliding_positions
 from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.promotion import ARITHMETIC, accept, same_dtype
 from fxlower.ir import Dim, DType, Shape, ShapeError, dims
-from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Tensor
+from fxlower.runtime.dtypes import FLOATS
 
 
 def _geometry(count: int, strides: Ints, padding: Ints, dilations: Ints, groups: int = 1) -> ops.Conv:

@@ -9,8 +9,8 @@ from fxlower.frontend.aten.reductions import p_norm
 from fxlower.frontend.lowering import Context, lowers
 from fxlower.frontend.promotion import accept, align, same_dtype
 from fxlower.ir import DType, ShapeError, dims
-from fxlower.ir.dtypes import REALS
 from fxlower.ops import Operand, Tensor
+from fxlower.runtime.dtypes import REALS
 
 _MOST_ROWS_COMPARED_DIRECTLY = 25
 

@@ -8,8 +8,8 @@ from fxlower.frontend.lowering import Context, lowers
 from fxlower.frontend.promotion import accept, convert
 from fxlower.frontend.torch_private import real_tensors
 from fxlower.ir import DType, TensorType
-from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Operand, Tensor
+from fxlower.runtime.dtypes import FLOATS
 
 
 def _draw(shape: list[int], keep: float) -> torch.Tensor:

@@ -9,8 +9,8 @@ from fxlower.frontend.aten.indexing import INDEX_DTYPES, checked
 from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.promotion import accept, same_dtype
 from fxlower.ir import Dim, DType
-from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Tensor
+from fxlower.runtime.dtypes import FLOATS
 
 _SUM, _MEAN, _MAX = range(3)
 

@@ -10,8 +10,8 @@ from fxlower.frontend.aten.linear import linear
 from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.promotion import same_dtype
 from fxlower.ir import DType
-from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Tensor
+from fxlower.runtime.dtypes import FLOATS
 
 _MASKS_KEYS = 1
 """The `mask_type` of a [batch, keys] mask. The others already broadcast to the scores."""

@@ -13,8 +13,8 @@ from fxlower.frontend.aten.resampling import cubic_kernel
 from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.promotion import same_dtype
 from fxlower.ir import Dim, DType, dims
-from fxlower.ir.dtypes import REALS
 from fxlower.ops import Tensor
+from fxlower.runtime.dtypes import REALS
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)

@@ -12,8 +12,8 @@ from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.promotion import ARITHMETIC, accept, convert, expand, promote, same_dtype
 from fxlower.frontend.torch_private import OpOverload
 from fxlower.ir import DType, ShapeError, dims
-from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Operand, Tensor
+from fxlower.runtime.dtypes import FLOATS
 
 
 def _product(ctx: Context, a: Tensor, b: Tensor) -> Tensor:

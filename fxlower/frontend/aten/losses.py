@@ -7,8 +7,8 @@ from fxlower.frontend.aten.indexing import checked
 from fxlower.frontend.lowering import Context, lowers
 from fxlower.frontend.promotion import accept, convert, expand, same_dtype
 from fxlower.ir import Dim, DType, ShapeError, dims
-from fxlower.ir.dtypes import FLOATS, REALS
 from fxlower.ops import Operand, Tensor
+from fxlower.runtime.dtypes import FLOATS, REALS
 
 _NONE, _MEAN = 0, 1
 """aten's codes for a reduction; any other sums."""

@@ -11,8 +11,8 @@ from fxlower.frontend.aten.arguments import along, aten, flatten_from, static_fl
 from fxlower.frontend.lowering import TORCH_DTYPES, Context, Unsupported, lowers
 from fxlower.frontend.promotion import accept, convert, same_dtype
 from fxlower.ir import Dim, DType, ShapeError, dims
-from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Operand, Tensor
+from fxlower.runtime.dtypes import FLOATS
 
 Results = tuple[Tensor | None, ...]
 

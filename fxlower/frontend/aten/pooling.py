@@ -12,8 +12,8 @@ from fxlower.frontend.aten.windows import Taps, flat_positions, sliding_position
 from fxlower.frontend.lowering import Context, Lowering, Unsupported, lowers
 from fxlower.frontend.promotion import ARITHMETIC, accept
 from fxlower.ir import Dim, DType, Shape, ShapeError, dims
-from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Tensor
+from fxlower.runtime.dtypes import FLOATS
 
 
 class _Slide(NamedTuple):

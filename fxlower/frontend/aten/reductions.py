@@ -13,8 +13,8 @@ from fxlower.frontend.aten.arguments import along, at_least_1d, aten, static_flo
 from fxlower.frontend.lowering import Context, Unsupported, core_dtype, lowers
 from fxlower.frontend.promotion import ARITHMETIC, accept, convert, floating
 from fxlower.ir import DType, ShapeError, dims
-from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Operand, Tensor
+from fxlower.runtime.dtypes import FLOATS
 
 Axes: TypeAlias = int | Sequence[int] | None
 Extreme: TypeAlias = Literal["min", "max"]

@@ -12,8 +12,8 @@ from fxlower.frontend.aten.windows import Taps
 from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.promotion import accept, convert
 from fxlower.ir import Dim, DType, ShapeError, dims
-from fxlower.ir.dtypes import FLOATS, REALS
 from fxlower.ops import Operand, Tensor
+from fxlower.runtime.dtypes import FLOATS, REALS
 
 
 class _Axis(NamedTuple):

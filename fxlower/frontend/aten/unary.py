@@ -11,8 +11,8 @@ from fxlower.frontend.aten.arguments import aten, static_int
 from fxlower.frontend.lowering import TORCH_DTYPES, Context, lowers
 from fxlower.frontend.promotion import ARITHMETIC, BITS, accept, convert, floating
 from fxlower.ir import DType
-from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Operand, Tensor
+from fxlower.runtime.dtypes import FLOATS
 
 Formula = Callable[[Tensor], Tensor]
 

@@ -1,3 +1,3 @@
-from fxlower.executors import native
+from fxlower.executors.native import executor as native
 
 collect_ignore_glob = [] if native.available() else ["*"]

@@ -1,20 +1,32 @@
 """Runs hand-built core graphs on the native executor, beside the numpy executor that defines them.
 
-Every tensor touches a protected page, so a kernel that reads or writes out of bounds ends the test run.
+Every tensor and every scratch buffer touches a protected page, so an access out of bounds ends the test run.
 """
 
 import ctypes
+import itertools
 import mmap
+import types
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 
-from fxlower.executors import NumpyExecutor
-from fxlower.executors.native import NativeExecutor
-from fxlower.executors.native.codegen import target
+from fxlower.executors.native import isa
+from fxlower.executors.native.executor import NativeExecutor
+from fxlower.executors.native.isa import x86
+from fxlower.executors.native.kernels import tuning
+from fxlower.executors.native.loader.arenas import ArenaPool
+from fxlower.executors.native.loader.executable import NativeExecutable
 from fxlower.executors.native.schedule.fusion import schedule
+from fxlower.executors.numpy import NumpyExecutor
 from fxlower.ir import DType
+from fxlower.passes.preparation import Keep, prepare
 from tests.executors.graphs import ExpandingBuilder, addresses, assert_same, trace
 
+HOST_ISA = isa.of_host()
+ISAS = [HOST_ISA, x86.HASWELL, *[x86.COOPER_LAKE] * (not isinstance(HOST_ISA, x86.Avx512))]
+"""One that this processor lacks is only compiled for."""
 LIBC = ctypes.CDLL(None)
 
 
@@ -37,36 +49,81 @@ def fenced(array, at_end=True):
     return copy
 
 
+class FencedArenas(ArenaPool):
+    """Each buffer ends at a page that cannot be touched, and starts out as NaN."""
+
+    def place(self, lengths):
+        page = mmap.PAGESIZE
+        self._fences = list(itertools.accumulate((-(-each // page) * page + page for each in lengths), initial=-page))[
+            1:
+        ]
+        return [*(fence - length for fence, length in zip(self._fences, lengths, strict=True)), self._fences[-1] + page]
+
+    def borrow(self, size):
+        pages = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
+        for fence in self._fences:
+            pages[max(fence - 4 * mmap.PAGESIZE, 0) : fence] = 255
+        for fence in self._fences:
+            assert LIBC.mprotect(ctypes.c_void_p(pages.ctypes.data + fence), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        return types.SimpleNamespace(address=pages.ctypes.data, pages=pages)
+
+    def give_back(self, arena):
+        pass
+
+
+def runs_here(machine):
+    return HOST_ISA.has(*machine.features)
+
+
 def call(executable, graph, sizes, arrays, threads=1, at_end=True):
     inputs = [fenced(array, at_end) for array in arrays]
-    types = [value.type.concrete(sizes) for value in graph.outputs]
-    outputs = [fenced(np.full(type.shape, 7, type.dtype), at_end) for type in types]
+    kinds = [value.type.concrete(sizes) for value in graph.outputs]
+    outputs = [fenced(np.full(type.shape, 7, type.dtype), at_end) for type in kinds]
     executable(sizes, addresses(inputs), addresses(outputs), threads)
     return outputs
 
 
 def define(function, *arrays, symbolic=False):
     graph, sizes = trace(function, arrays, symbolic, ExpandingBuilder())
-    return call(NumpyExecutor().compile(graph, None), graph, sizes, arrays)
+    return call(NumpyExecutor().compile(graph, None).load(), graph, sizes, arrays)
+
+
+def lowered(function, arrays, symbolic):
+    graph, sizes = trace(function, arrays, symbolic)
+    for lowering in NativeExecutor().lowering_passes():
+        graph = lowering(graph, ())
+    graph = prepare(graph, {}, Keep.IN_PLACE)
+    assert all(map(NativeExecutor().supports, graph.nodes))
+    return graph, sizes
 
 
 def compiled(function, *arrays, symbolic=False, machine=None):
-    graph, sizes = trace(function, arrays, symbolic)
-    assert all(map(NativeExecutor().supports, graph.nodes))
-    return NativeExecutor(machine).compile(graph, None), graph, sizes
+    graph, sizes = lowered(function, arrays, symbolic)
+    return NativeExecutor(machine).compile(graph, None).load(), graph, sizes
+
+
+def finely_shared(graph, machine):
+    """An artifact whose threads share even the least work. Another size of cache keeps its code from other tests."""
+    with mock.patch.multiple(tuning, LEAST_WORK_TO_WAKE=-1, LEAST_SHARED_WORK=0, LEAST_CHUNK_WORK=1):
+        return NativeExecutor(replace(machine, l2_bytes=machine.l2_bytes + 8)).compile(graph, None)
 
 
 def agrees(function, *arrays, symbolic=True, **tolerance):
-    """On the host and on AVX2, with known and symbolic sizes, on one thread and on an awkward number."""
+    """On each instruction set, with known and symbolic sizes, on one thread and on awkward numbers."""
     for is_symbolic in (False, True)[: 1 + symbolic]:
-        expected = define(function, *arrays, symbolic=is_symbolic)
-        for machine in (None, target.AVX2):
-            program = compiled(function, *arrays, symbolic=is_symbolic, machine=machine)
-            for threads, at_end in ((1, True), (3, False), (4, True)):
-                assert_same(call(*program, arrays, threads, at_end), expected, **tolerance)
+        expected, (graph, sizes) = (
+            define(function, *arrays, symbolic=is_symbolic),
+            lowered(function, arrays, is_symbolic),
+        )
+        for machine in ISAS:
+            artifact = finely_shared(graph, machine)
+            if runs_here(machine):
+                executable = NativeExecutable(artifact, FencedArenas())
+                for threads, at_end in ((1, True), (3, False), (4, True)):
+                    assert_same(call(executable, graph, sizes, arrays, threads, at_end), expected, **tolerance)
 
 
 def kernels(function, *arrays, symbolic=False):
-    """The kind of each step."""
-    graph, _ = trace(function, arrays, symbolic)
-    return [type(step.kernel).__name__ for step in schedule(graph, target.host()).steps]
+    """The kind of each launch. Of a choice, that for large sizes."""
+    launches = schedule(lowered(function, arrays, symbolic)[0], HOST_ISA).launches
+    return [type(getattr(each.kernel, "large", each.kernel)).__name__ for each in launches]

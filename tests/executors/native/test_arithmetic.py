@@ -1,13 +1,14 @@
 """Elementwise functions and casts, on the values where instructions and libraries tend to differ."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
 
 from fxlower.ir import DType
 from fxlower.ops import FUNCTIONS, Bitcast, Gelu, Sigmoid
-from tests.executors.native.harness import agrees
+from tests.executors.native.harness import ISAS, agrees, call, compiled, runs_here
 
 DTYPES = [dtype for dtype in DType if dtype is not DType.OPAQUE]
 REALS = [0.0, -0.0, 1e-40, 1e-8, 0.3, 0.5, 1, 1.5, 2, 2.5, 3, 9.5, 88.6, 89, 104, 300.7, 70000, 3e9, 1e20, 3e38, np.inf]
@@ -39,10 +40,46 @@ def test_every_function_on_edge_values(name):
     agrees(on_each_dtype, *columns, symbolic=False, rtol=5e-7, atol=1e-44)
 
 
-@pytest.mark.parametrize("name", ["exp", "tanh", "erf"])
-def test_inline_functions_are_accurate_throughout(name):
-    x = np.concatenate([np.linspace(-87, 88, 20001), np.linspace(-5, 5, 40001), np.geomspace(1e-30, 1, 999)])
-    agrees(lambda x: x.map(name), x.astype(np.float32), symbolic=False, rtol=4e-7, atol=0)
+def both_signs(x):
+    return np.concatenate([x, -x])
+
+
+DOMAINS = {
+    "exp": np.linspace(-87, 88, 20001),
+    "expm1": np.linspace(-30, 88, 20001),
+    "tanh": np.linspace(-25, 25, 20001),
+    "erf": np.linspace(-7, 7, 20001),
+    "log": np.geomspace(1e-44, 1e38, 20001),
+    "log1p": np.geomspace(1e-7, 1e38, 20001) - 1,
+    **dict.fromkeys(["sin", "cos", "tan"], np.concatenate([np.geomspace(1, 1e12, 20001), np.arange(4000) * np.pi / 2])),
+}
+MOST_ULPS = {"tan": 4, "tanh": 3, "expm1": 2.5, "erf": 2.5}
+"""The others are within 2."""
+
+
+def ulps(function, *arrays, exact):
+    for machine in filter(runs_here, ISAS):
+        (result,) = call(*compiled(function, *arrays, machine=machine), arrays)
+        yield np.max(np.abs(result - exact) / np.spacing(np.abs(exact).astype(result.dtype)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", DOMAINS)
+def test_inline_functions_are_accurate_throughout(name, dtype):
+    """Against long doubles, whose own error is a two-thousandth of a double's last place."""
+    near_zero = both_signs(np.concatenate([np.linspace(1e-3, 5, 20001), np.geomspace(1e-30, 1, 999)]))
+    x = np.concatenate([DOMAINS[name], near_zero]).astype(dtype)
+    x = x[x > {"log": 0, "log1p": -1}.get(name, -np.inf)]
+    exact = np.array([math.erf(each) for each in x]) if name == "erf" else getattr(np, name)(x.astype(np.longdouble))
+    assert max(ulps(lambda x: x.map(name), x, exact=exact)) <= MOST_ULPS.get(name, 2)
+
+
+def test_powers_are_accurate_throughout():
+    generator = np.random.default_rng(0)
+    x = np.exp(generator.uniform(-1, 1, 50000) * 10 ** generator.uniform(-5, 1.9, 50000)).astype(np.float32)
+    y = (generator.uniform(-87, 87, 50000) / np.log(x, dtype=np.float64).clip(1e-7)).astype(np.float32)
+    y = np.where(x > 1, y, generator.uniform(-1, 1, 50000).astype(np.float32))
+    assert max(ulps(lambda x, y: x.map("pow", y), x, y, exact=x.astype(np.float64) ** y)) <= 1
 
 
 @pytest.mark.parametrize("op", [Gelu(), Gelu(approximate=True), Sigmoid()], ids=str)

@@ -12,9 +12,11 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from fxlower.executors.native.codegen import target
-from fxlower.executors.native.compile import cache, jit
-from fxlower.executors.native.schedule.memory import ArenaPool
+from fxlower.executors.native import isa
+from fxlower.executors.native.codegen.routine import Routine
+from fxlower.executors.native.compile import cache, objects
+from fxlower.executors.native.isa import x86
+from fxlower.executors.native.loader.arenas import ArenaPool
 from fxlower.ops import constant
 from tests.executors.native.harness import call, compiled, random
 
@@ -29,13 +31,13 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def compilations(monkeypatch):
     """The names of the loop kernels that LLVM is asked for."""
-    names, generate = [], jit.Routine.llvm_ir
+    names, generate = [], Routine.build
 
     def spy(routine, machine):
         names.extend([routine.symbol] * routine.symbol.startswith("Loop"))
         return generate(routine, machine)
 
-    monkeypatch.setattr(jit.Routine, "llvm_ir", spy)
+    monkeypatch.setattr(Routine, "build", spy)
     return names
 
 
@@ -62,8 +64,8 @@ def test_a_second_compilation_comes_from_disk(compilations):
 def test_the_key_covers_the_code_the_processor_and_the_generator(compilations, monkeypatch):
     run()
     run(factor=35)
-    run(machine=target.AVX2)
-    monkeypatch.setattr(jit, "_generator_version", lambda: "another")
+    run(machine=x86.HASWELL)
+    monkeypatch.setattr(objects, "_generator_version", lambda: "another")
     run()
     assert len(compilations) == 4
 
@@ -156,11 +158,11 @@ def test_a_reader_never_sees_half_an_entry():
 def test_code_and_arenas_go_with_the_last_executable(monkeypatch):
     monkeypatch.setattr(ArenaPool, "_shared", None)
     first, second = (compiled(lambda x: x * 775, X) for _ in range(2))
-    code, pool = weakref.ref(first[0]._codes[0]), weakref.ref(ArenaPool.shared())
+    code, pool = weakref.ref(first[0]._code[0]), weakref.ref(ArenaPool.shared())
     del first
     gc.collect()
     np.testing.assert_array_equal(call(*second, [X])[0], X * np.float32(775))
-    assert code() is second[0]._codes[0]
+    assert code() is second[0]._code[0]
     del second
     assert (code(), pool()) == (None, None)
 
@@ -169,8 +171,8 @@ def test_the_key_covers_the_generator_when_it_is_imported_from_a_zip(tmp_path, m
     def version(source):
         with zipfile.ZipFile(archive := tmp_path / f"{len(source)}.zip", "w") as file:
             file.writestr("fxlower/executors/native/generator.py", source)
-        monkeypatch.setattr(jit.resources, "files", lambda package: zipfile.Path(archive, f"{package}/"))
-        return jit._generator_version.__wrapped__()
+        monkeypatch.setattr(objects.resources, "files", lambda package: zipfile.Path(archive, f"{package}/"))
+        return objects._generator_version.__wrapped__()
 
     assert version("x = 1") != version("x = 22")
 
@@ -178,6 +180,6 @@ def test_the_key_covers_the_generator_when_it_is_imported_from_a_zip(tmp_path, m
 def test_features_that_the_host_does_not_report_are_switched_off(monkeypatch):
     reported = dict(llvm.get_host_cpu_features()) | {"avx512vl": False, "gfni": False}
     monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: reported)
-    host = target.host.__wrapped__()
-    assert {"gfni", "avx512f"} <= set(host.absent)
+    host = isa.of_host.__wrapped__()
+    assert {"gfni", "avx512vl"} <= set(host.absent)
     assert host.lanes == 8

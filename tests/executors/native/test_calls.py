@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fxlower.executors.native import NativeExecutor
-from fxlower.executors.native.compile import driver
-from fxlower.executors.native.schedule.memory import Arena
+from fxlower.executors.native.executor import NativeExecutor
+from fxlower.executors.native.loader.arenas import Arena
+from fxlower.executors.native.schedule.dependences import Access, barriers
 from fxlower.ir import Builder, DType, TensorType
 from fxlower.ops import Softmax, Tensor
 from tests.executors.native.harness import addresses, assert_same, call, compiled, define, random
@@ -60,7 +60,7 @@ def test_offsets_past_32_bits():
     x, i = (Tensor(builder, builder.input(TensorType(*type))) for type in [(DType.U8, table.shape), (DType.I64, (1,))])
     graph = builder.finish([x.take(0, i).value, x.slice(0, rows - 1, 1).value, x.slice(1, 5, 1).take(0, i).value])
     index, results = np.array([rows - 1]), [np.zeros(n, np.uint8) for n in (width, width, 1)]
-    NativeExecutor().compile(graph, None)({}, addresses([table, index]), addresses(results), 1)
+    NativeExecutor().compile(graph, None).load()({}, addresses([table, index]), addresses(results), 1)
     assert_same(results, [table[-1], table[-1], table[-1, 5:6]])
 
 
@@ -70,16 +70,7 @@ def test_an_arena_that_cannot_be_had_is_a_memory_error():
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "waits"),
-    [
-        ((False, [1], [0]), (False, [2], [0]), False),
-        ((False, [1], [0]), (False, [2], [1]), True),
-        ((False, [1], [0]), (False, [0], [2]), True),
-        ((False, [1], [0]), (True, [1], [2]), True),
-        ((True, [1], [0]), (False, [2], [1]), True),
-        ((True, [1], [0]), (True, [2], [1]), False),
-    ],
+    ("second", "waits"), [(([2], [0]), False), (([2], [1]), True), (([0], [2]), True), (([1], [2]), True)]
 )
-def test_threads_meet_only_over_a_conflict(first, second, waits):
-    program = driver.encode([driver.Call(99, is_serial, [], *slots) for is_serial, *slots in (first, second)])
-    assert program[6] & 1 == waits
+def test_threads_meet_only_over_a_conflict(second, waits):
+    assert list(barriers([Access([1], [0]), Access(*second)])) == [False, waits]

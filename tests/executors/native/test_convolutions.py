@@ -163,7 +163,7 @@ def test_a_projection_with_symbolic_images():
 
 def test_a_projection_that_reads_through_a_view_stays_apart():
     chain = projected("tall", 3, lambda y: y.slice(2, 74, 75, -1))
-    assert kernels(*chain) == ["Expansion", "Product"]
+    assert kernels(*chain) == ["Expansion", "Gemm"]
     agrees(*chain, symbolic=False, atol=1e-4)
 
 
@@ -176,13 +176,13 @@ def test_an_epilogue_that_varies_with_the_pixel_joins_unless_it_is_a_residual():
     for shape, expected in (
         ((75, 19), ["Expansion"]),
         ((7, 75, 19), ["Expansion"]),
-        ((2, 7, 75, 19), ["Product", "Depthwise"]),
+        ((2, 7, 75, 19), ["Gemm", "Depthwise"]),
     ):
         assert kernels(biased, x, random(*shape), *weights) == expected
         agrees(biased, x, random(*shape), *weights, symbolic=False, atol=2e-4)
 
 
-@pytest.mark.parametrize(("kind", "expected"), [("sum", ["Expansion"]), ("max", ["Product", "Depthwise"])])
+@pytest.mark.parametrize(("kind", "expected"), [("sum", ["Expansion"]), ("max", ["Gemm", "Depthwise"])])
 def test_pooling_after_a_convolution(kind, expected):
     def function(x, weight):
         return x.apply(convolution(2, 1, 0, 1, 1), weight).apply(Pool((2, 2), ((1, 1), (1, 2)), (1, 1), kind, (3, 3)))

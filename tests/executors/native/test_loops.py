@@ -153,7 +153,7 @@ def test_a_failed_check_stops_a_scatter_in_place():
 @pytest.mark.parametrize("position", [0, 16, 40])
 def test_the_first_failed_check_is_the_one_raised(position):
     def function(x):
-        (x < 9).check(KeyError, "huge")
+        (x < 9).check(ZeroDivisionError, "huge")
         (x < 5).check(ValueError, "large")
         (x < 4).check(IndexError, "big")
         return x

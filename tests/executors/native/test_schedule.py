@@ -5,12 +5,11 @@ import re
 import numpy as np
 import pytest
 
-from fxlower.executors.native import NativeExecutor
-from fxlower.executors.native.codegen import target
+from fxlower.executors.native.executor import NativeExecutor
 from fxlower.executors.native.schedule.fusion import schedule
 from fxlower.executors.native.schedule.memory import plan_arena
 from fxlower.ops import Attention, Conv, Gelu, LayerNorm, RmsNorm, Scatter, Softmax, concat
-from tests.executors.native.harness import kernels, random, trace
+from tests.executors.native.harness import HOST_ISA, kernels, random, trace
 
 
 def linear(x, weight):
@@ -29,7 +28,7 @@ def block(x, weight, bias):
 
 def test_a_transformer_block_copies_nothing():
     steps = kernels(block, random(3, 7, 32), random(32, 32), random(32))
-    assert steps == ["Product"] * 3 + ["TiledAttention", "Product", "Loop", "Product", "Product"]
+    assert steps == ["Gemm"] * 3 + ["TiledAttention", "Gemm", "Loop", "Gemm", "Gemm"]
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
@@ -48,12 +47,12 @@ def test_costly_work_is_not_repeated():
 @pytest.mark.parametrize("symbolic", [False, True])
 def test_a_row_is_computed_once_for_all_its_passes(symbolic):
     def function(x, weight):
-        return x.map("sin").apply(LayerNorm(1e-5), weight, weight).apply(Softmax(1))
+        return x.map("sinh").apply(LayerNorm(1e-5), weight, weight).apply(Softmax(1))
 
     files = {}
     graph, _ = trace(function, [random(9, 40), random(40)], symbolic)
     NativeExecutor().compile(graph, files.__setitem__)
-    assert len(re.findall(r"call .*@Sleef_sin", files["kernels.ll"])) == 1
+    assert len(re.findall(r"call .*@sinhf", files["kernels.ll"])) == 1
 
 
 def test_a_product_with_two_readers_is_computed_once():
@@ -61,12 +60,12 @@ def test_a_product_with_two_readers_is_computed_once():
         y = x @ x
         return y + 1, y * 2
 
-    assert kernels(function, random(9, 9)) == ["Product", "Loop", "Loop"]
+    assert kernels(function, random(9, 9)) == ["Gemm", "Loop", "Loop"]
 
 
 @pytest.mark.parametrize(
     ("weight", "stride", "groups", "kernel"),
-    [((64, 64, 3, 3), 1, 1, "Winograd"), ((64, 64, 3, 3), 2, 1, "Product"), ((64, 1, 3, 3), 1, 64, "Depthwise")],
+    [((64, 64, 3, 3), 1, 1, "Winograd"), ((64, 64, 3, 3), 2, 1, "Gemm"), ((64, 1, 3, 3), 1, 64, "Depthwise")],
 )
 def test_a_convolution_takes_its_norm_and_activation(weight, stride, groups, kernel):
     def function(x, weight, scale):
@@ -83,13 +82,15 @@ def stack(layers):
         return x
 
     graph, _ = trace(function, [random(3, 7, 32), random(32, 32), random(32)])
-    return graph, schedule(graph, target.host())
+    return graph, schedule(graph, HOST_ISA)
 
 
 def test_more_layers_need_no_more_kernels_or_memory():
     def needs(layers):
         graph, plan = stack(layers)
-        return {step.kernel for step in plan.steps}, plan_arena(plan.steps, {*graph.inputs, *plan.outputs}).slot_bytes
+        return {step.kernel for step in plan.launches}, plan_arena(
+            plan.launches, {*graph.inputs, *plan.outputs}
+        ).slot_bytes
 
     assert needs(9) == needs(3)
 
@@ -101,8 +102,8 @@ def test_a_chain_of_scatters_updates_one_slot():
         return x + 1
 
     graph, _ = trace(function, [random(9, 8), np.array([[3]]), random(1, 8)], symbolic=False)
-    plan = schedule(graph, target.host())
-    assert len(plan_arena(plan.steps, {*graph.inputs, *plan.outputs}).slot_bytes) == 1
+    plan = schedule(graph, HOST_ISA)
+    assert len(plan_arena(plan.launches, {*graph.inputs, *plan.outputs}).slot_bytes) == 1
 
 
 def test_only_the_first_thread_writes_a_slice_into_an_input():
@@ -110,19 +111,19 @@ def test_only_the_first_thread_writes_a_slice_into_an_input():
         return tuple(each.apply(Scatter(0, step=1), positions, rows) for each in (x, x * 2))
 
     graph, _ = trace(function, [random(900, 800), np.arange(700)[:, None], random(700, 800)], symbolic=False)
-    assert [step.kernel.is_serial for step in schedule(graph, target.host()).steps] == [False, True, False, False]
+    assert [step.kernel.is_ordered for step in schedule(graph, HOST_ISA).launches] == [False, True, False, False]
 
 
 def test_kernels_are_shared_between_different_symbols():
     graph, _ = trace(lambda *xs: tuple(concat([x, x], 0) for x in xs), [random(3), random(5)], symbolic=True)
-    first, second = schedule(graph, target.host()).steps
+    first, second = schedule(graph, HOST_ISA).launches
     assert first.kernel == second.kernel
     assert first.sizes != second.sizes
 
 
 def test_a_long_concatenation_is_one_small_kernel_many_times():
     graph, _ = trace(lambda *parts: concat(parts, 1), [random(4, 1, 32)] * 300)
-    assert len({step.kernel for step in schedule(graph, target.host()).steps}) == 1
+    assert len({step.kernel for step in schedule(graph, HOST_ISA).launches}) == 1
 
 
 def test_the_dump_has_the_schedule_and_the_llvm_ir():
@@ -130,5 +131,5 @@ def test_the_dump_has_the_schedule_and_the_llvm_ir():
     graph, _ = trace(lambda x: (x @ x).map("tanh"), [np.eye(20, dtype=np.float32)])
     NativeExecutor().compile(graph, files.__setitem__)
     assert "# matmul tanh" in files["schedule.txt"]
-    assert "define void @Product_" in files["kernels.ll"]
+    assert "define void @Gemm_" in files["kernels.ll"]
     assert "define void @Tile_" in files["kernels.ll"]

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from fxlower.executors import NumpyExecutor
+from fxlower.executors.numpy import NumpyExecutor
 from fxlower.executors.onnx import OnnxExecutor
 from tests.executors.graphs import ExpandingBuilder, addresses, assert_same, trace
 

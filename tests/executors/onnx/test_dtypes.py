@@ -5,8 +5,8 @@ import pytest
 
 from fxlower.executors.onnx import OnnxExecutor
 from fxlower.ir import DType
-from fxlower.ir.dtypes import NUMBERS
 from fxlower.ops import FUNCTIONS, ArgReduce, Bitcast, Conv, Pool, Scan, Topk, concat, constant
+from fxlower.runtime.dtypes import NUMBERS
 from tests.executors.onnx.harness import INF, NAN, agrees, trace
 
 DTYPES = [dtype for dtype in DType if dtype is not DType.OPAQUE]

@@ -1,10 +1,11 @@
 """The core ops' elementwise functions and casts, on registers. None can trap, and none uses a fast-math flag."""
 
+import functools
 import operator
 from collections.abc import Callable
 
 from fxlower.executors.native.codegen import vector_math
-from fxlower.executors.native.codegen.function import BITS, Value, Variable
+from fxlower.executors.native.codegen.function import BITS, Register, Variable
 from fxlower.ir import DType
 
 REGISTER = {
@@ -21,7 +22,7 @@ REGISTER = {
 }
 MEMORY = REGISTER | {DType.BOOL: "i8"}
 
-_OPERATORS: dict[str, Callable[..., Value]] = {
+_OPERATORS: dict[str, Callable[..., Register]] = {
     "neg": operator.neg,
     "not": operator.invert,
     "add": operator.add,
@@ -30,16 +31,16 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
-    "eq": Value.eq,
+    "eq": Register.eq,
 }
 _FLOAT_INTRINSICS = {"abs": "fabs", "floor": "floor", "round": "roundeven", "sqrt": "sqrt", "fma": "fma"}
 
 
-def in_memory(value: Value) -> Value:
+def in_memory(value: Register) -> Register:
     return value.convert("zext", "i8") if value.element == "i1" else value
 
 
-def apply(function: str, source: DType, result: DType, *operands: Value) -> Value:
+def apply(function: str, source: DType, result: DType, *operands: Register) -> Register:
     """`source` is the dtype of the first operand."""
     x = operands[0]
     if function in _OPERATORS:
@@ -51,14 +52,15 @@ def apply(function: str, source: DType, result: DType, *operands: Value) -> Valu
             return x.bitcast(REGISTER[result])
         case "where":
             return x.fn.select(*operands)
-        case "pair":
-            return x.convert("zext", "i32") | operands[1].convert("zext", "i32") << 16
+        case "word":
+            parts = (part.convert("zext", "i32") << at * BITS[x.element] for at, part in enumerate(operands))
+            return functools.reduce(operator.or_, parts)
     if source.is_float:
         return _apply_float(function, *operands)
     return _apply_integer(function, source not in (DType.U8, DType.BOOL), *x.fn.unify(*operands))
 
 
-def _apply_float(function: str, x: Value, *others: Value) -> Value:
+def _apply_float(function: str, x: Register, *others: Register) -> Register:
     match function:
         case "div":
             return x / others[0]
@@ -76,7 +78,7 @@ def _apply_float(function: str, x: Value, *others: Value) -> Value:
     return vector_math.apply(function, x, *others)
 
 
-def _apply_integer(function: str, signed: bool, x: Value, *others: Value) -> Value:
+def _apply_integer(function: str, signed: bool, x: Register, *others: Register) -> Register:
     fn, sign, bits = x.fn, "s" if signed else "u", BITS[x.element]
     if function == "abs":
         return fn.select(x < 0, -x, x) if signed else x
@@ -98,7 +100,7 @@ def _apply_integer(function: str, signed: bool, x: Value, *others: Value) -> Val
     return _integer_power(x, y, signed)
 
 
-def _integer_power(base: Value, exponent: Value, signed: bool) -> Value:
+def _integer_power(base: Register, exponent: Register, signed: bool) -> Register:
     fn = base.fn
     result, square, remaining = Variable(fn.constant(1, base.element, base.lanes)), Variable(base), Variable(exponent)
     with fn.advance(0, 1) as finished:
@@ -111,7 +113,7 @@ def _integer_power(base: Value, exponent: Value, signed: bool) -> Value:
     return fn.select((exponent < 0) & base.ne(1) & base.ne(-1), 0, result.get())
 
 
-def cast(x: Value, source: DType, result: DType) -> Value:
+def cast(x: Register, source: DType, result: DType) -> Register:
     if source is result:
         return x
     if source is DType.BF16:
@@ -133,13 +135,13 @@ def cast(x: Value, source: DType, result: DType) -> Value:
     return x.convert("trunc" if growth < 0 else "zext" if unsigned else "sext", REGISTER[result]) if growth else x
 
 
-def _truncate(x: Value, element: str) -> Value:
+def _truncate(x: Register, element: str) -> Register:
     """What does not fit gives the lowest integer, as it does in eager on x86. LLVM would leave it undefined."""
     limit = 1 << (BITS[element] - 1)
     return x.fn.select(x.fn.intrinsic("fabs", x) < limit, x.convert("fptosi", element), -limit)
 
 
-def _round_to_bf16(x: Value) -> Value:
+def _round_to_bf16(x: Register) -> Register:
     """To nearest even. The processor's own conversion is not used because it flushes denormals."""
     bits = x.bitcast("i32")
     rounded = (bits + 0x7FFF + (bits >> 16 & 1)).binary("lshr", 16)

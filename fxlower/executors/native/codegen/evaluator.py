@@ -10,12 +10,13 @@ from dataclasses import dataclass
 
 from fxlower.executors.native.codegen import arithmetic
 from fxlower.executors.native.codegen.arithmetic import MEMORY, REGISTER
-from fxlower.executors.native.codegen.function import Function, Integer, Pointer, Value, Variable
-from fxlower.executors.native.codegen.lookahead import CACHE_LINE
+from fxlower.executors.native.codegen.function import FunctionBuilder, Integer, Pointer, Register, Variable
+from fxlower.executors.native.codegen.isa import CACHE_LINE
 from fxlower.executors.native.expr.elements import (
     LONGEST_SHUFFLED_STRIDE,
     Accumulator,
     Apply,
+    CachedRow,
     Expr,
     Fold,
     Guard,
@@ -23,7 +24,6 @@ from fxlower.executors.native.expr.elements import (
     Load,
     Position,
     Recall,
-    Row,
     Within,
     contiguity,
     literal,
@@ -47,29 +47,29 @@ class Span:
     """A run of consecutive steps along the innermost axis of a nest."""
 
     axis: Var
-    start: Value
-    stop: Value
-    origin: Value
+    start: Register
+    stop: Register
+    origin: Register
     """Where step 0 of this run lies in the flattened nest."""
 
 
-class Emitter:
+class Evaluator:
     """Evaluates terms, each once in a scope.
 
     Inside a vector loop, what depends on that loop's variable is a vector and the rest stays scalar. The variable
     itself is known by its value in the first lane.
     """
 
-    def __init__(self, fn: Function, buffers: Sequence[Pointer], known: Mapping[Term, Value]) -> None:
+    def __init__(self, fn: FunctionBuilder, buffers: Sequence[Pointer], known: Mapping[Term, Register]) -> None:
         self.fn = fn
         self.lanes = 1
-        self.mask: Value | None = None
+        self.mask: Register | None = None
         self._buffers = buffers
         fn.known.update(known.items())
         self._vector_axis: Var | None = None
 
     @contextmanager
-    def bind(self, values: Mapping[Term, Value], hoisting: Sequence[Term] = ()) -> Iterator[None]:
+    def bind(self, values: Mapping[Term, Register], hoisting: Sequence[Term] = ()) -> Iterator[None]:
         """A scope in which the terms have these values. It starts with all of `hoisting` that can now be computed."""
         with self.fn.scope():
             self.fn.known.update(values.items())
@@ -105,15 +105,15 @@ class Emitter:
             yield spans[-1]
 
     @contextmanager
-    def steps(self, span: Span, hoisting: Sequence[Term] = ()) -> Iterator[Value]:
+    def steps(self, span: Span, hoisting: Sequence[Term] = ()) -> Iterator[Register]:
         """A scalar loop. It yields the place in the flattened nest."""
         with self.fn.loop(span.start, span.stop) as step, self.bind({span.axis: step}, hoisting):
             yield span.origin + step
 
     @contextmanager
-    def vectors(self, span: Span, *, aligned: bool = True, wide: bool = False) -> Iterator[Value]:
+    def vectors(self, span: Span, *, aligned: bool = True, wide: bool = False) -> Iterator[Register]:
         """A vector loop with a masked tail. `aligned` promises that the nest's range is cut at whole vectors."""
-        lanes, extent = self.fn.target.lanes * (WIDE if wide else 1), span.axis.extent.constant
+        lanes, extent = self.fn.isa.lanes * (WIDE if wide else 1), span.axis.extent.constant
         is_full = aligned and extent is not None and extent % lanes == 0
         with (
             self.fn.loop(span.start, span.stop, lanes) as step,
@@ -122,11 +122,11 @@ class Emitter:
             yield span.origin + step
 
     @contextmanager
-    def vector(self, axis: Var, first: Value, mask: Value | None, lanes: int | None = None) -> Iterator[None]:
+    def vector(self, axis: Var, first: Register, mask: Register | None, lanes: int | None = None) -> Iterator[None]:
         """A scope in which the lanes hold consecutive steps of an axis."""
         outer = self._vector_axis, self.mask, self.lanes
         with self.bind({axis: first}):
-            self._vector_axis, self.mask, self.lanes = axis, mask, lanes or self.fn.target.lanes
+            self._vector_axis, self.mask, self.lanes = axis, mask, lanes or self.fn.isa.lanes
             yield
         self._vector_axis, self.mask, self.lanes = outer
 
@@ -142,25 +142,25 @@ class Emitter:
                 for offset in range(0, stride * self.lanes * load.dtype.itemsize, CACHE_LINE):
                     (self.address(load).to("i8") + offset).prefetch(locality=2)
 
-    def store(self, place: Load, value: Value) -> None:
+    def store(self, place: Load, value: Register) -> None:
         self.write(self.address(place), value)
 
-    def finish(self, place: Load, epilogue: Expr, sums: Value) -> None:
+    def finish(self, place: Load, epilogue: Expr, sums: Register) -> None:
         """Store an epilogue's value for these results of its product."""
         with self.bind(dict.fromkeys(find(Accumulator, [epilogue]), sums)):
             self.store(place, self(epilogue))
 
-    def write(self, address: Pointer, value: Value) -> None:
+    def write(self, address: Pointer, value: Register) -> None:
         """Store to consecutive elements, under the loop's mask."""
         address.store(arithmetic.in_memory(value).splat(self.lanes), self.mask)
 
-    def index(self, index: Index) -> Value:
+    def index(self, index: Index) -> Register:
         """Its value in the first lane."""
         if index not in self.fn.known:
             self.fn.known[index] = self._polynomial(index, self._atom)
         return self.fn.known[index]
 
-    def __call__(self, expr: Expr) -> Value:
+    def __call__(self, expr: Expr) -> Register:
         if expr not in self.fn.known:
             self.fn.known[expr] = self._evaluate(expr)
         return self.fn.known[expr]
@@ -186,14 +186,14 @@ class Emitter:
     def _materialize(self, term: Term) -> None:
         if isinstance(term, Expr):
             self(term)
-        elif isinstance(term, Row):
+        elif isinstance(term, CachedRow):
             self._row(term)
         elif isinstance(term, Atom):
             self._atom(term)
         elif isinstance(term, Index) and not self._varies(term):
             self.index(term)
 
-    def _polynomial(self, index: Index, atom: Callable[[Atom], Value]) -> Value:
+    def _polynomial(self, index: Index, atom: Callable[[Atom], Register]) -> Register:
         terms = [
             functools.reduce(operator.mul, map(atom, monomial), self.fn.integer(times))
             # Adding the innermost variables last leaves LLVM a loop-invariant sum to move out.
@@ -201,15 +201,15 @@ class Emitter:
         ]
         return functools.reduce(operator.add, terms, self.fn.integer(0))
 
-    def _index_lanes(self, index: Index) -> Value:
-        def atom(factor: Atom) -> Value:
+    def _index_lanes(self, index: Index) -> Register:
+        def atom(factor: Atom) -> Register:
             if factor == self._vector_axis:
                 return self.fn.known[factor] + self.fn.vector(range(self.lanes), "i64")
             return self._atom(factor)
 
         return self._polynomial(index, atom) if self._varies(index) else self.index(index)
 
-    def _atom(self, atom: Atom) -> Value:
+    def _atom(self, atom: Atom) -> Register:
         if atom not in self.fn.known:
             if isinstance(atom, Lookup):
                 assert isinstance(atom.source, Expr)
@@ -219,7 +219,7 @@ class Emitter:
                 self.fn.known[atom] = self._divide(atom)
         return self.fn.known[atom]
 
-    def _divide(self, division: Division) -> Value:
+    def _divide(self, division: Division) -> Register:
         dividend, divisor = self._index_lanes(division.dividend), self.index(division.divisor).max(1)
         if not division.dividend.non_negative:
             quotient = self.fn.select(dividend < 0, dividend - divisor + 1, dividend) // divisor
@@ -227,7 +227,7 @@ class Emitter:
             quotient = dividend.binary("udiv", divisor)
         return quotient if isinstance(division, Quotient) else dividend - quotient * divisor
 
-    def _evaluate(self, expr: Expr) -> Value:
+    def _evaluate(self, expr: Expr) -> Register:
         match expr:
             case Literal():
                 bits = self.fn.constant(expr.bits, "i1" if expr.dtype is DType.BOOL else f"i{8 * expr.dtype.itemsize}")
@@ -253,7 +253,7 @@ class Emitter:
         stride = index.stride(self._vector_axis)
         return None if stride is None else stride.constant
 
-    def _load(self, base: Pointer, offset: Index) -> Value:
+    def _load(self, base: Pointer, offset: Index) -> Register:
         if not self._varies(offset):
             return (base + self.index(offset)).load()
         lanes, mask = self.lanes, self.mask
@@ -271,7 +271,7 @@ class Emitter:
                 return (base + self.index(offset)).load(len(spread), wanted).shuffle(range(0, stride * lanes, stride))
         return (base + self._index_lanes(offset)).gather(mask)
 
-    def _within(self, test: Within) -> Value:
+    def _within(self, test: Within) -> Register:
         extent = self.index(test.extent)
         stride = self._stride(test.index) if self._varies(test) else None
         if stride is None or abs(stride) * self.lanes > _FAR // 2:
@@ -283,7 +283,7 @@ class Emitter:
             return (steps + _saturated(first)).compare("ult", extent.convert("trunc", "i32"))
         return (steps >= _saturated(-first)) & (steps < _saturated(extent - first))
 
-    def _guard(self, guard: Guard) -> Value:
+    def _guard(self, guard: Guard) -> Register:
         condition, outer_mask = self(guard.condition), self.mask
         lanes = self.lanes if self._varies(guard) else 1
         if isinstance(guard.otherwise, Literal) and self._is_safe_under_mask(guard.then):
@@ -306,7 +306,7 @@ class Emitter:
         accesses = [term for term in walk(expr) if isinstance(term, Load | Recall | Fold)]
         return self._varies(expr) and all(isinstance(term, Load) and self._varies(term) for term in accesses)
 
-    def _row(self, row: Row) -> Pointer:
+    def _row(self, row: CachedRow) -> Pointer:
         """The kernel binds `RowMemory(row)` to the row's place in scratch memory."""
         element = MEMORY[row.body.dtype]
         if row not in self.fn.known:
@@ -316,12 +316,12 @@ class Emitter:
             self.fn.known[row] = start.address
         return Pointer(self.fn.known[row], element)
 
-    def _fold(self, fold: Fold) -> Value:
+    def _fold(self, fold: Fold) -> Register:
         fn, body, inner = self.fn, fold.body, fold.axes[-1]
         across = self._varies(fold)  # Each lane has a reduction of its own.
         along = not across and inner.extent.constant not in range(4) and contiguity(body, inner) >= 0
         wide = along and (inner.extent.constant or 0) >= _SHORTEST_WIDE_FOLD
-        lanes = self.lanes if across else fn.target.lanes * (WIDE if wide else 1) if along else 1
+        lanes = self.lanes if across else fn.isa.lanes * (WIDE if wide else 1) if along else 1
         length = product(axis.extent for axis in fold.axes).constant
         is_long = length is None or length > _LONGEST_F32_SUM * (lanes if along else 1)
         is_real_sum = fold.kind == "sum" and fold.dtype.is_float
@@ -343,18 +343,18 @@ class Emitter:
 class RowMemory(Term):
     """The scratch memory that the kernel sets aside for a row."""
 
-    def __init__(self, row: Row) -> None:
+    def __init__(self, row: CachedRow) -> None:
         self._identify([row])
 
     def spell(self, parts: Sequence[str]) -> str:
         return f"memory({parts[0]})"
 
 
-def _saturated(distance: Value) -> Value:
+def _saturated(distance: Register) -> Register:
     return distance.max(-_FAR).min(_FAR).convert("trunc", "i32")
 
 
-def horizontal(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+def horizontal(vector: Register, combine: Callable[[Register, Register], Register]) -> Register:
     """Combine the lanes of a vector, pairwise."""
     while vector.lanes > 2:
         half = vector.lanes // 2

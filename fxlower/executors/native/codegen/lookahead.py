@@ -5,21 +5,32 @@ instructions stalls as the loads themselves would.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
-from fxlower.executors.native.codegen.function import Function, Pointer, Value, Variable
+from fxlower.executors.native.codegen.function import FunctionBuilder, Pointer, Register, Variable
+from fxlower.executors.native.codegen.isa import CACHE_LINE
 
-CACHE_LINE = 64
 _CAPACITY = 2048
 _BATCH = 8
 
 
+class Wanted(NamedTuple):
+    entries: Pointer
+    """Two more follow, which are harmless to fetch again and again."""
+    length: Register
+
+    @staticmethod
+    def declare(fn: FunctionBuilder) -> "Wanted":
+        return Wanted(fn.pointer_parameter("ptr"), fn.integer_parameter())
+
+
 class Lookahead:
-    def __init__(self, fn: Function) -> None:
+    def __init__(self, fn: FunctionBuilder) -> None:
         self._fn = fn
         self._entries = fn.allocate("i64", _CAPACITY + _BATCH)
         self._count = Variable(fn.integer(0))
 
-    def add(self, start: Pointer, size: Value) -> None:
+    def add(self, start: Pointer, size: Register) -> None:
         """Lines that do not fit in the list are left out."""
         fn, count = self._fn, self._count.get()
         first = start.address.convert("ptrtoint", "i64")
@@ -29,17 +40,16 @@ class Lookahead:
             (self._entries + count + line).store(steps + (first + line * CACHE_LINE))
         self._count.set(count + lines)
 
-    def arguments(self) -> tuple[Pointer, Value]:
-        """The entries and their number. Two more follow, which are harmless to fetch again and again."""
+    def wanted(self) -> Wanted:
         (self._entries + self._count.get()).store(self._entries.address.convert("ptrtoint", "i64").splat(2))
-        return self._entries, self._count.get()
+        return Wanted(self._entries.to("ptr"), self._count.get())
 
     def one_by_one(self) -> Callable[[], None]:
         """For a loop that does its own fetching: each call asks for the next line."""
-        (entries, count), fetched = self.arguments(), Variable(self._fn.integer(0))
+        (entries, count), fetched = self.wanted(), Variable(self._fn.integer(0))
 
         def fetch() -> None:
-            Pointer((entries.to("ptr") + fetched.get().min(count)).load(), "i8").prefetch(locality=2)
+            (entries + fetched.get().min(count)).follow("i8").prefetch(locality=2)
             fetched.set(fetched.get() + 1)
 
         return fetch

@@ -8,11 +8,12 @@ import contextlib
 import hashlib
 import logging
 import os
-import stat
 import tempfile
 from pathlib import Path
 
 import platformdirs
+
+from fxlower.host import HOST
 
 LIMIT_BYTES = 256 * 2**20
 _TRIMS_PER_FILL = 64
@@ -46,7 +47,7 @@ def load(key: str) -> bytes | None:
     path = folder / (key + _SUFFIX)
     try:
         with path.open("rb") as file:
-            if not _is_private(os.fstat(file.fileno())):
+            if not HOST.is_private(os.fstat(file.fileno())):  # Code that another could have written must not run.
                 return None
             entry = file.read()
     except OSError:
@@ -97,11 +98,6 @@ def _entries() -> list[tuple[Path, os.stat_result]]:
             with contextlib.suppress(FileNotFoundError):  # Another process may be trimming.
                 entries.append((path, path.stat()))
     return entries
-
-
-def _is_private(status: os.stat_result) -> bool:
-    """Code that someone else could have written must not run here."""
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _digest(key: str, code: bytes) -> bytes:

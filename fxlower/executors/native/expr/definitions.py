@@ -13,12 +13,12 @@ from fxlower import ops
 from fxlower.executors.native.expr import index as ix
 from fxlower.executors.native.expr.elements import (
     Apply,
+    CachedRow,
     Expr,
     Fold,
     Guard,
     Position,
     Read,
-    Row,
     Within,
     bounded,
     literal,
@@ -26,12 +26,13 @@ from fxlower.executors.native.expr.elements import (
 from fxlower.executors.native.expr.index import ONE, ZERO, Index, Lookup, Point
 from fxlower.ir import DType, Op, dims
 from fxlower.ops.reduction import Reducer
+from fxlower.passes import lowering
 
 _MOST_UNROLLED_TAPS = 9
 
 
 @dataclass(frozen=True)
-class Tensor:
+class Indexable:
     """A value of the graph, as definitions see it."""
 
     number: int
@@ -55,7 +56,7 @@ def replaced(point: Point, axis: int, *indices: Index) -> Point:
 
 
 @singledispatch
-def define(op: Op, out: Tensor, point: Point, *operands: Tensor) -> Expr:
+def define(op: Op, out: Indexable, point: Point, *operands: Indexable) -> Expr:
     """The element of `out` at `point`."""
     raise NotImplementedError(f"{op.name} has no native definition")
 
@@ -65,42 +66,42 @@ def is_defined(op: Op) -> bool:
 
 
 @define.register
-def _(op: ops.Iota, out: Tensor, point: Point) -> Expr:
+def _(op: ops.Iota, out: Indexable, point: Point) -> Expr:
     return Position(point[0])
 
 
 @define.register
-def _(op: ops.DimValue, out: Tensor, point: Point) -> Expr:
+def _(op: ops.DimValue, out: Indexable, point: Point) -> Expr:
     return Position(ix.size(dims.maximum(op.dim, 0)) - ix.size(dims.maximum(-op.dim, 0)))
 
 
 @define.register
-def _(op: ops.Cast, out: Tensor, point: Point, x: Tensor) -> Expr:
+def _(op: ops.Cast, out: Indexable, point: Point, x: Indexable) -> Expr:
     return x[point].cast(op.dtype)
 
 
 @define.register
-def _(op: ops.Bitcast, out: Tensor, point: Point, x: Tensor) -> Expr:
+def _(op: ops.Bitcast, out: Indexable, point: Point, x: Indexable) -> Expr:
     return Apply("bitcast", op.dtype, [x[point]])
 
 
 @define.register
-def _(op: ops.Elementwise, out: Tensor, point: Point, x: Tensor, *others: Tensor) -> Expr:
+def _(op: ops.Elementwise, out: Indexable, point: Point, x: Indexable, *others: Indexable) -> Expr:
     return x[point].map(op.function, *(other[point] for other in others))
 
 
 @define.register
-def _(op: ops.Where, out: Tensor, point: Point, condition: Tensor, then: Tensor, otherwise: Tensor) -> Expr:
+def _(op: ops.Where, out: Indexable, point: Point, condition: Indexable, then: Indexable, otherwise: Indexable) -> Expr:
     return condition[point].where(then[point], otherwise[point])
 
 
 @define.register
-def _(op: ops.Sigmoid, out: Tensor, point: Point, x: Tensor) -> Expr:
+def _(op: ops.Sigmoid, out: Indexable, point: Point, x: Indexable) -> Expr:
     return literal(1, x.dtype) / (x[point].map("neg").map("exp") + 1)
 
 
 @define.register
-def _(op: ops.Gelu, out: Tensor, point: Point, operand: Tensor) -> Expr:
+def _(op: ops.Gelu, out: Indexable, point: Point, operand: Indexable) -> Expr:
     x = operand[point]
     if not op.approximate:
         return x.map("gelu")
@@ -109,28 +110,28 @@ def _(op: ops.Gelu, out: Tensor, point: Point, operand: Tensor) -> Expr:
 
 
 @define.register
-def _(op: ops.Reshape, out: Tensor, point: Point, x: Tensor) -> Expr:
+def _(op: ops.Reshape, out: Indexable, point: Point, x: Indexable) -> Expr:
     return x[ix.reshape(point, out.shape, x.shape)]
 
 
 @define.register
-def _(op: ops.Transpose, out: Tensor, point: Point, x: Tensor) -> Expr:
+def _(op: ops.Transpose, out: Indexable, point: Point, x: Indexable) -> Expr:
     return x[[point[op.permutation.index(axis)] for axis in range(len(point))]]
 
 
 @define.register
-def _(op: ops.Broadcast, out: Tensor, point: Point, x: Tensor) -> Expr:
+def _(op: ops.Broadcast, out: Indexable, point: Point, x: Indexable) -> Expr:
     return x[point]
 
 
 @define.register
-def _(op: ops.Slice, out: Tensor, point: Point, x: Tensor) -> Expr:
+def _(op: ops.Slice, out: Indexable, point: Point, x: Indexable) -> Expr:
     return x[replaced(point, op.axis, ix.size(op.start) + point[op.axis] * op.step)]
 
 
 @define.register
-def _(op: ops.Concat, out: Tensor, point: Point, *parts: Tensor) -> Expr:
-    def search(among: Sequence[Tensor], index: Index) -> Expr:
+def _(op: ops.Concat, out: Indexable, point: Point, *parts: Indexable) -> Expr:
+    def search(among: Sequence[Indexable], index: Index) -> Expr:
         if len(among) == 1:
             return among[0][replaced(point, op.axis, index)]
         left, right = among[: len(among) // 2], among[len(among) // 2 :]
@@ -141,25 +142,25 @@ def _(op: ops.Concat, out: Tensor, point: Point, *parts: Tensor) -> Expr:
 
 
 @define.register
-def _(op: ops.Pad, out: Tensor, point: Point, x: Tensor, fill: Tensor) -> Expr:
+def _(op: ops.Pad, out: Indexable, point: Point, x: Indexable, fill: Indexable) -> Expr:
     inner = tuple(index - ix.size(before) for index, (before, _) in zip(point, op.widths, strict=True))
     padded = [axis for axis, widths in enumerate(op.widths) if widths != (0, 0)]
     return bounded([inner[axis] for axis in padded], [x.shape[axis] for axis in padded], x[inner], fill[()])
 
 
-def _look_up(x: Tensor, axis: int, index: Expr, before: Point, after: Point) -> Expr:
+def _look_up(x: Indexable, axis: int, index: Expr, before: Point, after: Point) -> Expr:
     extent = x.shape[axis]
     return bounded([ZERO], [extent], x[(*before, Lookup(index, extent).index, *after)], literal(0, x.dtype))
 
 
 @define.register
-def _(op: ops.Take, out: Tensor, point: Point, x: Tensor, indices: Tensor) -> Expr:
+def _(op: ops.Take, out: Indexable, point: Point, x: Indexable, indices: Indexable) -> Expr:
     end = op.axis + len(indices.shape)
     return _look_up(x, op.axis, indices[point[op.axis : end]], point[: op.axis], point[end:])
 
 
 @define.register
-def _(op: ops.Gather, out: Tensor, point: Point, x: Tensor, indices: Tensor) -> Expr:
+def _(op: ops.Gather, out: Indexable, point: Point, x: Indexable, indices: Indexable) -> Expr:
     return _look_up(x, op.axis, indices[point], point[: op.axis], point[op.axis + 1 :])
 
 
@@ -170,7 +171,7 @@ def fold(kind: Reducer, name: str, shape: Point, element: Callable[[Point], Expr
 
 
 @define.register
-def _(op: ops.Reduce, out: Tensor, point: Point, x: Tensor) -> Expr:
+def _(op: ops.Reduce, out: Indexable, point: Point, x: Indexable) -> Expr:
     def element(inner: Point) -> Expr:
         reduced = dict(zip(op.axes, inner, strict=True))
         return x[[reduced.get(axis, index) for axis, index in enumerate(point)]]
@@ -179,7 +180,7 @@ def _(op: ops.Reduce, out: Tensor, point: Point, x: Tensor) -> Expr:
 
 
 @define.register
-def _(op: ops.ArgReduce, out: Tensor, point: Point, x: Tensor) -> Expr:
+def _(op: ops.ArgReduce, out: Indexable, point: Point, x: Indexable) -> Expr:
     extent = x.shape[op.axis]
     extreme = fold(op.kind, "k", (extent,), lambda k: x[replaced(point, op.axis, *k)])
 
@@ -191,12 +192,12 @@ def _(op: ops.ArgReduce, out: Tensor, point: Point, x: Tensor) -> Expr:
     return fold("min", "l", (extent,), candidate).map("minimum", Position(extent))
 
 
-def _row(x: Tensor, point: Point) -> Row:
+def _row(x: Indexable, point: Point) -> CachedRow:
     var, index = ix.variable("r", x.shape[-1])
-    return Row(var, x[(*point[:-1], index)])
+    return CachedRow(var, x[(*point[:-1], index)])
 
 
-def _mean(row: Row, name: str, function: Callable[[Expr], Expr]) -> Expr:
+def _mean(row: CachedRow, name: str, function: Callable[[Expr], Expr]) -> Expr:
     total = fold("sum", name, (row.axis.extent,), lambda k: function(row[k[0]]))
     return total / Position(row.axis.extent).cast(total.dtype)
 
@@ -206,15 +207,15 @@ def _inverse_root(x: Expr) -> Expr:
 
 
 @define.register
-def _(op: ops.Softmax, out: Tensor, point: Point, x: Tensor) -> Expr:
+def _(op: ops.Softmax, out: Indexable, point: Point, x: Indexable) -> Expr:
     row, (var, index) = _row(x, point), ix.variable("s", x.shape[-1])
     peak = fold("max", "k", x.shape[-1:], lambda k: row[k[0]])
-    weights = Row(var, (row[index] - peak).map("exp"))
+    weights = CachedRow(var, (row[index] - peak).map("exp"))
     return weights[point[-1]] * (literal(1, x.dtype) / fold("sum", "l", x.shape[-1:], lambda k: weights[k[0]]))
 
 
 @define.register
-def _(op: ops.LayerNorm, out: Tensor, point: Point, x: Tensor, weight: Tensor, bias: Tensor) -> Expr:
+def _(op: ops.LayerNorm, out: Indexable, point: Point, x: Indexable, weight: Indexable, bias: Indexable) -> Expr:
     row = _row(x, point)
     mean = _mean(row, "k", lambda element: element)
     variance = _mean(row, "l", lambda element: (element - mean) * (element - mean))
@@ -222,12 +223,12 @@ def _(op: ops.LayerNorm, out: Tensor, point: Point, x: Tensor, weight: Tensor, b
 
 
 @define.register
-def _(op: ops.RmsNorm, out: Tensor, point: Point, x: Tensor) -> Expr:
+def _(op: ops.RmsNorm, out: Indexable, point: Point, x: Indexable) -> Expr:
     row = _row(x, point)
     return row[point[-1]] * _inverse_root(_mean(row, "k", lambda element: element * element) + op.eps)
 
 
-def window_element(op: ops.Conv | ops.Pool, x: Tensor, leading: Point, place: Point, tap: Point, fill: Expr) -> Expr:
+def window_element(op: ops.Conv | ops.Pool, x: Indexable, leading: Point, place: Point, tap: Point, fill: Expr) -> Expr:
     """What a tap of the window at a place of the result covers."""
     steps = zip(place, tap, op.strides, op.dilations, op.padding, strict=True)
     source = [index * stride + offset * dilation - before for index, offset, stride, dilation, (before, _) in steps]
@@ -238,7 +239,7 @@ def window_element(op: ops.Conv | ops.Pool, x: Tensor, leading: Point, place: Po
 
 
 @define.register
-def _(op: ops.Pool, out: Tensor, point: Point, x: Tensor) -> Expr:
+def _(op: ops.Pool, out: Indexable, point: Point, x: Indexable) -> Expr:
     nothing = literal(ops.identity(op.kind, x.dtype), x.dtype)
 
     def at_tap(tap: Point) -> Expr:
@@ -259,7 +260,7 @@ def _(op: ops.Pool, out: Tensor, point: Point, x: Tensor) -> Expr:
 
 
 @define.register
-def _(op: ops.Conv, out: Tensor, point: Point, x: Tensor, weight: Tensor) -> Expr:
+def _(op: ops.Conv, out: Indexable, point: Point, x: Indexable, weight: Indexable) -> Expr:
     """For the dtypes that the templates do not have. The convolution is not transposed."""
     batch, channel, *place = point
     group = channel // ix.size(dims.floor_div(weight.shape[0].as_dim(), op.groups))
@@ -273,7 +274,34 @@ def _(op: ops.Conv, out: Tensor, point: Point, x: Tensor, weight: Tensor) -> Exp
 
 
 @define.register
-def _(op: ops.Matmul, out: Tensor, point: Point, a: Tensor, b: Tensor) -> Expr:
+def _(op: ops.Matmul, out: Indexable, point: Point, a: Indexable, b: Indexable) -> Expr:
     """For the dtypes that the product template does not have."""
     *batch, row, column = point
     return fold("sum", "k", a.shape[-1:], lambda k: a[(*batch, row, *k)] * b[(*batch, *k, column)])
+
+
+@define.register
+def _(op: lowering.Overlap, out: Indexable, point: Point, spread: Indexable) -> Expr:
+    conv, rank = op.conv, len(op.conv.strides)
+    window, places = spread.shape[2 : 2 + rank], spread.shape[2 + rank :]
+    # Without dilation, only every stride-th tap can reach a given output.
+    skips = [stride if dilation == 1 else 1 for stride, dilation in zip(conv.strides, conv.dilations, strict=True)]
+
+    def element(counts: Point) -> Expr:
+        taps, sources, phases = [], [], []
+        for axis, (count, skip) in enumerate(zip(counts, skips, strict=True)):
+            place, stride = point[2 + axis] + conv.padding[axis][0], conv.strides[axis]
+            taps.append(place % skip + count * skip)
+            distance = place - count * skip * conv.dilations[axis]
+            sources.append(distance // stride)
+            phases.append(distance % stride if skip == 1 else ZERO)
+        inside = spread[(*point[:2], *taps, *sources)]
+        return bounded([*taps, *sources, *phases], [*window, *places, *[ONE] * rank], inside, literal(0, out.dtype))
+
+    counts = (ix.size(dims.ceil_div(extent.as_dim(), skip)) for extent, skip in zip(window, skips, strict=True))
+    return fold("sum", "k", tuple(counts), element)
+
+
+@define.register
+def _(op: ops.AsStrided, out: Indexable, point: Point, memory: Indexable) -> Expr:
+    return memory[[ix.total(index * ix.size(stride) for index, stride in zip(point, op.strides, strict=True))]]

@@ -175,7 +175,7 @@ class Fold(Expr):
         return Fold(self.kind, parts[1:], parts[0])
 
 
-class Row(Term):
+class CachedRow(Term):
     """A row that is computed once into the thread's scratch memory, for an op that passes over it several times."""
 
     def __init__(self, axis: Var, body: Expr) -> None:
@@ -186,15 +186,15 @@ class Row(Term):
     def spell(self, parts: Sequence[str]) -> str:
         return f"row({parts[0]} for {parts[1]})"
 
-    def rebuild(self, parts: Sequence[Any]) -> Row:
-        return Row(parts[1], parts[0])
+    def rebuild(self, parts: Sequence[Any]) -> CachedRow:
+        return CachedRow(parts[1], parts[0])
 
     def __getitem__(self, index: Index) -> Expr:
         return substitute(self.body, self.axis, index) if isinstance(self.body, Load) else Recall(self, index)
 
 
 class Recall(Expr):
-    def __init__(self, row: Row, index: Index) -> None:
+    def __init__(self, row: CachedRow, index: Index) -> None:
         self.row, self.index, self.dtype = row, index, row.body.dtype
         self._identify([row, index])
 
@@ -202,7 +202,7 @@ class Recall(Expr):
         return f"recall({parts[0]}, {parts[1]})"
 
     def rebuild(self, parts: Sequence[Any]) -> Expr:
-        row: Row = parts[0]
+        row: CachedRow = parts[0]
         return row[parts[1]]
 
 

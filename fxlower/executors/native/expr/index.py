@@ -15,6 +15,7 @@ import sympy
 
 from fxlower.executors.native.expr.terms import Term
 from fxlower.ir import Dim, Shape, dims
+from fxlower.runtime.formulas import Formula
 
 _CACHE_SIZE = 1 << 12
 
@@ -163,15 +164,25 @@ class Index(Term):
     def constant(self) -> int | None:
         return None if self.parts else self.terms.get((), 0)
 
-    def as_dim(self, meanings: Mapping[Size, Dim] | None = None) -> Dim:
-        """For an index that holds only sizes, which may stand for other dims than their own."""
+    def as_dim(self) -> Dim:
+        """For an index that holds only sizes."""
 
         def magnitude(atom: Atom) -> Dim:
             assert isinstance(atom, Size)
-            dim = atom.dim if meanings is None else meanings[atom]
-            return dims.maximum(dim, -dim)
+            return dims.maximum(atom.dim, -atom.dim)
 
         return dims.normal(sum(times * math.prod(map(magnitude, atoms)) for atoms, times in self.terms.items()))
+
+    def as_formula(self, meanings: Mapping[Size, Dim]) -> Formula:
+        """Like `as_dim`, for the loader. The sizes stand for other dims than their own."""
+
+        def magnitude(atom: Atom) -> Formula:
+            assert isinstance(atom, Size)
+            return "abs", dims.formula(meanings[atom])
+
+        if self.constant is not None:
+            return self.constant
+        return "add", *(("mul", times, *map(magnitude, atoms)) for atoms, times in self.terms.items())
 
     @cached_property
     def non_negative(self) -> bool:

@@ -67,7 +67,7 @@ def terms_in(thing: object) -> Iterator[Term]:
     elif isinstance(thing, tuple):
         for item in thing:
             yield from terms_in(item)
-    elif dataclasses.is_dataclass(thing):
+    elif dataclasses.is_dataclass(thing) and not isinstance(thing, type):
         for field in dataclasses.fields(thing):
             yield from terms_in(getattr(thing, field.name))
 

@@ -6,31 +6,32 @@ import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fxlower.executors.native.codegen.evaluator import Emitter, horizontal
-from fxlower.executors.native.codegen.function import Pointer, Value, Variable, concatenate
+from fxlower.executors.native.codegen.evaluator import Evaluator, Span, horizontal
+from fxlower.executors.native.codegen.function import Pointer, Register, Variable, concatenate
+from fxlower.executors.native.codegen.isa import MOST_LANES
 from fxlower.executors.native.codegen.lookahead import Lookahead
-from fxlower.executors.native.codegen.routine import Routine
-from fxlower.executors.native.codegen.target import Target
 from fxlower.executors.native.codegen.vector_math import softmax_weight
 from fxlower.executors.native.expr.elements import Expr, Load
-from fxlower.executors.native.expr.index import Index, Var
-from fxlower.executors.native.kernels.gemm import Matrix
-from fxlower.executors.native.kernels.kernel import Kernel, Worker, even_blocks
-from fxlower.executors.native.kernels.packing import Block, Epilogue, Packer, Panels
-from fxlower.executors.native.micro.gemm import CHUNK_ROWS, Combine, Dot, Transpose
+from fxlower.executors.native.expr.index import ONE, Index, Var, number
+from fxlower.executors.native.kernels import tuning
+from fxlower.executors.native.kernels.kernel import Kernel
+from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer, Panels
+from fxlower.executors.native.kernels.tasks import (
+    Block,
+    Worker,
+    equal_part,
+    even_blocks,
+)
+from fxlower.executors.native.micro.gemm import MultiplyBlock
+from fxlower.executors.native.micro.gemv import DotProducts, WeightedSums
+from fxlower.executors.native.micro.operands import Columns, Sums
+from fxlower.executors.native.micro.table import widening
 
-_KEY_BLOCK = 128
-_QUERY_BLOCK = 64
-_KEYS_AT_ONCE = 4
-"""An exponential is one long chain of dependent steps, so several are interleaved."""
-_WIDEST_PANEL = 64
-_SLACK = 16
-"""Transposes and vector loops round their work up to this."""
-_SCORES_WORDS = (_KEY_BLOCK + _SLACK) * _WIDEST_PANEL
+_SOFTMAX_WORK = 32
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,17 @@ class Heads:
     """Rows are keys; the depth is the features."""
     value: Matrix
     """Rows are features; the depth is the keys."""
+    causal: bool
+
+    def work(self, queries: Index) -> Index:
+        return self.head.extent * queries * self.keys * (self.features + self.value_features + _SOFTMAX_WORK)
 
 
 class _Panel(NamedTuple):
     """Some queries, one in each lane, and what they keep in scratch memory from one block of keys to the next."""
 
     queries: Block
-    pitch: Value
+    pitch: Register
     peaks: Pointer
     totals: Pointer
     packed: Pointer
@@ -67,121 +72,111 @@ class TiledAttention(Kernel):
     query: Packer
     mask: Packer | None
     epilogue: Epilogue
-    causal: bool
 
     @property
-    def is_serial(self) -> bool:
-        return False
+    def work(self) -> Index:
+        return self.heads.work(self.heads.queries + tuning.STREAMING_WORK)
 
     @property
-    def _query_words(self) -> Index:
-        """What a panel keeps for each query."""
-        return self.heads.features + self.heads.value_features + 2 * _SLACK + 2
+    def scratch_bytes(self) -> Sequence[Index]:
+        """The scores, and for each query its peak, total, features and sums. Transposes take whole squares."""
+        rows = number(tuning.KEY_BLOCK), ONE, ONE, self.heads.features, self.heads.value_features
+        return [(each + MOST_LANES * (each != ONE)) * (4 * tuning.QUERY_BLOCK) for each in rows]
 
-    @property
-    def scratch_bytes(self) -> Index:
-        return (self._query_words * _QUERY_BLOCK + _SCORES_WORDS) * 4
-
-    def helpers(self, target: Target) -> Sequence[Routine]:
-        return [Transpose(), self.heads.key.multiply(), self.heads.value.multiply()]
-
-    def emit_body(self, em: Emitter, worker: Worker) -> None:
-        lanes, queries = em.fn.target.lanes, em.index(self.heads.queries)
-        vectors = queries.ceil_div(lanes)
-        first, last = worker.share(em.index(self.heads.head.extent) * vectors)
+    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
+        lanes, queries = ev.fn.isa.lanes, ev.index(self.heads.queries)
+        vectors, together = queries.ceil_div(lanes), tuning.QUERY_BLOCK // lanes
         with (
-            even_blocks(first, last, vectors, _QUERY_BLOCK // lanes) as (head, vector, taken),
-            em.bind({self.heads.head: head}),
+            worker.tasks(ev.index(self.heads.head.extent) * vectors, step=vectors.min(together).max(1)) as chunk,
+            even_blocks(chunk, vectors, together) as (head, own),
+            ev.bind({self.heads.head: head}),
         ):
-            start = vector * lanes
-            self._emit_block(em, worker.scratch, Block(start, (taken * lanes).min(queries - start)))
+            self._emit_block(ev, worker.scratch, own.scaled(lanes, queries))
 
-    def _emit_block(self, em: Emitter, scratch: Pointer, queries: Block) -> None:
-        fn, lanes, heads = em.fn, em.fn.target.lanes, self.heads
-        features, value_features = em.index(heads.features), em.index(heads.value_features)
-        with self._panels(em, scratch, queries) as panel:
-            packed = Panels(panel.packed, panel.pitch, features)
-            self.query.pack(em, Block(fn.integer(0), features), panel.queries, packed)
+    def _emit_block(self, ev: Evaluator, scratch: Sequence[Pointer], queries: Block) -> None:
+        fn, lanes, heads = ev.fn, ev.fn.isa.lanes, self.heads
+        features, value_features = ev.index(heads.features), ev.index(heads.value_features)
+        with self._panels(ev, scratch, queries) as panel:
+            packed = Panels(widening(fn.isa), panel.packed, panel.pitch, features)
+            self.query.pack(ev, Block(fn.integer(0), features), panel.queries, packed)
             with fn.loop(0, panel.pitch, lanes) as lane:
                 (panel.peaks + lane).store(fn.constant(-math.inf, "float", lanes))
                 (panel.totals + lane).store(fn.constant(0, "float", lanes))
         with (
-            fn.loop(0, self._visible(em, queries).max(1), _KEY_BLOCK) as key,
-            self._panels(em, scratch, queries) as panel,
+            fn.loop(0, self._visible(ev, queries).max(1), tuning.KEY_BLOCK) as key,
+            self._panels(ev, scratch, queries) as panel,
         ):
-            keys = Block(key, (self._visible(em, panel.queries) - key).min(_KEY_BLOCK))
+            keys = Block(key, (self._visible(ev, panel.queries) - key).min(tuning.KEY_BLOCK))
             with fn.when(key.eq(0) | (keys.length > 0)):  # Even without keys, the sums must be cleared.
-                self._attend(em, panel, keys, scratch)
-        with self._panels(em, scratch, queries) as (own, pitch, _, totals, _, sums):
+                self._attend(ev, panel, keys, scratch[0])
+        with self._panels(ev, scratch, queries) as (own, pitch, _, totals, _, sums):
             with fn.loop(0, pitch, lanes) as lane:
                 _scale_rows(sums + lane, pitch, value_features, _reciprocal((totals + lane).load(lanes)))
-            with fn.blocks(0, value_features, CHUNK_ROWS) as (row, height):
-                self.epilogue.store(em, Block(row, height), own, sums + row * pitch, pitch)
+            with fn.blocks(0, value_features, tuning.CHUNK_ROWS) as (row, height):
+                self.epilogue.store(ev, Block(row, height), own, sums + row * pitch, pitch)
 
     @contextmanager
-    def _panels(self, em: Emitter, scratch: Pointer, queries: Block) -> Iterator[_Panel]:
-        target = em.fn.target
-        with em.fn.blocks(0, queries.length, target.tile_vectors * target.lanes) as (first, count):
-            peaks, pitch = scratch + _SCORES_WORDS + first * em.index(self._query_words), count.round_up(target.lanes)
-            packed = peaks + 2 * pitch
-            sums = packed + pitch * (em.index(self.heads.features) + _SLACK)
-            yield _Panel(Block(queries.start + first, count), pitch, peaks, peaks + pitch, packed, sums)
+    def _panels(self, ev: Evaluator, scratch: Sequence[Pointer], queries: Block) -> Iterator[_Panel]:
+        isa, (_, peaks, totals, packed, sums) = ev.fn.isa, scratch
+        with ev.fn.blocks(0, queries.length, widening(isa).columns) as (first, count):
+            packed += first * (ev.index(self.heads.features) + MOST_LANES)
+            sums += first * (ev.index(self.heads.value_features) + MOST_LANES)
+            own = Block(queries.start + first, count)
+            yield _Panel(own, count.round_up(isa.lanes), peaks + first, totals + first, packed, sums)
 
-    def _visible(self, em: Emitter, queries: Block) -> Value:
+    def _visible(self, ev: Evaluator, queries: Block) -> Register:
         """How many keys the last of the queries sees."""
-        keys = em.index(self.heads.keys)
-        return keys.min(queries.stop) if self.causal else keys
+        keys = ev.index(self.heads.keys)
+        return keys.min(queries.stop) if self.heads.causal else keys
 
-    def _attend(self, em: Emitter, panel: _Panel, keys: Block, scores: Pointer) -> None:
-        fn, lanes, heads, (queries, pitch, peaks, totals, packed, sums) = em.fn, em.fn.target.lanes, self.heads, panel
-        features, value_features = em.index(heads.features), em.index(heads.value_features)
+    def _attend(self, ev: Evaluator, panel: _Panel, keys: Block, scores: Pointer) -> None:
+        fn, lanes, heads, (queries, pitch, peaks, totals, packed, sums) = ev.fn, ev.fn.isa.lanes, self.heads, panel
+        features, value_features = ev.index(heads.features), ev.index(heads.value_features)
 
-        def multiply(
-            matrix: Matrix, skip: Value, rows: Value, right: Pointer, depth: Value, *out: Pointer | Value
-        ) -> None:
-            left = em.address(matrix.first) + skip, em.index(matrix.row_stride), em.index(matrix.depth_stride), rows
-            matrix.multiply().call(fn, *left, right, pitch, pitch // lanes, depth, *out, *Lookahead(fn).arguments())
+        def multiply(matrix: Matrix, rows: Block, depth: Block, right: Pointer, out: Sums) -> None:
+            micro = widening(fn.isa, matrix.first.dtype)
+            block = Panels(micro, right, pitch, depth.length).block(pitch // lanes, depth.length)
+            left = matrix.rows(ev, micro, rows, depth.start)
+            MultiplyBlock(micro, matrix.unit).call(fn, left, block, out, Lookahead(fn).wanted())
 
         if self.mask is not None:
-            self.mask.pack(em, keys, queries, Panels(scores, pitch, keys.length))
-        has_mask = fn.integer(self.mask is not None)
-        skip = keys.start * em.index(heads.key.row_stride)
-        multiply(heads.key, skip, keys.length, packed, features, scores, pitch, has_mask)
+            self.mask.pack(ev, keys, queries, Panels(widening(fn.isa), scores, pitch, keys.length))
+        zero, has_mask = fn.integer(0), fn.integer(self.mask is not None)
+        multiply(heads.key, keys, Block(zero, features), packed, Sums(scores, pitch, has_mask))
         with fn.loop(0, pitch, lanes) as lane:
-            if self.causal:
+            if self.heads.causal:
                 _hide_later_keys(scores + lane, pitch, keys, queries.start + lane)
             correction = _advance_softmax(scores + lane, pitch, keys.length, peaks + lane, totals + lane)
             with fn.when(keys.start > 0):
                 _scale_rows(sums + lane, pitch, value_features, correction)
-        skip = keys.start * em.index(heads.value.depth_stride)
-        multiply(heads.value, skip, value_features, scores, keys.length, sums, pitch, keys.start)
+        multiply(heads.value, Block(zero, value_features), keys, scores, Sums(sums, pitch, keys.start))
 
 
-def _hide_later_keys(scores: Pointer, pitch: Value, keys: Block, first_query: Value) -> None:
-    fn, lanes = pitch.fn, pitch.fn.target.lanes
+def _hide_later_keys(scores: Pointer, pitch: Register, keys: Block, first_query: Register) -> None:
+    fn, lanes = pitch.fn, pitch.fn.isa.lanes
     with fn.loop((first_query + 1).max(keys.start), keys.stop) as key:
         place = scores + (key - keys.start) * pitch
         place.store(fn.select(fn.first_lanes(key - first_query), -math.inf, place.load(lanes)))
 
 
-def _advance_softmax(scores: Pointer, pitch: Value, keys: Value, peak: Pointer, total: Pointer) -> Value:
+def _advance_softmax(scores: Pointer, pitch: Register, keys: Register, peak: Pointer, total: Pointer) -> Register:
     """Turn a block of scores into weights relative to the peak so far. Returns the factor for earlier weights."""
-    fn, lanes = pitch.fn, pitch.fn.target.lanes
+    fn, lanes = pitch.fn, pitch.fn.isa.lanes
     old_peak = peak.load(lanes)
 
-    def rows(first: Value) -> list[Pointer]:
-        return [scores + (first + n) * pitch for n in range(_KEYS_AT_ONCE)]
+    def rows(first: Register) -> list[Pointer]:
+        return [scores + (first + n) * pitch for n in range(tuning.KEYS_AT_ONCE)]
 
     for row in rows(keys)[:-1]:  # The last group is filled up with keys of no weight.
         row.store(fn.constant(-math.inf, "float", lanes))
     highest = Variable(old_peak)
-    with fn.loop(0, keys, _KEYS_AT_ONCE) as key:
-        highest.set(functools.reduce(Value.max, [row.load(lanes) for row in rows(key)], highest.get()))
+    with fn.loop(0, keys, tuning.KEYS_AT_ONCE) as key:
+        highest.set(functools.reduce(Register.max, [row.load(lanes) for row in rows(key)], highest.get()))
     peak.store(highest.get())
     shift = _finite_peak(highest.get())
     correction = softmax_weight(old_peak - shift)
     added = Variable(fn.constant(0, "float", lanes))
-    with fn.loop(0, keys, _KEYS_AT_ONCE) as key:
+    with fn.loop(0, keys, tuning.KEYS_AT_ONCE) as key:
         together = softmax_weight(concatenate([row.load(lanes) - shift for row in rows(key)]))
         for n, row in enumerate(rows(key)):
             weights = together.shuffle(range(n * lanes, (n + 1) * lanes))
@@ -191,25 +186,30 @@ def _advance_softmax(scores: Pointer, pitch: Value, keys: Value, peak: Pointer, 
     return correction
 
 
-def _scale_rows(rows: Pointer, pitch: Value, count: Value, factor: Value) -> None:
+def _scale_rows(rows: Pointer, pitch: Register, count: Register, factor: Register) -> None:
     with pitch.fn.loop(0, count) as row:
         (rows + row * pitch).store((rows + row * pitch).load(factor.lanes) * factor)
 
 
-def _finite_peak(peak: Value) -> Value:
+def _finite_peak(peak: Register) -> Register:
     """A query that sees no key gets weights of zero rather than NaN."""
     return peak.fn.select(peak.eq(-math.inf), 0, peak)
 
 
-def _reciprocal(total: Value) -> Value:
+def _reciprocal(total: Register) -> Register:
     return total.fn.select(total.eq(0), 0, 1 / total)
 
 
 @dataclass(frozen=True)
-class SingleQueryAttention(Kernel):
-    """For decoding: two matrix-vector products for each head, with the keys in the lanes."""
+class FewQueryAttention(Kernel):
+    """For decoding: two matrix-vector products for each query, with the keys in the lanes.
+
+    With too few queries for the threads, the keys are split too, and a second phase merges the parts.
+    A part is its weighted sums, its peak and its total weight.
+    """
 
     heads: Heads
+    position: Var
     feature: Var
     query: Expr
     key: Var
@@ -218,46 +218,89 @@ class SingleQueryAttention(Kernel):
     out: Load
 
     @property
-    def is_serial(self) -> bool:
-        return False
+    def work(self) -> Index:
+        return self.heads.work(self.heads.queries) * tuning.STREAMING_WORK
 
     @property
-    def scratch_bytes(self) -> Index:
-        return (self.heads.features + self.heads.value_features + self.heads.keys + 6 * _SLACK) * 4
+    def _part_words(self) -> Index:
+        return self.heads.value_features + 2 * MOST_LANES
 
-    def helpers(self, target: Target) -> Sequence[Routine]:
-        return [Dot(self.heads.key.scalars), Combine(self.heads.value.scalars)]
+    @property
+    def scratch_bytes(self) -> Sequence[Index]:
+        return self.heads.features * 4, (self.heads.keys + MOST_LANES) * 4, self._part_words * 4
 
-    def emit_body(self, em: Emitter, worker: Worker) -> None:
-        with em.nest([self.heads.head], *worker.share(em.index(self.heads.head.extent)), []) as span, em.steps(span):
-            self._emit_head(em, worker.scratch)
+    @property
+    def shared_bytes(self) -> Index:
+        return self._part_words * (4 * 2 * tuning.TASKS_FOR_EACH_THREAD)
 
-    def _emit_head(self, em: Emitter, query: Pointer) -> None:
-        fn, lanes, heads = em.fn, em.fn.target.lanes, self.heads
-        features, value_features, keys = map(em.index, (heads.features, heads.value_features, heads.keys))
-        sums = query + features.round_up(_SLACK)
-        scores = sums + value_features.round_up(_SLACK)
+    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
+        fn, keys, words = ev.fn, ev.index(self.heads.keys), ev.index(self._part_words)
+        count = ev.index(self.heads.head.extent * self.heads.queries)
+        wanted = fn.select(worker.threads > 1, worker.threads * tuning.TASKS_FOR_EACH_THREAD, 1)
+        splits = wanted.ceil_div(count.max(1)).min(keys // tuning.FEWEST_SPLIT_KEYS).max(1)
+        query, scores, own_part = worker.scratch
+        with fn.when(splits > 1):
+            worker.barrier()
+        with (
+            worker.tasks(count * splits) as chunk,
+            fn.loop(chunk.start, chunk.stop) as task,
+            self._at(ev, task // splits),
+        ):
+            visible = keys.min(ev.index(self.position.index) + 1) if self.heads.causal else keys
+            part = fn.choose(splits > 1, worker.shared + task * words, own_part)
+            self._attend(ev, equal_part(visible, task % splits, splits, MOST_LANES), query, scores, part)
+            with fn.when(splits.eq(1)):
+                self._merge(ev, part, splits)
+        with fn.when(splits > 1):
+            worker.barrier()
+            with (
+                worker.tasks(count, work=count * splits * words) as chunk,
+                fn.loop(chunk.start, chunk.stop) as task,
+                self._at(ev, task),
+            ):
+                self._merge(ev, worker.shared + task * splits * words, splits)
 
-        with em.whole_nest([self.feature], []) as span, em.vectors(span) as feature:
-            em.write(query + feature, em(self.query))
-        key_matrix = em.address(heads.key.first), em.index(heads.key.row_stride), 1
-        Dot(heads.key.scalars).call(fn, *key_matrix, keys, query, 0, 1, features, scores, 0, 0)
+    def _at(self, ev: Evaluator, number: Register) -> AbstractContextManager[None]:
+        queries = ev.index(self.heads.queries)
+        return ev.bind({self.heads.head: number // queries, self.position: number % queries})
+
+    def _attend(self, ev: Evaluator, keys: Block, query: Pointer, scores: Pointer, part: Pointer) -> None:
+        fn, lanes, heads, zero, one = ev.fn, ev.fn.isa.lanes, self.heads, ev.fn.integer(0), ev.fn.integer(1)
+        with ev.whole_nest([self.feature], []) as span, ev.vectors(span) as feature:
+            ev.write(query + feature, ev(self.query))
+        micro = widening(fn.isa, heads.key.first.dtype)
+        column = Columns(query, zero, one, ev.index(heads.features))
+        DotProducts(micro).call(fn, heads.key.rows(ev, micro, keys, 0), column, Sums(scores, zero, zero))
 
         highest = Variable(fn.constant(-math.inf, "float", lanes))
-        with em.whole_nest([self.key], []) as span, em.vectors(span) as key:
-            masked = (scores + key).load(lanes) + em(self.mask)
-            masked = masked if em.mask is None else fn.select(em.mask, masked, -math.inf)
+        with ev.vectors(Span(self.key, keys.start, keys.stop, -keys.start), aligned=False) as key:
+            assert ev.mask is not None
+            masked = fn.select(ev.mask, (scores + key).load(lanes) + ev(self.mask), -math.inf)
             (scores + key).store(masked)
             highest.set(highest.get().max(masked))
-        shift = _finite_peak(horizontal(highest.get(), Value.max))
+        peak = horizontal(highest.get(), Register.max)
         total = Variable(fn.constant(0, "float", lanes))
-        with fn.loop(0, keys, lanes) as key:
-            weights = softmax_weight((scores + key).load(lanes) - shift)
+        with fn.loop(0, keys.length, lanes) as key:
+            weights = softmax_weight((scores + key).load(lanes) - _finite_peak(peak))
             (scores + key).store(weights)
             total.set(total.get() + weights)
 
-        value_matrix = em.address(heads.value.first), 1, em.index(heads.value.depth_stride)
-        Combine(heads.value.scalars).call(fn, *value_matrix, value_features, scores, 0, 1, keys, sums, 0, 0)
-        factor = _reciprocal(horizontal(total.get(), operator.add))
-        with em.whole_nest([self.value_feature], []) as span, em.vectors(span) as feature:
-            em.store(self.out, (sums + feature).load(lanes) * factor)
+        micro = widening(fn.isa, heads.value.first.dtype)
+        values = heads.value.rows(ev, micro, Block(zero, ev.index(heads.value_features)), keys.start)
+        WeightedSums(micro).call(fn, values, Columns(scores, zero, one, keys.length), Sums(part + 2, zero, zero))
+        part.store(peak)
+        (part + 1).store(horizontal(total.get(), operator.add))
+
+    def _merge(self, ev: Evaluator, parts: Pointer, count: Register) -> None:
+        fn, lanes, words = ev.fn, ev.fn.isa.lanes, ev.index(self._part_words)
+        peak, total = Variable(parts.load()), Variable(fn.constant(0, "float"))
+        with fn.loop(0, count * words, words) as at:
+            peak.set(peak.get().max((parts + at).load()))
+        with fn.loop(0, count * words, words) as at:  # Each peak gives way to its part's weight.
+            (parts + at).store(softmax_weight((parts + at).load() - _finite_peak(peak.get())))
+            total.set((parts + at).load().fma((parts + at + 1).load(), total.get()))
+        with ev.whole_nest([self.value_feature], []) as span, ev.vectors(span) as feature:
+            sums = Variable(fn.constant(0, "float", lanes))
+            with fn.loop(0, count * words, words) as at:
+                sums.set((parts + at + 2 + feature).load(lanes).fma((parts + at).load(), sums.get()))
+            ev.store(self.out, sums.get() * _reciprocal(total.get()))

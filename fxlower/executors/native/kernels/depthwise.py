@@ -11,17 +11,19 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from fxlower.executors.native.codegen import arithmetic
-from fxlower.executors.native.codegen.evaluator import WIDE, Emitter
-from fxlower.executors.native.codegen.function import Value, Variable
+from fxlower.executors.native.codegen.evaluator import WIDE, Evaluator
+from fxlower.executors.native.codegen.function import Register, Variable
 from fxlower.executors.native.expr.elements import Expr, Load, bounded, literal, substitute
 from fxlower.executors.native.expr.index import Index, Var
-from fxlower.executors.native.kernels.kernel import Kernel, Worker
-from fxlower.executors.native.kernels.packing import Block
+from fxlower.executors.native.kernels import tuning
+from fxlower.executors.native.kernels.kernel import Kernel
+from fxlower.executors.native.kernels.tasks import (
+    Block,
+    Worker,
+    equal_part,
+    even_blocks,
+)
 from fxlower.ir import DType
-
-_MOST_ROWS = 8
-_FEWEST_OWN_ROWS = 24
-_FEWEST_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Sliding:
 
 
 @dataclass(frozen=True)
-class Taps:
+class Stencil:
     """The sum over y.tap and x.tap of element * weight; or, without a weight, the largest element."""
 
     plane: Var
@@ -85,85 +87,87 @@ class Taps:
     @property
     def tile_rows(self) -> int:
         """A known height is cut into equal tiles, and an even number of them, which threads can share."""
-        height = self.y.place.extent.constant or _MOST_ROWS
-        return height if height <= _MOST_ROWS else math.ceil(height / (2 * math.ceil(height / (2 * _MOST_ROWS))))
+        height = self.y.place.extent.constant or tuning.MOST_DEPTHWISE_ROWS
+        return (
+            height
+            if height <= tuning.MOST_DEPTHWISE_ROWS
+            else math.ceil(height / (2 * math.ceil(height / (2 * tuning.MOST_DEPTHWISE_ROWS))))
+        )
 
 
 @dataclass(frozen=True)
 class Depthwise(Kernel):
-    taps: Taps
+    taps: Stencil
     out: Load
     value: Expr
 
     @property
-    def is_serial(self) -> bool:
-        return False
+    def work(self) -> Index:
+        y, x = self.taps.y, self.taps.x
+        places = self.taps.plane.extent * y.place.extent * x.place.extent
+        return places * (y.tap.extent * x.tap.extent + 1) * tuning.ELEMENT_WORK
 
-    def emit_body(self, em: Emitter, worker: Worker) -> None:
-        fn, planes, height = em.fn, em.index(self.taps.plane.extent), em.index(self.taps.y.place.extent)
+    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
+        planes, height = ev.index(self.taps.plane.extent), ev.index(self.taps.y.place.extent)
         # Tall images are shared by rows, as the products around this are, so that each core finds its part in cache.
-        by_rows = height >= worker.count * _FEWEST_OWN_ROWS
-        (first, last), (top, bottom) = worker.share(planes), worker.share(height, self.taps.tile_rows)
-        self._emit_part(
-            em,
-            Block(fn.select(by_rows, 0, first), fn.select(by_rows, planes, last - first)),
-            Block(fn.select(by_rows, top, 0), fn.select(by_rows, bottom - top, height)),
-        )
+        bands = (height // tuning.FEWEST_BAND_ROWS).min(worker.threads).max(1)
+        with worker.tasks(bands * planes) as chunk, even_blocks(chunk, planes, planes) as (band, own):
+            self._emit_part(ev, own, equal_part(height, band, bands, self.taps.tile_rows))
 
-    def _emit_part(self, em: Emitter, planes: Block, band: Block) -> None:
-        fn, taps, lanes = em.fn, self.taps, self._tile_lanes(em.fn.target.lanes)
+    def _emit_part(self, ev: Evaluator, planes: Block, band: Block) -> None:
+        fn, taps, lanes = ev.fn, self.taps, self._tile_lanes(ev.fn.isa.lanes)
         with (
             fn.loop(planes.start, planes.stop) as plane,
-            em.bind({taps.plane: plane}, [self.value, taps.element]),
+            ev.bind({taps.plane: plane}, [self.value, taps.element]),
             fn.blocks(band.start, band.stop, taps.tile_rows) as (top, height),
-            fn.blocks(0, em.index(taps.x.place.extent), lanes) as (left, width),
+            fn.blocks(0, ev.index(taps.x.place.extent), lanes) as (left, width),
         ):
-            self._prefetch_next_plane(em, top, left, lanes)
+            self._prefetch_next_plane(ev, top, left, lanes)
             totals = [Variable(fn.constant(taps.identity, "float", lanes)) for _ in range(taps.tile_rows)]
-            with fn.loop(0, em.index(taps.x.tap.extent)) as tap, em.bind({taps.x.tap: tap}):
-                self._add_column(em, top * taps.y.stride, left * taps.x.stride + tap * taps.x.dilation, totals, lanes)
-            with em.vector(taps.x.place, left, fn.first_lanes(width, lanes), lanes):
+            with fn.loop(0, ev.index(taps.x.tap.extent)) as tap, ev.bind({taps.x.tap: tap}):
+                self._add_column(ev, top * taps.y.stride, left * taps.x.stride + tap * taps.x.dilation, totals, lanes)
+            with ev.vector(taps.x.place, left, fn.first_lanes(width, lanes), lanes):
                 for row, total in enumerate(totals):
-                    with fn.when(height > row), em.bind({taps.y.place: top + row}):
-                        em.finish(self.out, self.value, total.get())
+                    with fn.when(height > row), ev.bind({taps.y.place: top + row}):
+                        ev.finish(self.out, self.value, total.get())
 
-    def _prefetch_next_plane(self, em: Emitter, top: Value, left: Value, lanes: int) -> None:
+    def _prefetch_next_plane(self, ev: Evaluator, top: Register, left: Register, lanes: int) -> None:
         """A tile reads a little of many rows, which the processor does not see as a stream."""
         taps, y, x = self.taps, self.taps.y, self.taps.x
         upcoming = substitute(taps.inside, taps.plane, taps.plane.index + 1)
-        with em.vector(x.padded, left * x.stride, None, lanes * x.stride):
+        with ev.vector(x.padded, left * x.stride, None, lanes * x.stride):
             for row in range(taps.tile_rows * y.stride):
-                with em.bind({y.padded: top * y.stride + row}):
-                    em.prefetch(upcoming)
+                with ev.bind({y.padded: top * y.stride + row}):
+                    ev.prefetch(upcoming)
 
     def _tile_lanes(self, register: int) -> int:
         width = self.taps.x.place.extent.constant
-        if width is not None and width <= _FEWEST_LANES:
-            return _FEWEST_LANES
+        if width is not None and width <= tuning.FEWEST_DEPTHWISE_LANES:
+            return tuning.FEWEST_DEPTHWISE_LANES
         # A lone row needs several registers to hide the latency of each.
         is_long_line = self.taps.tile_rows == 1 and (width is None or width > 2 * register)
         return register * WIDE if is_long_line else register
 
-    def _add_column(self, em: Emitter, top: Value, left: Value, totals: list[Variable], lanes: int) -> None:
+    def _add_column(self, ev: Evaluator, top: Register, left: Register, totals: list[Variable], lanes: int) -> None:
         """One column of the window, whose first element is at (top, left) of the padded input."""
         y, x, element = self.taps.y, self.taps.x, self.taps.element
         readers = defaultdict(list)
         for tap, reach in enumerate(range(0, y.reach, y.dilation)):
-            with em.bind({y.tap: em.fn.integer(tap)}):
-                weight = None if self.taps.weight is None else em(self.taps.weight).splat(lanes)
+            with ev.bind({y.tap: ev.fn.integer(tap)}):
+                weight = None if self.taps.weight is None else ev(self.taps.weight).splat(lanes)
             for row, total in enumerate(totals):
                 readers[row * y.stride + reach].append((weight, total))
         span = lanes * x.stride
-        with em.vector(x.padded, left, None, span):
-            em.hoist([element])
+        with ev.vector(x.padded, left, None, span):
+            ev.hoist([element])
             for row in sorted(readers):
-                with em.bind({y.padded: top + row}):
-                    inputs = em(element).splat(span).shuffle(range(0, span, x.stride))
+                with ev.bind({y.padded: top + row}):
+                    inputs = ev(element).splat(span).shuffle(range(0, span, x.stride))
                 for weight, total in readers[row]:
                     total.set(_combined(total.get(), inputs, weight))
 
 
-def _combined(total: Value, inputs: Value, weight: Value | None) -> Value:
+def _combined(total: Register, inputs: Register, weight: Register | None) -> Register:
     return (
         arithmetic.apply("maximum", DType.F32, DType.F32, total, inputs)
         if weight is None

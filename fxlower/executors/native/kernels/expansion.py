@@ -12,23 +12,27 @@ a line at a time, in scratch memory, and never leaves the core that needs it:
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fxlower.executors.native.codegen.evaluator import Emitter
-from fxlower.executors.native.codegen.function import Pointer, Value
+from fxlower.executors.native.codegen.evaluator import Evaluator
+from fxlower.executors.native.codegen.function import Pointer, Register, Variable
+from fxlower.executors.native.codegen.isa import MOST_LANES
 from fxlower.executors.native.codegen.lookahead import Lookahead
-from fxlower.executors.native.codegen.routine import Routine
-from fxlower.executors.native.codegen.target import MOST_LANES, Target
 from fxlower.executors.native.expr.index import Index, Var, number
+from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.depthwise import Sliding
-from fxlower.executors.native.kernels.kernel import Kernel, Worker, even_blocks
+from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.lines import Projection, Widening, Window
-from fxlower.executors.native.kernels.packing import Block, Epilogue
-from fxlower.executors.native.micro.gemm import CHUNK_ROWS, Transpose
+from fxlower.executors.native.kernels.packing import Epilogue
+from fxlower.executors.native.kernels.tasks import (
+    Block,
+    Worker,
+    equal_part,
+    even_blocks,
+)
 
 _WIDEST_STRIP = 160
 """In pixels of the input."""
@@ -83,7 +87,7 @@ class _Task(NamedTuple):
     channels: Block
     rows: Block
     columns: Block
-    is_first: Value
+    is_first: Register
     """Of this thread's chunks."""
     scratch: _Scratch
 
@@ -101,8 +105,10 @@ class Expansion(Kernel):
     """Of the last convolution."""
 
     @property
-    def is_serial(self) -> bool:
-        return False
+    def work(self) -> Index:
+        window, filters = self.window, self.projection.filters if self.projection else 0
+        elements = self.batch.extent * window.chunks.channel.extent * window.pixel.extent
+        return elements * (self.widening.weights.depth + window.weights.depth + filters)
 
     @property
     def _line_words(self) -> int:
@@ -125,109 +131,124 @@ class Expansion(Kernel):
         ]
 
     @property
-    def scratch_bytes(self) -> Index:
-        return number(4 * sum(map(whole_squares, self._scratch_words)))
+    def scratch_bytes(self) -> Sequence[Index]:
+        return [number(4 * words) for words in self._scratch_words]
 
-    def helpers(self, target: Target) -> Sequence[Routine]:
-        return [Transpose(), self.projection.helper] if self.projection else [Transpose()]
+    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
+        """A task for each thread: smaller ones would compute the lines at their edges again and again."""
+        with worker.tasks(worker.threads) as chunk, ev.fn.loop(chunk.start, chunk.stop) as part:
+            self._emit_part(ev, _Scratch(*worker.scratch), part, worker.threads)
 
-    def emit_body(self, em: Emitter, worker: Worker) -> None:
-        fn, window, words = em.fn, self.window, self.window.chunks.words
-        starts = itertools.accumulate(map(whole_squares, self._scratch_words[:-1]), initial=0)
-        scratch = _Scratch(*(worker.scratch + start for start in starts))
+    def _emit_part(self, ev: Evaluator, scratch: _Scratch, part: Register, parts: Register) -> None:
+        fn, window, words = ev.fn, self.window, self.window.chunks.words
         height, width, count = (
-            em.index(axis.extent) for axis in (window.y.place, window.x.place, window.chunks.channel)
+            ev.index(axis.extent) for axis in (window.y.place, window.x.place, window.chunks.channel)
         )
         strips = width.ceil_div(self.patches.columns)
-        across, all_rows = width.ceil_div(strips.max(1)), em.index(self.batch.extent) * strips * height
-        if self.projection:
-            (first, last), own_rows = (fn.integer(0), count.ceil_div(words)), worker.share(all_rows)
-        else:
-            (first, last), own_rows = worker.share_grid(count.ceil_div(words), all_rows, 1, _CHUNK_COST, _ROW_COST)
+        across, all_rows = width.ceil_div(strips.max(1)), ev.index(self.batch.extent) * strips * height
+        chunks = count.ceil_div(words)
+        abreast = fn.integer(1) if self.projection else _parts_abreast(chunks, all_rows, parts)
+        own = equal_part(chunks, part % abreast, abreast).scaled(words, count)
         with (
-            even_blocks(*own_rows, height, self.patches.rows) as (strip, top, rows),
-            em.bind({self.batch: strip // strips}),
-            fn.blocks(first * words, count.min(last * words), words) as (channel, channels),
+            even_blocks(equal_part(all_rows, part // abreast, parts // abreast), height, self.patches.rows) as (
+                strip,
+                rows,
+            ),
+            ev.bind({self.batch: strip // strips}),
+            fn.blocks(own.start, own.stop, words) as (channel, channels),
         ):
             left = strip % strips * across
-            patch = Block(top, rows), Block(left, across.min(width - left))
-            self._emit_task(em, _Task(Block(channel, channels), *patch, channel.eq(first * words), scratch))
+            patch = rows, Block(left, across.min(width - left))
+            self._emit_task(ev, _Task(Block(channel, channels), *patch, channel.eq(own.start), scratch))
 
-    def _emit_task(self, em: Emitter, task: _Task) -> None:
-        fn, (channels, rows, columns, _, scratch) = em.fn, task
-        words, width = self.window.chunks.words, em.index(self.window.x.place.extent)
-        self.widening.weights.pack(em, channels, scratch.widening_weights, words)
-        self.window.weights.pack(em, channels, scratch.window_weights, words)
+    def _emit_task(self, ev: Evaluator, task: _Task) -> None:
+        fn, (channels, rows, columns, _, scratch) = ev.fn, task
+        words, width = self.window.chunks.words, ev.index(self.window.x.place.extent)
+        self.widening.weights.pack(ev, channels, scratch.widening_weights, words)
+        self.window.weights.pack(ev, channels, scratch.window_weights, words)
         if self.projection:
-            self.projection.pack(em, channels, scratch.projection_weights)
+            self.projection.pack(ev, channels, scratch.projection_weights)
 
         # A group's pixels must follow each other in the result.
         group = fn.select(columns.length.eq(width), (fn.integer(_GROUP_PIXELS) // width).max(1), 1)
         with fn.blocks(rows.start, rows.stop, group) as (top, height):
             pixels, ahead = Block(top * width + columns.start, height * columns.length), Lookahead(fn)
             if not self.projection:
-                self.epilogue.announce(em, ahead, pixels, channels)
+                self.epilogue.announce(ev, ahead, pixels, channels)
             with fn.when(top.eq(rows.start)):
                 for weights in (self.widening.weights, self.window.weights):
-                    weights.announce(em, ahead, Block(channels.stop, channels.length))
+                    weights.announce(ev, ahead, Block(channels.stop, channels.length))
             fetch = ahead.one_by_one()
             with fn.loop(0, height) as n:
-                self._emit_row(em, task, top + n, scratch.convolved + n * columns.length * words, fetch)
+                self._emit_row(ev, task, top + n, scratch.convolved + n * columns.length * words, fetch)
             if self.projection:
-                self._project(em, task, self.projection, pixels, top)
+                self._project(ev, task, self.projection, pixels, top)
             else:
-                self._store(em, pixels, channels, scratch.convolved, words)
+                self._store(ev, pixels, channels, scratch.convolved, words)
 
-    def _emit_row(self, em: Emitter, task: _Task, row: Value, out: Pointer, fetch: Callable[[], None]) -> None:
-        fn, y, top = em.fn, self.window.y, row * self.window.y.stride
+    def _emit_row(self, ev: Evaluator, task: _Task, row: Register, out: Pointer, fetch: Callable[[], None]) -> None:
+        fn, y, top = ev.fn, self.window.y, row * self.window.y.stride
         held = fn.select(row.eq(task.rows.start), 0, max(y.reach - y.stride, 0))
         with fn.loop(top + held, top + y.reach) as padded_y:
-            self._widen(em, task, padded_y, fetch)
+            self._widen(ev, task, padded_y, fetch)
 
-        def line(tap: Value) -> Pointer:
+        def line(tap: Register) -> Pointer:
             return self._line(task, top + tap * y.dilation)
 
-        pixels = Block(row * em.index(self.window.x.place.extent) + task.columns.start, task.columns.length)
-        self.window.convolve(em, task.channels, pixels, line, task.scratch.window_weights, out)
+        pixels = Block(row * ev.index(self.window.x.place.extent) + task.columns.start, task.columns.length)
+        self.window.convolve(ev, task.channels, pixels, line, task.scratch.window_weights, out)
 
-    def _line(self, task: _Task, padded_y: Value) -> Pointer:
+    def _line(self, task: _Task, padded_y: Register) -> Pointer:
         return task.scratch.ring + padded_y.binary("urem", self.window.y.reach) * self._line_words
 
-    def _widen(self, em: Emitter, task: _Task, padded_y: Value, fetch: Callable[[], None]) -> None:
+    def _widen(self, ev: Evaluator, task: _Task, padded_y: Register, fetch: Callable[[], None]) -> None:
         """Put one line of the depthwise convolution's input in the ring, with its padding."""
-        fn, widening, y, x, words = em.fn, self.widening, self.window.y, self.window.x, self.window.chunks.words
+        fn, widening, y, x, words = ev.fn, self.widening, self.window.y, self.window.x, self.window.chunks.words
         line, origin = self._line(task, padded_y), task.columns.start * x.stride - x.padding
         length = (task.columns.length - 1) * x.stride + x.reach
-        start, stop = ((edge - origin).max(0).min(length) for edge in (fn.integer(0), em.index(x.length)))
-        stop = fn.select((padded_y - y.padding).compare("ult", em.index(y.length)), stop, start)
-        with fn.when(start < stop), em.bind({widening.y: padded_y - y.padding}):
+        start, stop = ((edge - origin).max(0).min(length) for edge in (fn.integer(0), ev.index(x.length)))
+        stop = fn.select((padded_y - y.padding).compare("ult", ev.index(y.length)), stop, start)
+        with fn.when(start < stop), ev.bind({widening.y: padded_y - y.padding}):
             inside = Block(origin + start, stop - start)
             staged = task.scratch.staged + (padded_y - task.rows.start * y.stride) * (
                 widening.weights.depth * widening.pitch
             )
             with fn.when(task.is_first):
-                widening.stage(em, inside, staged)
+                widening.stage(ev, inside, staged)
             widening.multiply(
-                em, task.channels, inside, staged, task.scratch.widening_weights, line + start * words, fetch
+                ev, task.channels, inside, staged, task.scratch.widening_weights, line + start * words, fetch
             )
         # Spare pixels are computed and dropped, but stale bits in them could be denormals, which are slow.
         spare = task.columns.length.round_up(self.window.pixels) - task.columns.length
         for first, last in ((fn.integer(0), start), (stop, length + spare * x.stride)):
-            with fn.loop(first * words, last * words, fn.target.lanes) as word:
-                (line + word).store(fn.constant(0, "float", fn.target.lanes))
+            with fn.loop(first * words, last * words, fn.isa.lanes) as word:
+                (line + word).store(fn.constant(0, "float", fn.isa.lanes))
 
-    def _project(self, em: Emitter, task: _Task, projection: Projection, pixels: Block, top: Value) -> None:
-        fn, scratch, ahead = em.fn, task.scratch, Lookahead(em.fn)
+    def _project(self, ev: Evaluator, task: _Task, projection: Projection, pixels: Block, top: Register) -> None:
+        fn, scratch, ahead = ev.fn, task.scratch, Lookahead(ev.fn)
         filters = Block(fn.integer(0), fn.integer(projection.filters))
         sums = scratch.sums + (top - task.rows.start) * task.columns.length * projection.pitch
-        is_last = task.channels.stop.eq(em.index(projection.chunks.channel.extent))
+        is_last = task.channels.stop.eq(ev.index(projection.chunks.channel.extent))
         with fn.when(is_last):
-            self.epilogue.announce(em, ahead, pixels, filters)
+            self.epilogue.announce(ev, ahead, pixels, filters)
         projection.multiply(task.channels, pixels.length, scratch.convolved, scratch.projection_weights, sums, ahead)
         with fn.when(is_last):
-            self._store(em, pixels, filters, sums, projection.pitch)
+            self._store(ev, pixels, filters, sums, projection.pitch)
 
-    def _store(self, em: Emitter, pixels: Block, channels: Block, sums: Pointer, pitch: int) -> None:
-        with em.fn.blocks(0, pixels.length, CHUNK_ROWS) as (first, count):
+    def _store(self, ev: Evaluator, pixels: Block, channels: Block, sums: Pointer, pitch: int) -> None:
+        with ev.fn.blocks(0, pixels.length, tuning.CHUNK_ROWS) as (first, count):
             chunk = Block(pixels.start + first, count)
-            self.epilogue.store(em, chunk, channels, sums + first * pitch, em.fn.integer(pitch))
+            self.epilogue.store(ev, chunk, channels, sums + first * pitch, ev.fn.integer(pitch))
+
+
+def _parts_abreast(chunks: Register, rows: Register, parts: Register) -> Register:
+    """How many parts the channels are cut into, in the grid of parts whose slowest finishes first."""
+    fn = rows.fn
+    best, least = Variable(fn.integer(1)), Variable(fn.integer(2**62))
+    with fn.loop(1, parts + 1) as abreast:
+        width, height = chunks.ceil_div(abreast) * fn.isa.lanes, rows.ceil_div(parts // abreast)
+        cost = width * (height + _CHUNK_COST) + height * _ROW_COST
+        with fn.when((parts % abreast).eq(0) & (cost < least.get())):
+            best.set(abreast)
+            least.set(cost)
+    return best.get()

@@ -1,128 +1,117 @@
-"""The template for matrix products and direct convolutions.
+"""Matrix products and direct convolutions.
 
-for each block of columns that is this thread's:
+for each block of columns, and for each run of its rows that is this thread's:
     for each block of the depth:
-        pack the vector operand's block, which then stays in L2
+        pack the block, unless it has been, after which it stays in L2
         for each chunk of rows:
-            multiply, streaming the scalar operand from where it lies
+            multiply, streaming the broadcast operand from where it lies
             after the last block of the depth, run the epilogue on the chunk while it is in L1
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
-from fxlower.executors.native.codegen.evaluator import Emitter
-from fxlower.executors.native.codegen.function import Pointer, Value
+from fxlower.executors.native.codegen.evaluator import Evaluator
+from fxlower.executors.native.codegen.function import Pointer, Register
+from fxlower.executors.native.codegen.isa import MOST_LANES, Isa
 from fxlower.executors.native.codegen.lookahead import Lookahead
-from fxlower.executors.native.codegen.routine import Routine
-from fxlower.executors.native.codegen.target import Target
-from fxlower.executors.native.expr.elements import Expr, Load, substitute
-from fxlower.executors.native.expr.index import ONE, ZERO, Index, Var, number
-from fxlower.executors.native.kernels.kernel import Kernel, Worker, even_blocks
-from fxlower.executors.native.kernels.packing import Block, Epilogue, Packer, Panels
-from fxlower.executors.native.micro.gemm import (
-    CHUNK_ROWS,
-    DOT_COLUMNS,
-    Combine,
-    Dot,
-    Multiply,
-    Scalars,
-    Stragglers,
-    Transpose,
-    Unit,
-    most_stragglers,
+from fxlower.executors.native.expr.elements import Expr, Load
+from fxlower.executors.native.expr.index import Index, Var, number
+from fxlower.executors.native.kernels import tuning
+from fxlower.executors.native.kernels.gemv import Gemv
+from fxlower.executors.native.kernels.kernel import Choice, Kernel
+from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer, Panels
+from fxlower.executors.native.kernels.tasks import (
+    Block,
+    Blocks,
+    BlockTask,
+    Worker,
+    equal_part,
+    packed_blocks,
 )
-from fxlower.ir import DType
-
-_MOST_PANEL_WORDS = 1 << 17
-_MOST_BLOCK_COLUMNS = 128
-_SHALLOWEST_BLOCK = 128
-_SHALLOWEST_STRAGGLERS = 64
-_MOST_PENDING_ROWS = 16 * CHUNK_ROWS
-"""Rows whose partial sums are kept between blocks of the depth."""
-_NARROW_ROWS = 64 * CHUNK_ROWS
-_NARROW_DEPTH = 1 << 14
-
-# Scratch memory, in words. Rounding a block up to whole panels and windows can more than double it.
-_STRAGGLERS_AT = 3 * _MOST_PANEL_WORDS
-_SUMS_AT = _STRAGGLERS_AT + _MOST_PANEL_WORDS
-_SCRATCH_WORDS = _SUMS_AT + (_MOST_PENDING_ROWS + CHUNK_ROWS) * (_MOST_BLOCK_COLUMNS + 16)
-
-_SHORTEST_SPLIT_ROW = 2048
-_SMALLEST_SHARED_WORK = 1 << 14
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """An operand that is read in place."""
-
-    first: Load
-    row_stride: Index
-    depth_stride: Index
-
-    @staticmethod
-    def of(element: Load, row: Var, depth: Var) -> Matrix:
-        row_stride, depth_stride = element.offset.stride(row), element.offset.stride(depth)
-        assert row_stride is not None
-        assert depth_stride is not None
-        return Matrix(substitute(substitute(element, row, ZERO), depth, ZERO), row_stride, depth_stride)
-
-    @property
-    def scalars(self) -> Scalars:
-        return {DType.F32: Scalars.F32, DType.F16: Scalars.F16, DType.BF16: Scalars.BF16}[self.first.dtype]
-
-    @property
-    def unit(self) -> Unit:
-        return Unit.DEPTH if self.depth_stride == ONE else Unit.ROWS if self.row_stride == ONE else Unit.NEITHER
-
-    def multiply(self, scalars: Scalars | None = None) -> Multiply:
-        return Multiply(scalars or self.scalars, self.unit)
-
-    def few_columns(self, scalars: Scalars) -> Dot | Combine | None:
-        """The matrix-vector routine that suits the strides."""
-        if self.unit is Unit.DEPTH:
-            return Dot(scalars)
-        return Combine(scalars) if self.unit is Unit.ROWS else None
+from fxlower.executors.native.micro.descriptor import Microkernel
+from fxlower.executors.native.micro.gemm import MultiplyBlock
+from fxlower.executors.native.micro.gemv import MOST_COLUMNS, RemainderColumns
+from fxlower.executors.native.micro.operands import Columns, Sums, Unit
+from fxlower.executors.native.micro.table import microkernels
+from fxlower.ir import CompilerBug
 
 
 @dataclass(frozen=True)
 class Factors:
-    """For each batch: the sum over the depth of scalars[row, depth] * vectors[depth, column]."""
+    """For each batch: the sum over the depth of broadcast[row, depth] * packed[depth, column]."""
 
     batch: Var
     row: Var
     column: Var
     depth: Var
-    scalars: Expr
+    broadcast: Expr
     """Read in place, so it is a load once the schedule is finished."""
-    vectors: Expr
+    packed: Expr
     transposed: bool = False
     """The result is consecutive in memory along the rows."""
 
+    @property
+    def matrix(self) -> Matrix:
+        assert isinstance(self.broadcast, Load)
+        return Matrix.of(self.broadcast, self.row, self.depth)
 
-class Packed(NamedTuple):
-    """A block of the vector operand, ready to be multiplied."""
-
-    panels: Panels
-    depth: Block
-    columns: Block
-    stragglers: Value
-    """How many of the last columns also lie as rows, at `spare`."""
-    spare: Pointer
-    narrow: Value
-
-
-def is_few(columns: Index) -> bool:
-    """Whether they are known to suit the matrix-vector form."""
-    return columns.constant is not None and columns.constant <= DOT_COLUMNS
+    @property
+    def work(self) -> Index:
+        return self.batch.extent * self.row.extent * self.depth.extent * (self.column.extent + tuning.STREAMING_WORK)
 
 
 @dataclass(frozen=True)
-class Product(Kernel):
+class Forms:
+    """One product, arranged for GEMM and for GEMV. Either may be missing where the sizes rule it out."""
+
+    general: Factors | None
+    few_columns: Factors | None
+
+
+def product_kernel(isa: Isa, forms: Forms, out: Load, value: Expr) -> Kernel:
+    general, few = forms.general, forms.few_columns
+    if few is None or few.matrix.unit is Unit.NEITHER:
+        factors = general or few
+        assert factors is not None
+        return Gemm.of(isa, factors, out, value)
+    micro, packer = _microkernel(isa, few, Packer.of(few.packed, few.depth, few.column, along_depth=True))
+    epilogue = Epilogue.of(out, value, few.row, few.column, transposed=True)
+    extents = few.row.extent, few.column.extent, few.depth.extent
+    gemv = Gemv(few.batch, *extents, few.matrix, packer, epilogue, micro, few.work)
+    return gemv if general is None else Choice(few.column.extent, MOST_COLUMNS, gemv, Gemm.of(isa, general, out, value))
+
+
+def _microkernel(isa: Isa, factors: Factors, packer: Packer) -> tuple[Microkernel, Packer]:
+    """The fastest whose words the operands can be read in."""
+    matrix = factors.matrix
+    for micro in microkernels(isa, matrix.first.dtype):
+        is_whole = all(each.exact_quotient(number(micro.depth)) for each in (factors.depth.extent, matrix.row_stride))
+        if (micro.depth == 1 or (is_whole and matrix.unit is Unit.DEPTH)) and (fitted := packer.in_words(micro)):
+            return micro, fitted
+    raise CompilerBug(f"{isa.name} has no microkernel for {matrix.first.dtype}")
+
+
+class _Shape(NamedTuple):
+    """How a call is cut. Depths count words."""
+
+    depth: Register
+    step: Register
+    """Along the depth."""
+    vectors: Register
+    """Of columns in one batch, without the remainder."""
+    remainder: Register
+    """Columns past the last whole vector that are taken one by one."""
+    blocks: Register
+    """In one batch."""
+
+
+@dataclass(frozen=True)
+class Gemm(Kernel):
     """`Factors`, multiplied and stored through an epilogue."""
 
     batch: Var
@@ -132,182 +121,135 @@ class Product(Kernel):
     matrix: Matrix
     packer: Packer
     epilogue: Epilogue
-    scalars: Scalars
+    micro: Microkernel
+    estimate: Index
 
     @staticmethod
-    def of(target: Target, factors: Factors, out: Load, value: Expr) -> Product:
+    def of(isa: Isa, factors: Factors, out: Load, value: Expr) -> Gemm:
         row, column, depth = factors.row, factors.column, factors.depth
-        assert isinstance(factors.scalars, Load)
-        matrix = Matrix.of(factors.scalars, row, depth)
-        is_narrow = factors.transposed and is_few(column.extent)
-        packer = Packer.of(factors.vectors, depth, column, along_depth=True if is_narrow else None)
-        scalars, paired = matrix.scalars, None
-        if scalars is Scalars.BF16 and target.has_bf16_dot and matrix.unit is Unit.DEPTH:
-            is_even = all(index.exact_quotient(number(2)) for index in (depth.extent, matrix.row_stride))
-            paired = packer.paired() if is_even else None
-        if paired is not None:
-            scalars = Scalars.BF16_PAIRS
+        micro, packer = _microkernel(isa, factors, Packer.of(factors.packed, depth, column))
         epilogue = Epilogue.of(out, value, row, column, transposed=factors.transposed)
         extents = row.extent, column.extent, depth.extent
-        return Product(factors.batch, *extents, matrix, paired or packer.widened(), epilogue, scalars)
+        return Gemm(factors.batch, *extents, factors.matrix, packer, epilogue, micro, factors.work)
 
     @property
-    def is_serial(self) -> bool:
-        work = (self.batch.extent * self.rows * self.columns * self.depth).constant
-        return work is not None and work < _SMALLEST_SHARED_WORK
+    def work(self) -> Index:
+        return self.estimate
 
     @property
-    def scratch_bytes(self) -> Index:
-        return number(4 * _SCRATCH_WORDS)
+    def scratch_bytes(self) -> Sequence[Index]:
+        sums = (tuning.MOST_PENDING_ROWS + MOST_LANES) * (tuning.MOST_BLOCK_COLUMNS + MOST_LANES)
+        return self.shared_bytes, number(4 * sums)
 
     @property
-    def _few_columns(self) -> Dot | Combine | None:
-        """The routine for calls with few columns, if there can be any."""
-        if self.packer.along_depth and self.epilogue.transposed and (self.columns.constant or 0) <= DOT_COLUMNS:
-            return self.matrix.few_columns(self.scalars)
-        return None
+    def shared_bytes(self) -> Index:
+        """A packed block. Its remainder may begin another panel, and lies as rows too."""
+        depth = tuning.MOST_KEPT_DEPTH if self.depth.constant is None else self.depth.constant // self.micro.depth
+        depth = min(depth, tuning.MOST_KEPT_DEPTH) + self.packer.depth_granule
+        return number(4 * depth * (tuning.MOST_BLOCK_COLUMNS + self.micro.columns + MOST_LANES))
 
-    @property
-    def _is_always_narrow(self) -> bool:
-        return self._few_columns is not None and self.columns.constant is not None
+    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
+        fn, lanes, rows, shape = ev.fn, ev.fn.isa.lanes, ev.index(self.rows), self._shape(ev)
+        piece = math.ceil(tuning.PACKING_TASK_DEPTH / self.packer.depth_granule) * self.packer.depth_granule
+        blocks = Blocks(
+            length=ev.index(self.batch.extent) * shape.blocks,
+            pieces=shape.depth.ceil_div(piece).max(1),
+            units=rows.ceil_div(tuning.TASK_ROWS),
+            most_units=fn.select(shape.depth > shape.step, tuning.MOST_PENDING_ROWS // tuning.TASK_ROWS, 2**31),
+            step=tuning.CHUNK_ROWS // tuning.TASK_ROWS,
+            words=ev.index(self.shared_bytes) >> 2,
+            can_be_kept=shape.depth <= tuning.MOST_KEPT_DEPTH,
+        )
+        panels, sums = worker.scratch
+        with packed_blocks(worker, blocks, panels) as task, ev.bind({self.batch: task.number // shape.blocks}):
+            vectors = equal_part(shape.vectors, task.number % shape.blocks, shape.blocks)
+            is_last = vectors.stop.eq(shape.vectors)
+            start = vectors.start * lanes
+            columns = Block(start, fn.select(is_last, ev.index(self.columns) - start, vectors.length * lanes))
+            task = task._replace(
+                to_pack=task.to_pack.scaled(piece, shape.depth),
+                to_compute=task.to_compute.scaled(tuning.TASK_ROWS, rows),
+            )
+            self._emit_block(ev, task, columns, shape._replace(remainder=fn.select(is_last, shape.remainder, 0)), sums)
 
-    @property
-    def _per_word(self) -> int:
-        return 2 if self.scalars is Scalars.BF16_PAIRS else 1
+    def _shape(self, ev: Evaluator) -> _Shape:
+        fn, isa, micro = ev.fn, ev.fn.isa, self.micro
+        depth, columns = ev.index(self.depth) // micro.depth, ev.index(self.columns)
 
-    @property
-    def _column_cost(self) -> int:
-        """What a thread pays to pack a column, in rows multiplied. The more it is, the sooner threads split columns."""
-        if self.packer.along_depth:
-            return 32
-        # Threads that split short rows of the result fight over its cache lines, which matters if it is the larger.
-        rows, columns, depth = (extent.constant or 0 for extent in (self.rows, self.columns, self.depth))
-        return 1 if rows > depth and 0 < columns < _SHORTEST_SPLIT_ROW else 8
+        # A block is as wide as it may be, since each reads all of the broadcast operand again.
+        room = fn.integer(tuning.panel_words(isa))
+        deepest = room // columns.max(1).round_up(isa.lanes).min(tuning.MOST_BLOCK_COLUMNS)
+        if self.packer.reads_rows:  # Few rows give little time to fetch the next block, so it had better be small.
+            deepest = deepest.min(ev.index(self.rows).max(tuning.SHALLOWEST_BLOCK))
+        step = depth.ceil_div(depth.ceil_div(deepest.min(tuning.MOST_KEPT_DEPTH)).max(1)).max(1)
+        step = step.round_up(self.packer.depth_granule)
+        widest = ((room // (step * micro.columns)).max(1) * micro.columns).min(tuning.MOST_BLOCK_COLUMNS)
 
-    def _stragglers(self, target: Target) -> Stragglers | None:
-        """The routine for a few columns past the last whole vector, if there can be any."""
+        spare = columns % isa.lanes
+        pays = (columns > isa.lanes) & (spare <= tuning.most_remainder_columns(isa))
+        remainder = fn.select(
+            pays & (step >= tuning.SHALLOWEST_REMAINDER) & int(self._may_have_remainder(isa)), spare, 0
+        )
+        vectors = (columns - remainder).ceil_div(isa.lanes)
+        return _Shape(depth, step, vectors, remainder, vectors.ceil_div(widest // isa.lanes))
+
+    def _may_have_remainder(self, isa: Isa) -> bool:
         columns = self.columns.constant
         is_possible = columns is None or (
-            columns > target.lanes and 0 < columns % target.lanes <= most_stragglers(target)
+            columns > isa.lanes and 0 < columns % isa.lanes <= tuning.most_remainder_columns(isa)
         )
-        return Stragglers(self.scalars) if is_possible and self.matrix.unit is Unit.DEPTH else None
+        return is_possible and self.matrix.unit is Unit.DEPTH
 
-    def helpers(self, target: Target) -> Sequence[Routine]:
-        wide = None if self._is_always_narrow else self.matrix.multiply(self.scalars)
-        return [Transpose(), *filter(None, [wide, self._few_columns, self._stragglers(target)])]
-
-    def emit_body(self, em: Emitter, worker: Worker) -> None:
-        fn, lanes = em.fn, em.fn.target.lanes
-        rows, columns = em.index(self.rows), em.index(self.columns)
-        blocking = self._choose_blocking(em, rows, columns)
-        vectors = (columns - blocking.stragglers).ceil_div(lanes)
-        (first, last), (top, bottom) = worker.share_grid(
-            em.index(self.batch.extent) * vectors,
-            rows,
-            granule=lanes if self.epilogue.transposed else 2,
-            column_cost=self._column_cost,
-            row_cost=2,
-            stragglers=blocking.stragglers,
-        )
-        with fn.when(top < bottom), even_blocks(first, last, vectors, blocking.vectors) as (batch, vector, taken):
-            is_last = (vector + taken).eq(vectors)
-            block = Block(vector * lanes, fn.select(is_last, columns - vector * lanes, taken * lanes))
-            blocking_here = blocking._replace(stragglers=fn.select(is_last, blocking.stragglers, 0))
-            with em.bind({self.batch: batch}), fn.blocks(top, bottom, blocking.rows) as row_block:
-                self._emit_block(em, worker.scratch, Block(*row_block), block, blocking_here)
-
-    def _choose_blocking(self, em: Emitter, rows: Value, columns: Value) -> _Blocking:
-        fn, target = em.fn, em.fn.target
-        depth, panel_columns = self.depth_words(em), target.tile_vectors * target.lanes
-        narrow = (columns <= DOT_COLUMNS) & int(self._few_columns is not None)
-
-        # A block of panels takes half of L2, and is as wide as it may be: each block reads all the scalars again.
-        panel_words = fn.integer(min(target.l2_bytes // 8, _MOST_PANEL_WORDS))
-        deepest = panel_words // columns.max(1).round_up(target.lanes).min(_MOST_BLOCK_COLUMNS)
-        if self.packer.reads_rows:  # Few rows give little time to fetch the next block, so it had better be small.
-            deepest = deepest.min(rows.max(_SHALLOWEST_BLOCK))
-        deepest = fn.select(narrow, _NARROW_DEPTH, deepest)
-        step = depth.ceil_div(depth.ceil_div(deepest).max(1)).max(1).round_up(self.packer.depth_granule)
-        widest = ((panel_words // (step * panel_columns)).max(1) * panel_columns).min(_MOST_BLOCK_COLUMNS)
-
-        most_rows = fn.select(narrow, _NARROW_ROWS, fn.select(depth > step, _MOST_PENDING_ROWS, rows))
-        return _Blocking(narrow, depth, step, most_rows, widest // target.lanes, self.straggling(columns, step))
-
-    def _emit_block(self, em: Emitter, scratch: Pointer, rows: Block, columns: Block, blocking: _Blocking) -> None:
-        fn, lanes, narrow = em.fn, em.fn.target.lanes, blocking.narrow
-        pitch = fn.select(narrow, _NARROW_ROWS + lanes, columns.length.round_up(lanes))
-        with fn.loop(0, blocking.depth.max(1), blocking.step) as k:  # Even an empty sum has a result to store.
-            depth = Block(k, (blocking.depth - k).min(blocking.step))
-            is_last = k + blocking.step >= blocking.depth
-            packed = self.pack(em, depth, columns, scratch, blocking.stragglers, scratch + _STRAGGLERS_AT, narrow)
-            with fn.blocks(rows.start, rows.stop, fn.select(narrow, _NARROW_ROWS, CHUNK_ROWS)) as (row, height):
-                chunk = Block(row, height)
-                sums = scratch + _SUMS_AT + fn.select(blocking.depth > blocking.step, row - rows.start, 0) * pitch
-                look_ahead = partial(self._look_ahead, em, rows, chunk, columns, depth, is_last)
-                self.multiply(em, chunk, packed, sums, pitch, look_ahead)
+    def _emit_block(self, ev: Evaluator, task: BlockTask, columns: Block, shape: _Shape, sums: Pointer) -> None:
+        fn, micro, rows = ev.fn, self.micro, task.to_compute
+        pitch, tiled = columns.length.round_up(fn.isa.lanes), columns.length - shape.remainder
+        packed_columns = pitch.round_up(pitch.min(micro.columns))
+        with fn.loop(0, shape.depth.max(1), shape.step) as k:  # Even an empty sum has a result to store.
+            depth, is_last = Block(k, (shape.depth - k).min(shape.step)), k + shape.step >= shape.depth
+            memory = task.memory + fn.select(task.is_kept, k, 0) * (
+                packed_columns + shape.remainder.round_up(MOST_LANES)
+            )
+            panels = Panels.of(micro, memory, columns.length, depth.length.round_up(self.packer.depth_granule))
+            as_rows = Columns(memory + packed_columns * panels.depth, panels.depth, shape.remainder, depth.length)
+            missing = depth.within(task.to_pack)
+            with fn.when(missing.length > 0):
+                self.packer.pack(ev, missing, columns, own := panels.after(missing.start - k))
+                if self._may_have_remainder(fn.isa):
+                    place = as_rows.start + (missing.start - k)
+                    own.unpack(Block(tiled, shape.remainder), missing.length, place, as_rows.pitch)
+            with fn.blocks(rows.start, rows.stop, tuning.CHUNK_ROWS) as (row, height):
+                chunk, start = (
+                    Block(row, height),
+                    sums + fn.select(shape.depth > shape.step, row - rows.start, 0) * pitch,
+                )
+                left, out = self.matrix.rows(ev, micro, chunk, k), Sums(start.to(micro.sum_word), pitch, k)
+                ahead = Lookahead(fn)
                 with fn.when(is_last):
-                    self.epilogue.store(em, chunk, columns, sums, pitch, narrow)
+                    self.epilogue.announce(ev, ahead, chunk, columns)
+                with fn.when(missing.length > 0):
+                    self._announce_next_block(ev, ahead, rows, chunk, columns, depth, is_last)
+                block = panels.block(tiled.ceil_div(fn.isa.lanes), depth.length)
+                MultiplyBlock(micro, self.matrix.unit).call(fn, left, block, out, ahead.wanted())
+                if self._may_have_remainder(fn.isa):
+                    right = as_rows._replace(start=as_rows.start.to(micro.packed_word))
+                    RemainderColumns(micro).call(fn, left, right, out._replace(start=out.start + tiled))
+                with fn.when(is_last):
+                    self.epilogue.store(ev, chunk, columns, start, pitch)
 
-    def depth_words(self, em: Emitter) -> Value:
-        return em.index(self.depth) // self._per_word
-
-    def straggling(self, columns: Value, depth: Value) -> Value:
-        """How many columns past the last whole vector are better taken one by one."""
-        fn, target = columns.fn, columns.fn.target
-        spare = columns % target.lanes
-        pays = (columns > target.lanes) & (spare <= most_stragglers(target)) & (depth >= _SHALLOWEST_STRAGGLERS)
-        return fn.select(pays & int(self._stragglers(target) is not None), spare, 0)
-
-    def pack(
-        self, em: Emitter, depth: Block, columns: Block, out: Pointer, stragglers: Value, spare: Pointer, narrow: Value
-    ) -> Packed:
-        panels = Panels.of(out, columns.length, depth.length)
-        self.packer.pack(em, depth, columns, panels, narrow)
-        if self._stragglers(em.fn.target) is not None:
-            panels.unpack(Block(columns.length - stragglers, stragglers), spare)
-        return Packed(panels, depth, columns, stragglers, spare, narrow)
-
-    def multiply(
-        self, em: Emitter, chunk: Block, packed: Packed, sums: Pointer, pitch: Value, ahead: Callable[[], Lookahead]
+    def _announce_next_block(
+        self,
+        ev: Evaluator,
+        ahead: Lookahead,
+        rows: Block,
+        chunk: Block,
+        columns: Block,
+        depth: Block,
+        is_last: Register,
     ) -> None:
-        """The chunk's rows times the block, which adds to `sums` unless it is the first of the depth."""
-        fn, (panels, depth, columns, stragglers, spare, narrow) = em.fn, packed
-        strides = em.index(self.matrix.row_stride) // self._per_word, em.index(self.matrix.depth_stride)
-        matrix = em.address(self.matrix.first).to(self.scalars.element)
-        left = matrix + chunk.start * strides[0] + depth.start * strides[1], *strides, chunk.length
-        tiled = columns.length - stragglers
-        if self._few_columns is not None:
-            with fn.when(narrow):
-                right = panels.start, depth.length, columns.length, depth.length
-                self._few_columns.call(fn, *left, *right, sums, pitch, depth.start)
-        if not self._is_always_narrow:
-            with fn.when(~narrow):
-                wanted = ahead().arguments()
-                right = panels.start, panels.pitch, tiled.ceil_div(fn.target.lanes), depth.length
-                self.matrix.multiply(self.scalars).call(fn, *left, *right, sums, pitch, depth.start, *wanted)
-        if routine := self._stragglers(fn.target):
-            routine.call(fn, *left, spare, stragglers, depth.length, sums + tiled, pitch, depth.start)
-
-    def _look_ahead(
-        self, em: Emitter, rows: Block, chunk: Block, columns: Block, depth: Block, is_last: Value
-    ) -> Lookahead:
-        """What the chunk's epilogue will touch, and the chunk's share of the next block to be packed."""
-        fn, ahead = em.fn, Lookahead(em.fn)
-        with fn.when(is_last):
-            self.epilogue.announce(em, ahead, chunk, columns)
+        """The chunk's share of what will be packed next."""
+        fn = ev.fn
         first, last = (depth.length * (row - rows.start) // rows.length for row in (chunk.start, chunk.stop))
         next_depth = Block(fn.select(is_last, 0, depth.stop) + first, last - first)
-        next_columns = Block(fn.select(is_last, columns.stop, columns.start), columns.length)
-        self.packer.announce(em, ahead, next_depth, next_columns)
-        return ahead
-
-
-class _Blocking(NamedTuple):
-    narrow: Value
-    """There are so few columns that the matrix-vector form is used."""
-    depth: Value
-    step: Value
-    """Along the depth. Both count words."""
-    rows: Value
-    vectors: Value
-    stragglers: Value
+        self.packer.announce(
+            ev, ahead, next_depth, Block(fn.select(is_last, columns.stop, columns.start), columns.length)
+        )

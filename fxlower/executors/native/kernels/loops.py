@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from fxlower.executors.native.codegen import arithmetic
-from fxlower.executors.native.codegen.evaluator import COMBINERS, Emitter, RowMemory
-from fxlower.executors.native.codegen.function import Value, Variable, concatenate
+from fxlower.executors.native.codegen.evaluator import COMBINERS, Evaluator, RowMemory
+from fxlower.executors.native.codegen.function import Register, Variable, concatenate
 from fxlower.executors.native.expr.elements import (
     LONGEST_SHUFFLED_STRIDE,
+    CachedRow,
     Expr,
     Fold,
     Guard,
     Load,
-    Row,
     contiguity,
     literal,
     split_axis,
@@ -22,19 +24,16 @@ from fxlower.executors.native.expr.elements import (
 )
 from fxlower.executors.native.expr.index import ONE, ZERO, Index, Lookup, Var, number, product, total
 from fxlower.executors.native.expr.terms import Term, find, walk
-from fxlower.executors.native.kernels.kernel import Kernel, Worker
-from fxlower.executors.native.kernels.packing import Block
-from fxlower.executors.native.micro.gemm import transposed
+from fxlower.executors.native.kernels import tuning
+from fxlower.executors.native.kernels.kernel import Kernel
+from fxlower.executors.native.kernels.tasks import (
+    Block,
+    Worker,
+)
+from fxlower.executors.native.micro.transpose import transposed
 from fxlower.ir import DType
 from fxlower.ops import identity
 from fxlower.ops.reduction import Reducer
-
-_SMALLEST_SHARED_WORK = 1 << 15
-"""Elements times operations. Below this, meeting the other threads costs more than their help saves."""
-_GRANULE = 64
-_PATCH = 64
-"""The side of the patches in which a transposition uses up each page and cache line that it touches."""
-_MOST_CROSSED_LOADS = 4
 
 
 @dataclass(frozen=True)
@@ -48,12 +47,16 @@ class Loop(Kernel):
     """For a scatter: "replace", or the function that merges the value with what is there. Points may then collide."""
 
     @property
-    def is_serial(self) -> bool:
-        return self.combine is not None or _is_small(self._points, self.value)
+    def work(self) -> Index:
+        return _work(self._points, self.value)
 
     @property
-    def scratch_bytes(self) -> Index:
-        return total(map(_row_bytes, find(Row, [self.value])))
+    def is_ordered(self) -> bool:
+        return self.combine is not None
+
+    @property
+    def scratch_bytes(self) -> Sequence[Index]:
+        return [row.axis.extent * row.body.dtype.itemsize for row in find(CachedRow, [self.value])]
 
     @property
     def _points(self) -> Index:
@@ -63,29 +66,28 @@ class Loop(Kernel):
     def _is_vectorised(self) -> bool:
         """Along the innermost axis. Otherwise reductions are vectorised along their own."""
         inner = self.axes[-1]
-        if self.out.offset.stride(inner) != ONE or any(inner in row.variables for row in find(Row, [self.value])):
+        if self.out.offset.stride(inner) != ONE or any(inner in row.variables for row in find(CachedRow, [self.value])):
             return False
         folds = [fold for fold in find(Fold, [self.value]) if inner in fold.variables]
         return all(contiguity(fold, inner) >= min(contiguity(fold.body, fold.axes[-1]), 0) for fold in folds)
 
-    def emit_body(self, em: Emitter, worker: Worker) -> None:
-        memory: dict[Term, Value] = {}
-        start = worker.scratch.to("i8")
-        for row in find(Row, [self.value]):
-            memory[RowMemory(row)] = start.address
-            start += em.index(_row_bytes(row))
+    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
+        buffers = zip(find(CachedRow, [self.value]), worker.scratch, strict=True)
+        memory: dict[Term, Register] = {RowMemory(row): buffer.address for row, buffer in buffers}
         inner, is_vectorised = self.axes[-1], self._is_vectorised
         is_wide = (
-            any(inner in fold.variables for fold in find(Fold, [self.value])) and (inner.extent.constant or 0) >= 256
+            any(inner in fold.variables for fold in find(Fold, [self.value]))
+            and (inner.extent.constant or 0) >= tuning.SHORTEST_WIDE_LOOP
         )
-        first, last = worker.share(em.index(self._points), _GRANULE if is_vectorised else 1)
+        points, unit = ev.index(self._points), tuning.LOOP_TASK_ELEMENTS if is_vectorised else 1
         with (
-            em.bind(memory),
-            em.nest(self.axes, first, last, [self.out.offset, self.value]) as span,
-            em.vectors(span, wide=is_wide) if is_vectorised else em.steps(span),
+            nullcontext(Block(ev.fn.integer(0), points)) if self.is_ordered else worker.ranges(points, unit) as own,
+            ev.bind(memory),
+            ev.nest(self.axes, own.start, own.stop, [self.out.offset, self.value]) as span,
+            ev.vectors(span, wide=is_wide) if is_vectorised else ev.steps(span),
         ):
             merged = self.value if self.combine in (None, "replace") else self.out.map(self.combine, self.value)
-            em.store(self.out, em(merged))
+            ev.store(self.out, ev(merged))
 
 
 @dataclass(frozen=True)
@@ -97,20 +99,21 @@ class InterleavingLoop(Kernel):
     values: tuple[Expr, ...]
 
     @property
-    def is_serial(self) -> bool:
-        return _is_small(product(axis.extent for axis in self.axes) * len(self.values), self.values[0])
+    def work(self) -> Index:
+        return _work(product(axis.extent for axis in self.axes) * len(self.values), self.values[0])
 
-    def emit_body(self, em: Emitter, worker: Worker) -> None:
-        count, points = len(self.values), em.index(product(axis.extent for axis in self.axes))
+    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
+        count, points = len(self.values), ev.index(product(axis.extent for axis in self.axes))
         with (
-            em.nest(self.axes, *worker.share(points, _GRANULE), [self.out.offset, *self.values]) as span,
-            em.vectors(span),
+            worker.ranges(points, tuning.LOOP_TASK_ELEMENTS) as own,
+            ev.nest(self.axes, own.start, own.stop, [self.out.offset, *self.values]) as span,
+            ev.vectors(span),
         ):
-            order = range(count * em.lanes)
-            together = concatenate([em(value).splat(em.lanes) for value in self.values])
-            mask = None if em.mask is None else em.mask.shuffle([n // count for n in order])
-            mixed = together.shuffle([n % count * em.lanes + n // count for n in order])
-            em.address(self.out).store(arithmetic.in_memory(mixed), mask)
+            order = range(count * ev.lanes)
+            together = concatenate([ev(value).splat(ev.lanes) for value in self.values])
+            mask = None if ev.mask is None else ev.mask.shuffle([n // count for n in order])
+            mixed = together.shuffle([n % count * ev.lanes + n // count for n in order])
+            ev.address(self.out).store(arithmetic.in_memory(mixed), mask)
 
 
 @dataclass(frozen=True)
@@ -125,45 +128,49 @@ class TransposingLoop(Kernel):
     crossed: tuple[Load, ...]
 
     @property
-    def is_serial(self) -> bool:
-        return _is_small(product(axis.extent for axis in (*self.outer, self.across, self.inner)), self.value)
+    def work(self) -> Index:
+        return _work(product(axis.extent for axis in (*self.outer, self.across, self.inner)), self.value)
 
-    def emit_body(self, em: Emitter, worker: Worker) -> None:
-        fn, lanes = em.fn, em.fn.target.lanes
-        height, width = em.index(self.across.extent), em.index(self.inner.extent)
-        shape = [em.index(axis.extent) for axis in self.outer]
-        bands, strips = height.ceil_div(_PATCH), width.ceil_div(_PATCH)
+    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
+        fn, lanes = ev.fn, ev.fn.isa.lanes
+        height, width = ev.index(self.across.extent), ev.index(self.inner.extent)
+        shape = [ev.index(axis.extent) for axis in self.outer]
+        bands, strips = height.ceil_div(tuning.PATCH_SIDE), width.ceil_div(tuning.PATCH_SIDE)
         patches = bands * strips
         for extent in shape:
             patches *= extent
-        with fn.loop(*worker.share(patches)) as patch:
-            left, top, rest = patch % strips * _PATCH, patch // strips % bands * _PATCH, patch // strips // bands
-            place: dict[Term, Value] = {}
+        with worker.tasks(patches) as own, fn.loop(own.start, own.stop) as patch:
+            left, top, rest = (
+                patch % strips * tuning.PATCH_SIDE,
+                patch // strips % bands * tuning.PATCH_SIDE,
+                patch // strips // bands,
+            )
+            place: dict[Term, Register] = {}
             for axis, extent in zip(reversed(self.outer), reversed(shape), strict=True):
                 place[axis], rest = rest % extent, rest // extent
             with (
-                em.bind(place, [self.value]),
-                fn.blocks(top, height.min(top + _PATCH), lanes) as rows,
-                fn.blocks(left, width.min(left + _PATCH), lanes) as columns,
+                ev.bind(place, [self.value]),
+                fn.blocks(top, height.min(top + tuning.PATCH_SIDE), lanes) as rows,
+                fn.blocks(left, width.min(left + tuning.PATCH_SIDE), lanes) as columns,
             ):
-                self._emit_square(em, Block(*rows), Block(*columns))
+                self._emit_square(ev, Block(*rows), Block(*columns))
 
-    def _emit_square(self, em: Emitter, rows: Block, columns: Block) -> None:
-        fn, lanes = em.fn, em.fn.target.lanes
+    def _emit_square(self, ev: Evaluator, rows: Block, columns: Block) -> None:
+        fn, lanes = ev.fn, ev.fn.isa.lanes
         squares = [fn.allocate(arithmetic.MEMORY[load.dtype], lanes * lanes) for load in self.crossed]
         for load, square in zip(self.crossed, squares, strict=True):
             lines, mask = [], fn.first_lanes(rows.length)
             for n in range(lanes):  # A ragged square repeats its last column.
-                with em.bind({self.across: rows.start, self.inner: columns.start + (columns.length - 1).min(n)}):
-                    lines.append(em.address(load).load(lanes, mask))
+                with ev.bind({self.across: rows.start, self.inner: columns.start + (columns.length - 1).min(n)}):
+                    lines.append(ev.address(load).load(lanes, mask))
             for n, line in enumerate(transposed(lines)):
                 (square + n * lanes).store(line)
-        with fn.loop(0, rows.length) as row, em.bind({self.across: rows.start + row}):
-            loaded: dict[Term, Value] = {
+        with fn.loop(0, rows.length) as row, ev.bind({self.across: rows.start + row}):
+            loaded: dict[Term, Register] = {
                 load: (square + row * lanes).load(lanes) for load, square in zip(self.crossed, squares, strict=True)
             }
-            with em.vector(self.inner, columns.start, fn.first_lanes(columns.length)), em.bind(loaded):
-                em.store(self.out, em(self.value))
+            with ev.vector(self.inner, columns.start, fn.first_lanes(columns.length)), ev.bind(loaded):
+                ev.store(self.out, ev(self.value))
 
 
 def loop_over(var: Var, out: Load, value: Expr, combine: str | None = None, row: Index = ONE) -> Kernel:
@@ -187,7 +194,7 @@ def loop_over(var: Var, out: Load, value: Expr, combine: str | None = None, row:
     ]
     for across in others:
         crossed = tuple(load for load in gathered if load.offset.stride(across) == ONE)
-        if 0 < len(crossed) <= _MOST_CROSSED_LOADS and across.extent.constant not in range(8):
+        if 0 < len(crossed) <= tuning.MOST_CROSSED_LOADS and across.extent.constant not in range(8):
             return TransposingLoop(tuple(axis for axis in others if axis != across), across, inner, out, value, crossed)
     return Loop(axes, out, value)
 
@@ -199,15 +206,15 @@ class Copy(Kernel):
     loop: Loop
 
     @property
-    def is_serial(self) -> bool:
-        return self.loop.is_serial
+    def work(self) -> Index:
+        return self.loop.work
 
-    def emit_body(self, em: Emitter, worker: Worker) -> None:
+    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
         assert isinstance(self.loop.value, Load)
-        with em.bind(dict.fromkeys(self.loop.axes, em.fn.integer(0))):
-            is_elsewhere = em.address(self.loop.out).address.ne(em.address(self.loop.value).address)
-        with em.fn.when(is_elsewhere):
-            self.loop.emit_body(em, worker)
+        with ev.bind(dict.fromkeys(self.loop.axes, ev.fn.integer(0))):
+            is_elsewhere = ev.address(self.loop.out).address.ne(ev.address(self.loop.value).address)
+        with ev.fn.when(is_elsewhere):
+            self.loop.emit_body(ev, worker)
 
 
 @dataclass(frozen=True)
@@ -217,12 +224,16 @@ class Verify(Kernel):
     condition: Expr
 
     @property
-    def is_serial(self) -> bool:
+    def work(self) -> Index:
+        return ZERO
+
+    @property
+    def is_ordered(self) -> bool:
         return True
 
-    def emit_body(self, em: Emitter, worker: Worker) -> None:
-        with em.fn.when(~em(self.condition)):
-            worker.failed.store(em.fn.integer(1))
+    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
+        with ev.fn.when(~ev(self.condition)):
+            worker.fail()
 
 
 @dataclass(frozen=True)
@@ -236,25 +247,24 @@ class RunningTotal(Kernel):
     value: Expr
 
     @property
-    def is_serial(self) -> bool:
-        return _is_small(self.line.extent * self.step.extent, self.value)
+    def work(self) -> Index:
+        return _work(self.line.extent * self.step.extent, self.value)
 
-    def emit_body(self, em: Emitter, worker: Worker) -> None:
+    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
         dtype = DType.F64 if self.value.dtype.is_float else self.value.dtype
-        with em.nest([self.line], *worker.share(em.index(self.line.extent)), []) as lines, em.steps(lines):
-            running = Variable(em(literal(identity(self.kind, dtype), dtype)))
-            with em.whole_nest([self.step], [self.out.offset]) as span, em.steps(span):
-                element = em(self.value.cast(dtype))
+        with (
+            worker.tasks(ev.index(self.line.extent)) as own,
+            ev.nest([self.line], own.start, own.stop, []) as lines,
+            ev.steps(lines),
+        ):
+            running = Variable(ev(literal(identity(self.kind, dtype), dtype)))
+            with ev.whole_nest([self.step], [self.out.offset]) as span, ev.steps(span):
+                element = ev(self.value.cast(dtype))
                 running.set(arithmetic.apply(COMBINERS[self.kind], dtype, dtype, running.get(), element))
-                em.store(self.out, arithmetic.cast(running.get(), dtype, self.out.dtype))
+                ev.store(self.out, arithmetic.cast(running.get(), dtype, self.out.dtype))
 
 
-def _row_bytes(row: Row) -> Index:
-    return row.axis.extent * row.body.dtype.itemsize
-
-
-def _is_small(points: Index, value: Term) -> bool:
+def _work(points: Index, value: Term) -> Index:
     folds = [fold for fold in find(Fold, [value]) if len(fold.variables) == len(value.variables)]
-    repeats = (product(axis.extent for axis in fold.axes) for fold in folds if not find(Row, [value]))
-    work = (points * total([ONE, *repeats])).constant
-    return work is not None and work * sum(isinstance(term, Expr) for term in walk(value)) < _SMALLEST_SHARED_WORK
+    repeats = (product(axis.extent for axis in fold.axes) for fold in folds if not find(CachedRow, [value]))
+    return points * total([ONE, *repeats]) * (tuning.ELEMENT_WORK * sum(isinstance(each, Expr) for each in walk(value)))

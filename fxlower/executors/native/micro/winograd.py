@@ -6,13 +6,13 @@ or filters: every lane is then used, however small the image, and a transform ne
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from fxlower.executors.native.codegen.function import Function, Value
+from fxlower.executors.native.codegen.function import FunctionBuilder, Pointer, Register
 from fxlower.executors.native.codegen.routine import Routine
-from fxlower.executors.native.codegen.target import Target
-from fxlower.executors.native.micro.gemm import Transpose
+from fxlower.executors.native.micro.transpose import Squares, TransposeSquares
 
 TAPS, PRODUCTS = 9, 16
 TILES, CHANNELS, FILTERS = 56, 64, 64
@@ -29,10 +29,13 @@ SUMS_PLANE = TILES * FILTERS + _STAGGER
 class TransformInputs(Routine):
     """One vector of channels, from [y][pitch][channel] to [16][tile][channel]."""
 
-    def emit(self, fn: Function) -> None:
-        pixels, pitch = fn.pointer_parameter("float"), fn.integer_parameter()
-        down, across, out = fn.integer_parameter(), fn.integer_parameter(), fn.pointer_parameter("float")
-        lanes = fn.target.lanes
+    def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
+        return fn.pointer_parameter("float"), *fn.integer_parameters(3), fn.pointer_parameter("float")
+
+    def emit(
+        self, fn: FunctionBuilder, pixels: Pointer, pitch: Register, down: Register, across: Register, out: Pointer
+    ) -> None:
+        lanes = fn.isa.lanes
         with fn.loop(0, down) as row, fn.loop(0, across) as column:
             corner = pixels + (row * pitch + column) * (2 * lanes)
             square = [[(corner + pitch * (y * lanes) + x * lanes).load(lanes) for x in range(4)] for y in range(4)]
@@ -44,15 +47,28 @@ class TransformInputs(Routine):
 class TransformFilters(Routine):
     """One vector of filters, from [filter][channel][3][3] to [16][channel][pitch]."""
 
-    def helpers(self, target: Target) -> Sequence[Routine]:
-        return [Transpose()]
+    def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
+        return (
+            fn.pointer_parameter("float"),
+            *fn.integer_parameters(2),
+            fn.pointer_parameter("float"),
+            fn.integer_parameter(),
+        )
 
-    def emit(self, fn: Function) -> None:
-        filters, filter_stride, channels = fn.pointer_parameter("float"), fn.integer_parameter(), fn.integer_parameter()
-        out, pitch, lanes = fn.pointer_parameter("float"), fn.integer_parameter(), fn.target.lanes
+    def emit(
+        self,
+        fn: FunctionBuilder,
+        filters: Pointer,
+        filter_stride: Register,
+        channels: Register,
+        out: Pointer,
+        pitch: Register,
+    ) -> None:
+        lanes = fn.isa.lanes
         staged = fn.allocate("float", lanes * TAPS * lanes)
         with fn.loop(0, channels, lanes) as first:
-            Transpose().call(fn, filters + first * TAPS, filter_stride, staged, lanes, TAPS, lanes, lanes * lanes)
+            source = Squares(filters + first * TAPS, filter_stride, lanes)
+            TransposeSquares().call(fn, source, Squares(staged, lanes, lanes * lanes), TAPS)
             upcoming = filters + fn.select(first + lanes < channels, (first + lanes) * TAPS, filter_stride * lanes)
             with fn.loop(0, lanes) as step:
                 for n in range(TAPS):
@@ -67,9 +83,11 @@ class TransformFilters(Routine):
 class TransformSums(Routine):
     """One vector of filters, from [16][tile][filter] to [y][x][filter]."""
 
-    def emit(self, fn: Function) -> None:
-        sums, down, across = fn.pointer_parameter("float"), fn.integer_parameter(), fn.integer_parameter()
-        out, lanes = fn.pointer_parameter("float"), fn.target.lanes
+    def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
+        return fn.pointer_parameter("float"), *fn.integer_parameters(2), fn.pointer_parameter("float")
+
+    def emit(self, fn: FunctionBuilder, sums: Pointer, down: Register, across: Register, out: Pointer) -> None:
+        lanes = fn.isa.lanes
         with fn.loop(0, down) as row, fn.loop(0, across) as column:
             tile, corner = sums + (row * across + column) * FILTERS, out + (2 * row * across + column) * (2 * lanes)
             square = [[(tile + (4 * y + x) * SUMS_PLANE).load(lanes) for x in range(4)] for y in range(4)]
@@ -78,22 +96,24 @@ class TransformSums(Routine):
                 (corner + (across * (2 * y) + x) * lanes).store(value)
 
 
-def _both_ways(transform: Callable[..., list[Value]], square: list[list[Value]]) -> Iterator[tuple[int, Value]]:
+def _both_ways(
+    transform: Callable[..., list[Register]], square: list[list[Register]]
+) -> Iterator[tuple[int, Register]]:
     """Apply a transform along the rows, and then down the columns. The results are numbered row by row."""
     columns = zip(*(transform(*row) for row in square), strict=True)
     rows = zip(*(transform(*column) for column in columns), strict=True)
     return enumerate(value for row in rows for value in row)
 
 
-def _of_inputs(d0: Value, d1: Value, d2: Value, d3: Value) -> list[Value]:
+def _of_inputs(d0: Register, d1: Register, d2: Register, d3: Register) -> list[Register]:
     return [d0 - d2, d1 + d2, d2 - d1, d1 - d3]
 
 
-def _of_filter(g0: Value, g1: Value, g2: Value) -> list[Value]:
+def _of_filter(g0: Register, g1: Register, g2: Register) -> list[Register]:
     """The middle two are left doubled; `_of_products` halves them for free."""
     outer = g0 + g2
     return [g0, outer + g1, outer - g1, g2]
 
 
-def _of_products(m0: Value, m1: Value, m2: Value, m3: Value) -> list[Value]:
+def _of_products(m0: Register, m1: Register, m2: Register, m3: Register) -> list[Register]:
     return [(m1 + m2).fma(0.5, m0), (m1 - m2).fma(0.5, -m3)]

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from fxlower import ops
-from fxlower.executors.native.codegen.target import Target
+from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.expr import index as ix
-from fxlower.executors.native.expr.definitions import Tensor, define, window_element
+from fxlower.executors.native.expr.definitions import Indexable, define, window_element
 from fxlower.executors.native.expr.elements import (
     LONGEST_SHUFFLED_STRIDE,
     Accumulator,
@@ -20,8 +20,9 @@ from fxlower.executors.native.expr.elements import (
     literal,
 )
 from fxlower.executors.native.expr.index import ONE, UNBOUNDED, ZERO, Index, Point, Var
-from fxlower.executors.native.kernels.depthwise import Depthwise, Sliding, Taps
-from fxlower.executors.native.kernels.gemm import Factors
+from fxlower.executors.native.kernels import tuning
+from fxlower.executors.native.kernels.depthwise import Depthwise, Sliding, Stencil
+from fxlower.executors.native.kernels.gemm import Factors, Forms
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.winograd import CHANNEL_MULTIPLE, Windows, Winograd
 from fxlower.executors.native.schedule.templates import Contraction, Memory, product
@@ -30,13 +31,6 @@ from fxlower.ir import DType, Node, dims
 Template: TypeAlias = Callable[..., Contraction[Any]]
 """Takes the op, the scheduler's `Memory`, the result and the operands."""
 
-_FEWEST_WINOGRAD_CHANNELS = 32
-_FEWEST_WINOGRAD_PIXELS = 36
-_FEWEST_PIXELS_ALONE = 48
-_TALLEST_DEPTHWISE_WINDOW = 64
-_LONGEST_DEPTHWISE_STRIDE = 16
-_FEWEST_POOLED_COLUMNS = 7
-_TALLEST_POOLED_WINDOW = 16
 _ONE_ROW = Sliding(Var("y", ONE), Var("py", ONE), Var("ky", ONE), stride=1, dilation=1, padding=0, length=ONE)
 """Makes an image of a line."""
 
@@ -48,13 +42,15 @@ def template_for(node: Node) -> Template | None:
     if node.output.type.dtype is not DType.F32:
         return None
     filters, channels, *window = (dim if isinstance(dim, int) else 0 for dim in weight.shape)
-    is_small = math.prod(window[:-1]) <= _TALLEST_DEPTHWISE_WINDOW and max(op.strides) <= _LONGEST_DEPTHWISE_STRIDE
+    is_small = (
+        math.prod(window[:-1]) <= tuning.TALLEST_DEPTHWISE_WINDOW and max(op.strides) <= tuning.LONGEST_DEPTHWISE_STRIDE
+    )
     if channels == 1 and filters < 4 * op.groups and len(window) <= 2 and all(window) and is_small:
         return _depthwise
     pixels = dims.product(node.output.type.shape[2:])
     is_plain = (window, op.strides, op.dilations, op.groups, weight.dtype) == ([3, 3], (1, 1), (1, 1), 1, DType.F32)
-    is_deep = min(filters, channels) >= _FEWEST_WINOGRAD_CHANNELS and channels % CHANNEL_MULTIPLE == 0
-    is_large = not isinstance(pixels, int) or pixels >= _FEWEST_WINOGRAD_PIXELS
+    is_deep = min(filters, channels) >= tuning.FEWEST_WINOGRAD_CHANNELS and channels % CHANNEL_MULTIPLE == 0
+    is_large = not isinstance(pixels, int) or pixels >= tuning.FEWEST_WINOGRAD_PIXELS
     return _winograd if is_plain and is_deep and is_large else _direct
 
 
@@ -64,16 +60,16 @@ def pooling_template_for(node: Node) -> Template | None:
     assert isinstance(op, ops.Pool)
     if out.dtype is not DType.F32 or len(op.window) != 2:
         return None
-    is_wide = not isinstance(out.shape[3], int) or out.shape[3] >= _FEWEST_POOLED_COLUMNS
-    is_small = op.window[0] <= _TALLEST_POOLED_WINDOW and max(op.strides) <= LONGEST_SHUFFLED_STRIDE
+    is_wide = not isinstance(out.shape[3], int) or out.shape[3] >= tuning.FEWEST_POOLED_COLUMNS
+    is_small = op.window[0] <= tuning.TALLEST_POOLED_WINDOW and max(op.strides) <= LONGEST_SHUFFLED_STRIDE
     return _pooling if is_wide and is_small else None
 
 
-def _direct(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction[Factors]:
+def _direct(op: ops.Conv, memory: Memory, out: Indexable, x: Indexable, weight: Indexable) -> Contraction[Forms]:
     """Output channels are the rows and pixels the columns; packing gathers each pixel's window."""
     groups, pixels = ix.number(op.groups), ix.product(out.shape[2:])
     # Small images would leave lanes empty, so the columns then run over the whole batch.
-    together = out.shape[0] if pixels.constant in range(2, _FEWEST_PIXELS_ALONE) else ONE
+    together = out.shape[0] if pixels.constant in range(2, tuning.FEWEST_PIXELS_ALONE) else ONE
     batch, batches = ix.variable("b", out.shape[0].split(together)[0] * groups)
     row, filter_number = ix.variable("m", ix.size(dims.floor_div(out.shape[1].as_dim(), op.groups)))
     column, columns = ix.variable("n", together * pixels)
@@ -87,10 +83,10 @@ def _direct(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor
         memory.in_place_if_strided(x[(*[ZERO] * (len(x.shape) - 1), along.index)], along)
     filters = memory.in_place(weight[(group * row.extent + filter_number, *inner)], row, depth)
     offset = ix.flatten((image, group, filter_number, pixel), (out.shape[0], groups, row.extent, pixels))
-    return product(Factors(batch, row, column, depth, filters, patch), offset)
+    return product(Forms(Factors(batch, row, column, depth, filters, patch), None), offset)
 
 
-def _winograd(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction[Windows]:
+def _winograd(op: ops.Conv, memory: Memory, out: Indexable, x: Indexable, weight: Indexable) -> Contraction[Windows]:
     axes, point = zip(*map(ix.variable, "bmyx", out.shape), strict=True)
     channel, depth = Var("c", x.shape[1]), Var("k", ix.product(weight.shape[1:]))
     padded = Var("py", UNBOUNDED), Var("px", UNBOUNDED)
@@ -107,14 +103,14 @@ def _winograd(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tens
     return Contraction(Winograd.of, windows, ix.flatten(point, out.shape), exact)
 
 
-def _depthwise(op: ops.Conv, memory: Memory, out: Tensor, x: Tensor, weight: Tensor) -> Contraction[Taps]:
+def _depthwise(op: ops.Conv, memory: Memory, out: Indexable, x: Indexable, weight: Indexable) -> Contraction[Stencil]:
     def factor(channel: Index, tap: Point) -> Expr:
         return weight[(channel, ZERO, *tap)].widened()
 
     return _sliding(op, memory, out, x, weight.shape[2:], weight.shape[0] // op.groups, factor)
 
 
-def _pooling(op: ops.Pool, memory: Memory, out: Tensor, x: Tensor) -> Contraction[Taps]:
+def _pooling(op: ops.Pool, memory: Memory, out: Indexable, x: Indexable) -> Contraction[Stencil]:
     factor = literal(1, DType.F32) if op.kind == "sum" else None
     return _sliding(op, memory, out, x, ix.extents(op.window), ONE, lambda channel, tap: factor)
 
@@ -122,12 +118,12 @@ def _pooling(op: ops.Pool, memory: Memory, out: Tensor, x: Tensor) -> Contractio
 def _sliding(
     op: ops.Conv | ops.Pool,
     memory: Memory,
-    out: Tensor,
-    x: Tensor,
+    out: Indexable,
+    x: Indexable,
     window: Point,
     multiplier: Index,
     factor: Callable[[Index, Point], Expr | None],
-) -> Contraction[Taps]:
+) -> Contraction[Stencil]:
     """`multiplier` output channels read each input channel, and `factor` is the weight for a channel and a tap."""
 
     def sliding(name: str, at: int) -> Sliding:
@@ -142,9 +138,9 @@ def _sliding(
     weight = factor(channel, tuple(axis.tap.index for axis in axes))
     places = [axis.place.index for axis in axes]
     offset = ix.flatten((planes, *places), (plane.extent, *out.shape[2:]))
-    taps = Taps(plane, axes[0] if len(axes) == 2 else _ONE_ROW, axes[-1], inside.widened(), weight)
+    taps = Stencil(plane, axes[0] if len(axes) == 2 else _ONE_ROW, axes[-1], inside.widened(), weight)
     return Contraction(_depthwise_kernel, taps, offset, Accumulator(ix.total(places)))
 
 
-def _depthwise_kernel(target: Target, taps: Taps, out: Load, value: Expr) -> Kernel:
+def _depthwise_kernel(isa: Isa, taps: Stencil, out: Load, value: Expr) -> Kernel:
     return Depthwise(taps, out, value)

@@ -15,43 +15,41 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fxlower import ops
-from fxlower.executors.native.codegen.target import Target
+from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.expr import index as ix
-from fxlower.executors.native.expr.definitions import Tensor, define
+from fxlower.executors.native.expr.definitions import Indexable, define
 from fxlower.executors.native.expr.elements import SCRATCH, Expr, Literal, Load, Read
 from fxlower.executors.native.expr.index import ONE, ZERO, Index, Size, Var
 from fxlower.executors.native.expr.terms import Rewriter, Term, find, terms_in
+from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.loops import loop_over
-from fxlower.executors.native.schedule import chains, convolutions, stages, templates
+from fxlower.executors.native.schedule import chains, convolutions, templates
 from fxlower.executors.native.schedule.templates import Contraction, Sketch
 from fxlower.ir import Array, Dim, DType, Graph, Node, Value, dims
+from fxlower.passes import lowering
 
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.AsStrided)
 _ROW_OPS = (ops.Softmax, ops.LayerNorm, ops.RmsNorm)
-_FOLDING_OPS = (ops.Reduce, ops.ArgReduce, ops.Pool, ops.Conv, ops.Matmul, stages.Overlap)
+_FOLDING_OPS = (ops.Reduce, ops.ArgReduce, ops.Pool, ops.Conv, ops.Matmul, lowering.Overlap)
 _CHEAP_FUNCTIONS = {
     "neg", "abs", "not", "add", "sub", "mul", "maximum", "minimum", "and", "or", "xor", "eq", "lt", "le", "where",
 }  # fmt: skip
 
-_MOST_REPEATED_COST = 1
-"""Operations that are computed again at each read rather than stored."""
-_MOST_FUSED_PARTS = 12
-"""A longer concatenation takes a kernel for each part, which equal parts share."""
-_DEEPEST = 32
-_MOST_INLINED = 256
-"""With `_DEEPEST`, this bounds the size of one kernel, and with it recursion and LLVM's time."""
-
 
 @dataclass(frozen=True)
-class Step:
+class Launch:
     kernel: Kernel
-    buffers: tuple[Value, ...]
-    """The one that is written comes first; a check writes none."""
+    written: tuple[Value, ...]
+    read: tuple[Value, ...]
     sizes: dict[Size, Dim]
-    """What the kernel's sizes stand for. It numbers them, like its buffers, so that other steps can share it."""
+    """What the kernel's sizes stand for. It numbers them, like its buffers, so that other launches can share it."""
     nodes: tuple[Node, ...]
     """Those that it computes, in order."""
+
+    @property
+    def buffers(self) -> tuple[Value, ...]:
+        return self.written + self.read
 
     @property
     def check(self) -> ops.Check | None:
@@ -61,20 +59,20 @@ class Step:
 
 @dataclass(frozen=True)
 class Schedule:
-    steps: list[Step]
+    launches: list[Launch]
     outputs: list[Value]
     """The value that is stored in each output of the graph."""
 
 
-def schedule(graph: Graph, target: Target) -> Schedule:
-    return _Scheduler(graph, target).run()
+def schedule(graph: Graph, isa: Isa) -> Schedule:
+    return _Scheduler(graph, isa).run()
 
 
 @dataclass(eq=False)
 class _Group:
     """A kernel in the making."""
 
-    out: Value | None
+    written: tuple[Value, ...]
     nodes: list[Node]
     sketch: Sketch | None = None
     """None while it is a plain loop that stores `element` at each offset `var`."""
@@ -84,7 +82,7 @@ class _Group:
     has_folds: bool = False
     inlined: dict[Term, Expr] = field(default_factory=dict)
     only_read: tuple[_Group, Read] | None = None
-    """Set if `out` is read in just one place."""
+    """Set if its one result is read in just one place."""
 
 
 @dataclass(frozen=True)
@@ -99,28 +97,34 @@ class _Use:
 
 
 class _Scheduler:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self._graph, self._target = graph, target
+    def __init__(self, graph: Graph, isa: Isa) -> None:
+        self._graph, self._isa = graph, isa
         self._values: list[Value] = []
-        self._tensors: dict[Value, Tensor] = {}
+        self._tensors: dict[Value, Indexable] = {}
         self._costs: dict[Value, float] = {}
         self._uses: dict[Value, dict[tuple[_Group, Read], _Use]] = defaultdict(dict)
         self._stored: set[Value] = set()
         self._groups: list[_Group] = []
 
     def run(self) -> Schedule:
-        nodes = [each for node in self._graph.nodes for each in stages.in_stages(node, self._graph.sizes)]
+        nodes = self._graph.nodes
         for node in nodes:
-            if node.outputs:
-                self._costs[node.output] = self._cost(node)
+            self._costs.update(dict.fromkeys(node.outputs, self._cost(node)))
         outputs = self._place_outputs()
         for node in reversed(nodes):
             self._visit(node)
         groups = [group for group in reversed(self._groups) if not self._joins_its_reader(group)]
         return Schedule([self._finish(group) for group in groups], outputs)
 
-    def is_input(self, tensor: Tensor) -> bool:
+    def is_input(self, tensor: Indexable) -> bool:
         return self._values[tensor.number] in self._graph.inputs
+
+    def is_stored(self, element: Expr) -> bool:
+        source = self._through_views(element)
+        if not isinstance(source, Read):
+            return False
+        value = self._values[source.value]
+        return value.node is None or value in self._stored or ops.constant_of(value) is not None
 
     def strides(self, element: Expr, *variables: Var) -> list[Index | None]:
         source = self._through_views(element)
@@ -141,10 +145,10 @@ class _Scheduler:
         if isinstance(element, Read) and self.strides(element, var)[0] not in (ZERO, ONE):
             self._stored.add(self._values[element.value])
 
-    def _tensor(self, value: Value) -> Tensor:
+    def _tensor(self, value: Value) -> Indexable:
         if value not in self._tensors:
             shape = ix.extents(value.type.simplified(self._graph.sizes).shape)
-            self._tensors[value] = Tensor(len(self._values), value.type.dtype, shape)
+            self._tensors[value] = Indexable(len(self._values), value.type.dtype, shape)
             self._values.append(value)
         return self._tensors[value]
 
@@ -191,15 +195,18 @@ class _Scheduler:
     def _visit(self, node: Node) -> None:
         op, operands = node.op, [self._tensor(value) for value in node.inputs]
         if isinstance(op, ops.Check):
-            self._start(None, node, templates.check(*operands))
+            self._start(node, templates.check(*operands))
+            return
+        if _has_own_kernels(node):
+            results = [self._tensor(value) for value in node.outputs]
+            is_used = any(self._uses[value] or value in self._stored for value in node.outputs)
+            if is_used and any(each.numel != ZERO for each in results):
+                for sketch in reversed(templates.own_kernels(op, self, *results, *operands)):
+                    self._start(node, sketch)
             return
         value, out = node.output, self._tensor(node.output)
         uses = self._uses[value]
         if isinstance(op, ops.Constant) or out.numel == ZERO or not (uses or value in self._stored):
-            return
-        if _has_own_kernels(node):
-            for sketch in reversed(templates.own_kernels(op, self, out, *operands)):
-                self._start(value, node, sketch)
             return
         if value in self._stored or not self._can_inline(node, uses):
             only_read = next(iter(uses)) if len(uses) == 1 and value not in self._stored else None
@@ -209,14 +216,14 @@ class _Scheduler:
         for (group, read), use in uses.items():
             self._inline(node, group, read, use)
 
-    def _start(self, out: Value | None, node: Node, sketch: Sketch) -> None:
-        self._groups.append(_Group(out, [node], sketch))
+    def _start(self, node: Node, sketch: Sketch) -> None:
+        self._groups.append(_Group(node.outputs, [node], sketch))
         is_repeated = isinstance(node.op, ops.Attention)
         self._record(self._groups[-1], sketch.arguments, lambda _: _Use(is_repeated=is_repeated, is_nested=True))
 
-    def _start_loop(self, out: Value, source: Tensor) -> None:
+    def _start_loop(self, out: Value, source: Indexable) -> None:
         var, _, point = templates.all_points(source)
-        self._groups.append(_Group(out, [], var=var, element=source[point]))
+        self._groups.append(_Group((out,), [], var=var, element=source[point]))
         self._record(self._groups[-1], source[point], lambda _: _Use())
 
     def _record(self, group: _Group, terms: object, use_of: Callable[[Read], _Use]) -> None:
@@ -229,14 +236,17 @@ class _Scheduler:
 
     def _can_inline(self, node: Node, uses: dict[tuple[_Group, Read], _Use]) -> bool:
         op, out = node.op, self._tensor(node.output)
-        if any(use.depth >= _DEEPEST or len(group.inlined) >= _MOST_INLINED for (group, _), use in uses.items()):
+        if any(
+            use.depth >= tuning.DEEPEST_FUSION or len(group.inlined) >= tuning.MOST_INLINED
+            for (group, _), use in uses.items()
+        ):
             return False
         if isinstance(op, _VIEWS) or (isinstance(op, ops.Cast) and node.inputs[0].type.dtype.is_half):
             return True
         ((group, read), use), *others = uses.items()
         is_computed_once = not others and not use.is_repeated
         if not isinstance(op, _ROW_OPS + _FOLDING_OPS):
-            return is_computed_once or self._costs[node.output] <= _MOST_REPEATED_COST
+            return is_computed_once or self._costs[node.output] <= tuning.MOST_REPEATED_COST
         if not is_computed_once or use.is_nested or group.sketch is not None:
             return False
         assert group.var is not None
@@ -255,7 +265,7 @@ class _Scheduler:
             assert group.var is not None
             assert group.element is not None
             product = template(op, self, out, *map(self._tensor, node.inputs))
-            group.sketch = Sketch(Contraction.kernel, (product, self._target, group.var, group.element))
+            group.sketch = Sketch(Contraction.kernel, (product, self._isa, group.var, group.element))
             group.inlined[read] = product.accumulator
             self._record(group, product, lambda _: _Use(is_repeated=True, is_nested=True))
             return
@@ -304,8 +314,8 @@ class _Scheduler:
         )
         return any(self._tensors[value].numel == group.var.extent for value in loaded)
 
-    def _finish(self, group: _Group) -> Step:
-        buffers = [] if group.out is None else [group.out]
+    def _finish(self, group: _Group) -> Launch:
+        buffers = list(group.written)
         sizes: dict[Size, Dim] = {}
 
         def resolve(term: Term) -> Term | None:
@@ -332,7 +342,7 @@ class _Scheduler:
             out = templates.result(group.element.dtype, group.var.index)
             sketch = Sketch(loop_over, (group.var, out, group.element, None, group.row))
         kernel = _build(sketch.build, *rewrite.within(sketch.arguments))
-        return Step(kernel, tuple(buffers), sizes, tuple(reversed(group.nodes)))
+        return Launch(kernel, group.written, tuple(buffers[len(group.written) :]), sizes, tuple(reversed(group.nodes)))
 
 
 @functools.lru_cache(1024)
@@ -342,8 +352,8 @@ def _build(build: Callable[..., Kernel], *arguments: Any) -> Kernel:
 
 
 def _has_own_kernels(node: Node) -> bool:
-    is_long = isinstance(node.op, ops.Concat) and len(node.inputs) > _MOST_FUSED_PARTS
-    return is_long or isinstance(node.op, ops.Attention | ops.Scatter | ops.Scan)
+    is_long = isinstance(node.op, ops.Concat) and len(node.inputs) > tuning.MOST_FUSED_PARTS
+    return is_long or (type(node.op) in templates.own_kernels.registry and not isinstance(node.op, ops.Concat))
 
 
 def _template(node: Node) -> convolutions.Template | None:

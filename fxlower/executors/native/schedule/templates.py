@@ -8,9 +8,9 @@ from functools import singledispatch
 from typing import Any, Generic, Protocol, TypeVar
 
 from fxlower import ops
-from fxlower.executors.native.codegen.target import Target
+from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.expr import index as ix
-from fxlower.executors.native.expr.definitions import Tensor, replaced
+from fxlower.executors.native.expr.definitions import Indexable, replaced
 from fxlower.executors.native.expr.elements import (
     Accumulator,
     Expr,
@@ -21,14 +21,14 @@ from fxlower.executors.native.expr.elements import (
     substitute,
 )
 from fxlower.executors.native.expr.index import ONE, Index, Lookup, Point, Var
-from fxlower.executors.native.kernels.attention import Heads, SingleQueryAttention, TiledAttention
-from fxlower.executors.native.kernels.gemm import Factors, Matrix, Product, is_few
-from fxlower.executors.native.kernels.kernel import Kernel
+from fxlower.executors.native.kernels import tuning
+from fxlower.executors.native.kernels.attention import FewQueryAttention, Heads, TiledAttention
+from fxlower.executors.native.kernels.gemm import Factors, Forms, product_kernel
+from fxlower.executors.native.kernels.kernel import Choice, Kernel
 from fxlower.executors.native.kernels.loops import Copy, Loop, RunningTotal, Verify, loop_over
-from fxlower.executors.native.kernels.packing import Epilogue, Packer
+from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer
+from fxlower.executors.native.micro.gemv import MOST_COLUMNS
 from fxlower.ir import Dim, DType, Op, dims
-
-_FEWEST_STREAMED_ROWS = 12
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,11 @@ class Sketch:
 class Memory(Protocol):
     """What the scheduler tells a template about its operands."""
 
-    def is_input(self, tensor: Tensor) -> bool:
+    def is_input(self, tensor: Indexable) -> bool:
         """Whether its memory is the caller's."""
+
+    def is_stored(self, element: Expr) -> bool:
+        """Whether it lies in memory in any case, looking through views."""
 
     def strides(self, element: Expr, *variables: Var) -> list[Index | None]:
         """How far apart in memory the element's steps along each variable lie, looking through views."""
@@ -55,12 +58,12 @@ class Memory(Protocol):
         """Have the element's tensor stored, unless its steps along the variable are consecutive already."""
 
 
-def result(dtype: DType, offset: Index) -> Load:
-    """A kernel's first buffer is the one that it writes."""
-    return Load(0, dtype, offset)
+def result(dtype: DType, offset: Index, number: int = 0) -> Load:
+    """A kernel's first buffers are those that it writes."""
+    return Load(number, dtype, offset)
 
 
-def all_points(tensor: Tensor, name: str = "i") -> tuple[Var, Index, Point]:
+def all_points(tensor: Indexable, name: str = "i") -> tuple[Var, Index, Point]:
     var, offset = ix.variable(name, tensor.numel)
     return var, offset, ix.unflatten(offset, tensor.shape)
 
@@ -72,7 +75,7 @@ Operands = TypeVar("Operands")
 class Contraction(Generic[Operands]):
     """A product before its epilogue is known."""
 
-    build: Callable[[Target, Operands, Load, Expr], Kernel]
+    build: Callable[[Isa, Operands, Load, Expr], Kernel]
     """Also takes the place that is written, and the value for it."""
     operands: Operands
     offset: Index
@@ -80,17 +83,19 @@ class Contraction(Generic[Operands]):
     accumulator: Expr
     """What stands for that element in the epilogue."""
 
-    def kernel(self, target: Target, var: Var, epilogue: Expr) -> Kernel:
+    def kernel(self, isa: Isa, var: Var, epilogue: Expr) -> Kernel:
         """`epilogue` is the value to store at each offset `var`."""
         value = substitute(epilogue, var, self.offset)
-        return self.build(target, self.operands, result(epilogue.dtype, self.offset), value)
+        return self.build(isa, self.operands, result(epilogue.dtype, self.offset), value)
 
 
-def product(factors: Factors, offset: Index) -> Contraction[Factors]:
-    return Contraction(Product.of, factors, offset, Accumulator(factors.row.index + factors.column.index))
+def product(forms: Forms, offset: Index) -> Contraction[Forms]:
+    factors = forms.general or forms.few_columns
+    assert factors is not None
+    return Contraction(product_kernel, forms, offset, Accumulator(factors.row.index + factors.column.index))
 
 
-def matmul(op: ops.Matmul, memory: Memory, out: Tensor, a: Tensor, b: Tensor) -> Contraction[Factors]:
+def matmul(op: ops.Matmul, memory: Memory, out: Indexable, a: Indexable, b: Indexable) -> Contraction[Forms]:
     # When every batch meets the same right operand, the batches are just more rows.
     batch_rank = 0 if ix.product(b.shape[:-2]) == ONE else len(out.shape) - 2
     batch_shape, left_shape = out.shape[:batch_rank], out.shape[batch_rank:-1]
@@ -100,37 +105,55 @@ def matmul(op: ops.Matmul, memory: Memory, out: Tensor, a: Tensor, b: Tensor) ->
     from_a, from_b = a[(*point, k)], b[(*point[:-1], k, n)]
     offset = (batches * left.extent + m) * right.extent + n
 
+    def streaming_b() -> Factors:
+        return Factors(batch, right, left, depth, memory.in_place(from_b, right, depth), from_a, transposed=True)
+
+    def streaming_a() -> Factors:
+        broadcast = memory.in_place(from_a, left, depth)
+        return Factors(batch, left, right, depth, broadcast, from_b, transposed=right.extent == ONE)
+
+    if _is_at_most(left.extent, MOST_COLUMNS):
+        return product(Forms(None, streaming_b()), offset)
+    if right.extent == ONE:
+        return product(Forms(None, streaming_a()), offset)
     # The operand whose rows are consecutive along the depth streams best, and a linear layer's weight is such.
-    (depth_stride,) = memory.strides(from_b, depth)
-    is_thin = right.extent.constant in range(_FEWEST_STREAMED_ROWS)  # Packing the other would be most of the work.
-    if (depth_stride == ONE and not is_thin) or is_few(left.extent):
-        scalars = memory.in_place(from_b, right, depth)
-        return product(Factors(batch, right, left, depth, scalars, from_a, transposed=True), offset)
-    scalars = memory.in_place(from_a, left, depth)
-    return product(Factors(batch, left, right, depth, scalars, from_b, transposed=right.extent == ONE), offset)
+    strides = memory.strides(from_b, depth, right)
+    general = (
+        streaming_b()
+        if strides[0] == ONE and not _is_at_most(right.extent, tuning.FEWEST_STREAMED_ROWS - 1)
+        else streaming_a()
+    )
+    may_be_few = left.extent.constant is None and ONE in strides and None not in strides and memory.is_stored(from_b)
+    return product(Forms(general, streaming_b() if may_be_few else None), offset)
+
+
+def _is_at_most(extent: Index, limit: int) -> bool:
+    return extent.constant is not None and extent.constant <= limit
 
 
 @singledispatch
-def own_kernels(op: Op, memory: Memory, out: Tensor, *operands: Tensor) -> list[Sketch]:
-    """The kernels that write `out`, in order."""
+def own_kernels(op: Op, memory: Memory, *tensors: Indexable) -> list[Sketch]:
+    """The kernels that write the op's results, in order. The tensors are those results, and then its operands."""
     raise NotImplementedError(f"{op.name} has no kernel of its own")
 
 
 @own_kernels.register
-def _(op: ops.Attention, memory: Memory, out: Tensor, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> list[Sketch]:
+def _(
+    op: ops.Attention, memory: Memory, out: Indexable, q: Indexable, k: Indexable, v: Indexable, *mask: Indexable
+) -> list[Sketch]:
     head, heads = ix.variable("h", ix.product(q.shape[:2]))
     (query, i), (key, j) = ix.variable("i", q.shape[2]), ix.variable("j", k.shape[2])
     (feature, e), (value_feature, f) = ix.variable("e", q.shape[3]), ix.variable("f", v.shape[3])
     image, query_head = ix.unflatten(heads, q.shape[:2])
     group = query_head if q.shape[1] == k.shape[1] else query_head * k.shape[1] // q.shape[1]
-    is_single = query.extent == ONE and not op.causal
-    keys = memory.in_place(k[image, group, j, e], key, feature, unit=feature if is_single else None)
-    values = memory.in_place(v[image, group, j, f], key, value_feature, unit=value_feature if is_single else None)
+    is_few = _is_at_most(query.extent, tuning.MOST_SEPARATE_QUERIES)
+    keys = memory.in_place(k[image, group, j, e], key, feature, unit=feature if is_few else None)
+    values = memory.in_place(v[image, group, j, f], key, value_feature, unit=value_feature if is_few else None)
     scaled = q[image, query_head, i, e].widened() * op.scale
     bias = mask[0][image, query_head, i, j] if mask else None
     place = result(out.dtype, (heads * query.extent + i) * value_feature.extent + f)
     axes = head, query, key, feature, value_feature
-    return [Sketch(_attention, (*axes, scaled, keys, values, bias, place, op.causal, is_single))]
+    return [Sketch(_attention, (*axes, scaled, keys, values, bias, place, op.causal))]
 
 
 def _attention(
@@ -145,20 +168,24 @@ def _attention(
     bias: Expr | None,
     out: Load,
     causal: bool,
-    is_single: bool,
 ) -> Kernel:
     matrices = Matrix.of(keys, key, feature), Matrix.of(values, value_feature, key)
-    heads = Heads(head, query.extent, key.extent, feature.extent, value_feature.extent, *matrices)
-    if is_single:
-        return SingleQueryAttention(heads, feature, scaled, key, bias or literal(0, DType.F32), value_feature, out)
+    heads = Heads(head, query.extent, key.extent, feature.extent, value_feature.extent, *matrices, causal)
+    few = FewQueryAttention(heads, query, feature, scaled, key, bias or literal(0, DType.F32), value_feature, out)
+    if _is_at_most(query.extent, tuning.MOST_SEPARATE_QUERIES):
+        return few
     mask = None if bias is None else Packer.of(bias, key, query, whole_windows=False)
     total = Accumulator(query.index + value_feature.index)
     epilogue = Epilogue.of(out, total, value_feature, query, transposed=True)
-    return TiledAttention(heads, Packer.of(scaled, feature, query), mask, epilogue, causal)
+    tiled = TiledAttention(heads, Packer.of(scaled, feature, query), mask, epilogue)
+    may_be_few = query.extent.constant is None and heads.key.depth_stride == heads.value.row_stride == ONE
+    return Choice(query.extent, tuning.MOST_SEPARATE_QUERIES, few, tiled) if may_be_few else tiled
 
 
 @own_kernels.register
-def _(op: ops.Scatter, memory: Memory, out: Tensor, data: Tensor, indices: Tensor, updates: Tensor) -> list[Sketch]:
+def _(
+    op: ops.Scatter, memory: Memory, out: Indexable, data: Indexable, indices: Indexable, updates: Indexable
+) -> list[Sketch]:
     var, offset, point = all_points(out)
     copy = Sketch(_copy, (var, result(out.dtype, offset), data[point]))
     if updates.numel == ix.ZERO:
@@ -186,7 +213,7 @@ def _copy(var: Var, out: Load, value: Expr) -> Kernel:
 
 
 @own_kernels.register
-def _(op: ops.Concat, memory: Memory, out: Tensor, *parts: Tensor) -> list[Sketch]:
+def _(op: ops.Concat, memory: Memory, out: Indexable, *parts: Indexable) -> list[Sketch]:
     sketches: list[Sketch] = []
     start: Dim = 0
     for part in (part for part in parts if part.numel != ix.ZERO):
@@ -199,14 +226,14 @@ def _(op: ops.Concat, memory: Memory, out: Tensor, *parts: Tensor) -> list[Sketc
 
 
 @own_kernels.register
-def _(op: ops.Scan, memory: Memory, out: Tensor, x: Tensor) -> list[Sketch]:
+def _(op: ops.Scan, memory: Memory, out: Indexable, x: Indexable) -> list[Sketch]:
     lines = replaced(x.shape, op.axis, ONE)
     (line, number), (step, index) = ix.variable("i", ix.product(lines)), ix.variable("j", x.shape[op.axis])
     point = replaced(ix.unflatten(number, lines), op.axis, index)
     return [Sketch(RunningTotal, (op.kind, line, step, result(out.dtype, ix.flatten(point, out.shape)), x[point]))]
 
 
-def check(condition: Tensor) -> Sketch:
+def check(condition: Indexable) -> Sketch:
     var, _, point = all_points(condition, "k")
     return Sketch(_verify, (Fold("min", [var], condition[point]),))
 

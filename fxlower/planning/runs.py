@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fxlower import ops
-from fxlower.executors import Executor, NumpyExecutor
+from fxlower.executors.numpy import NumpyExecutor
+from fxlower.executors.protocol import Executor
 from fxlower.ir import Graph, Node, Value, dims
 
 _HOST, _NUMPY, _CHOSEN = range(_LANES := 3)
@@ -29,7 +30,9 @@ class Run:
     """The whole graph's values for the run's inputs and outputs. A `materialize` result stands for its operand."""
 
 
-def schedule(graph: Graph, executor: Executor, starts_step: Callable[[Node], bool] | None = None) -> list[Run | Node]:
+def split_into_steps(
+    graph: Graph, executor: Executor, starts_step: Callable[[Node], bool] | None = None
+) -> list[Run | Node]:
     """`starts_step` cuts the runs into more steps than are needed, so that each can be timed."""
     times = _earliest_times(graph, executor, starts_step)
     if starts_step is None:
@@ -51,7 +54,9 @@ def schedule(graph: Graph, executor: Executor, starts_step: Callable[[Node], boo
     return steps[::-1]
 
 
-def _is_host(node: Node) -> bool:
+def _is_host(node: Node, executor: Executor) -> bool:
+    if isinstance(node.op, ops.Topk):  # So that a plan without numpy's executor stays plain data.
+        return not executor.supports(node)
     return isinstance(node.op, ops.HostOp) and not isinstance(node.op, ops.Materialize)
 
 
@@ -71,7 +76,7 @@ def _earliest_times(graph: Graph, executor: Executor, starts_step: Callable[[Nod
         if isinstance(node.op, ops.Materialize):
             lane = ready % _LANES or _CHOSEN
         else:
-            lane = _HOST if _is_host(node) else _CHOSEN if executor.supports(node) else _NUMPY
+            lane = _HOST if _is_host(node, executor) else _CHOSEN if executor.supports(node) else _NUMPY
         time = times[node] = ready + (lane - ready) % _LANES
         if node.op.is_effect:
             last_effect = time

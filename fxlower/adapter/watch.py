@@ -14,12 +14,11 @@ import numpy as np
 import torch
 import xxhash
 
-from fxlower.executors.numpy import array_at
+from fxlower.adapter.vetting import require_memory
 from fxlower.frontend import torch_private
 from fxlower.frontend.strides import bytes_spanned
-from fxlower.host import process
-from fxlower.ir import Concrete
-from fxlower.runtime.vetting import require_memory
+from fxlower.host import HOST
+from fxlower.runtime.arrays import array_at
 
 
 @dataclass
@@ -62,7 +61,7 @@ def _addresses(weights: Sequence[torch.Tensor]) -> list[int]:
 
 
 def _contents(weights: Sequence[torch.Tensor]) -> list[object]:
-    mappings = functools.cache(process.private_file_mappings)
+    mappings = functools.cache(HOST.private_file_mappings)
     with _lock:
         return [(_digest(require_memory(x), mappings), x.dtype, x.shape, x.stride()) for x in weights]
 
@@ -83,7 +82,7 @@ def _digest(x: torch.Tensor, mappings: Callable[[], list[range]]) -> object:
 
 
 def _hash(address: int, size: int) -> bytes:
-    return xxhash.xxh3_128_digest(array_at(address, Concrete(np.dtype(np.uint8), (size,))).data)
+    return xxhash.xxh3_128_digest(array_at(address, np.dtype(np.uint8), (size,)).data)
 
 
 def _mark(x: torch.Tensor, storage: torch.UntypedStorage, record: _Record, mappings: Callable[[], list[range]]) -> bool:

@@ -3,16 +3,16 @@
 import dataclasses
 import threading
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from fxlower import ops
-from fxlower.frontend.interface import Caller, Function, Interface, inputs_by_position
-from fxlower.frontend.strides import extent
 from fxlower.ir import Builder, DType, Graph, Node, Value
+from fxlower.ir.interface import Caller, Interface
 from fxlower.runtime import bulk
-from fxlower.runtime.vetting import require_memory
+from fxlower.runtime.artifact import SpannedInput
+from fxlower.runtime.function import Function
 
 Layouts = tuple[tuple[int, tuple[int | None, ...]], ...]
 """The position and the strides of each argument that is not dense. A stride that is None is read in each call."""
@@ -24,32 +24,17 @@ _MOST_COPIED_BYTES = 1 << 16
 """A program copies an input this small, since that is quicker than compiling again for its layout."""
 
 
-class Window(NamedTuple):
-    """All the memory that an argument spans, as one more input of the graph."""
-
-    position: int
-    length: str
-    strides: dict[int, str]
-    """The symbols that it binds."""
-
-    def open(self, args: Sequence[Any], sizes: dict[str, int]) -> torch.Tensor:
-        x: torch.Tensor = require_memory(args[self.position])
-        sizes[self.length] = extent(x.shape, x.stride())
-        sizes.update({name: x.stride(axis) for axis, name in self.strides.items()})
-        return x.as_strided((sizes[self.length],), (1,))
-
-
-def with_windows(graph: Graph, interface: Interface, layouts: Layouts) -> tuple[Graph, list[Window]]:
-    """Executors read each argument through its window. PyTorch still gets the argument itself."""
-    builder, inputs, windows = Builder(graph.sizes), inputs_by_position(graph, interface), []
-    views: dict[Value, Value] = {}
+def reading_strides(graph: Graph, interface: Interface, layouts: Layouts) -> tuple[Graph, list[SpannedInput]]:
+    """Executors read each argument from the memory that it spans. PyTorch still gets the argument itself."""
+    builder, spanned = Builder(graph.sizes), []
+    inputs, views = dict(zip(interface.input_positions, graph.inputs, strict=True)), dict[Value, Value]()
     for at, known in layouts:
-        value = inputs[at]
-        window = Window(at, f"{at}.length", {axis: f"{at}.stride{axis}" for axis, n in enumerate(known) if n is None})
-        strides = tuple(graph.sizes.declare(window.strides[axis]) if n is None else n for axis, n in enumerate(known))
-        memory = builder.input(value.type.with_shape([graph.sizes.declare(window.length)]), value.name)
+        value, length = inputs[at], f"{at}.length"
+        names = {axis: f"{at}.stride{axis}" for axis, stride in enumerate(known) if stride is None}
+        strides = tuple(graph.sizes.declare(names[axis]) if n is None else n for axis, n in enumerate(known))
+        memory = builder.input(value.type.with_shape([graph.sizes.declare(length)]), value.name)
         views[value] = builder.add(ops.AsStrided(value.type.shape, strides), memory).output
-        windows.append(window)
+        spanned.append(SpannedInput(at, length, tuple(names.items())))
 
     def reading_views(node: Node) -> Node:
         if views.keys().isdisjoint(node.inputs) or not (node.op.is_pure or isinstance(node.op, ops.Materialize)):
@@ -57,7 +42,7 @@ def with_windows(graph: Graph, interface: Interface, layouts: Layouts) -> tuple[
         return dataclasses.replace(node, inputs=tuple(views.get(value, value) for value in node.inputs))
 
     nodes = [*builder.nodes, *map(reading_views, graph.nodes)]
-    return Graph(graph.inputs + builder.inputs, nodes, graph.outputs, graph.sizes), windows
+    return Graph(graph.inputs + builder.inputs, nodes, graph.outputs, graph.sizes), spanned
 
 
 def by_layout(interface: Interface, ignored: Collection[int], compile: Callable[[Layouts], Function]) -> Function:

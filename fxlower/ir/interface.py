@@ -1,16 +1,12 @@
-"""A lowered graph, and how it meets its caller."""
+"""How a graph meets its caller."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, Literal
+from typing import Any
 
-import torch
-
-from fxlower.ir import Dim, Graph, TensorType, Value
-
-Function = Callable[[Sequence[Any]], list[Any]]
-"""Takes the FX graph's arguments as one sequence, and gives its results."""
+from fxlower.ir.dims import Dim
+from fxlower.ir.types import TensorType
+from fxlower.runtime.artifact import Result, WriteBack
 
 
 class Caller(Enum):
@@ -38,27 +34,11 @@ class Argument:
     """If it has neither type nor dim: the value that was traced into the graph."""
 
 
-@dataclass(frozen=True)
-class Result:
-    kind: Literal["tensor", "number", "size", "constant"]
-    payload: Any
-    """The position among the core graph's outputs, the dim, or the constant."""
-
-
-@dataclass(frozen=True)
-class WriteBack:
-    """After the graph has run: `mutate(arguments[argument], outputs[output])`."""
-
-    argument: int
-    output: int
-    mutate: Callable[[torch.Tensor, torch.Tensor], object] = torch.Tensor.copy_
-
-
 @dataclass
 class Interface:
     arguments: list[Argument]
     caller: Caller
-    held: list[torch.Tensor] = field(default_factory=list)
+    held: list[Any] = field(default_factory=list)
     """The last arguments: a model's weights, which its caller does not pass."""
     results: list[Result] = field(default_factory=list)
     write_backs: list[WriteBack] = field(default_factory=list)
@@ -72,18 +52,7 @@ class Interface:
         """Whether it came through AOTAutograd, so that its metadata tells eager's strides."""
         return self.caller is not Caller.USER
 
-
-def inputs_by_position(graph: Graph, interface: Interface) -> dict[int, Value]:
-    """The inputs of the core graph, in order, by the position of the argument behind each."""
-    positions = (at for at, argument in enumerate(interface.arguments) if argument.type is not None)
-    return dict(zip(positions, graph.inputs, strict=False))
-
-
-@dataclass
-class Lowered:
-    graph: Graph
-    interface: Interface
-    module: torch.fx.GraphModule
-    """The aten graph; it takes the interface's arguments."""
-    values: dict[torch.fx.Node, Value]
-    """What each FX node that gives one tensor became."""
+    @property
+    def input_positions(self) -> list[int]:
+        """Of the argument behind each input of the core graph."""
+        return [at for at, argument in enumerate(self.arguments) if argument.type is not None]

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxlower.frontend.interface import Function
-from fxlower.runtime.watch import Watch
+from fxlower.adapter.watch import Watch
+from fxlower.runtime.function import Function
 
 _Key = tuple[int, ...]
 

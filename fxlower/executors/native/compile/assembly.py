@@ -1,0 +1,67 @@
+"""Puts a schedule's kernels, sizes and memory plan together as an artifact."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from fxlower import ops
+from fxlower.executors.native.codegen.isa import Isa
+from fxlower.executors.native.compile.dispatcher import Dispatch, HelpTeam, LeadTeam
+from fxlower.executors.native.compile.objects import object_code
+from fxlower.executors.native.expr.index import Size
+from fxlower.executors.native.kernels import tuning
+from fxlower.executors.native.kernels.kernel import Kernel
+from fxlower.executors.native.loader.artifact import Entries, KernelCall, NativeArtifact
+from fxlower.executors.native.schedule.dependences import Access, barriers
+from fxlower.executors.native.schedule.fusion import Launch, Schedule
+from fxlower.executors.native.schedule.memory import plan_arena
+from fxlower.ir import Dim, Value, dims
+from fxlower.runtime.errors import Failure
+from fxlower.runtime.formulas import Formula, largest, total
+
+
+def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArtifact:
+    launches, given = schedule.launches, [*inputs, *schedule.outputs]
+    buffers = dict.fromkeys(value for launch in launches for value in launch.buffers)
+    constants = {value: array for value in buffers if (array := ops.constant_of(value)) is not None}
+    arena = plan_arena(launches, {*given, *constants})
+    sizes = {dim: at for at, dim in enumerate(dict.fromkeys(dim for each in launches for dim in each.sizes.values()))}
+    places = {value: len(sizes) + slot for value, slot in arena.slot_of.items()}
+    places |= {value: at for at, value in enumerate([*constants, *given], len(sizes) + len(arena.slot_bytes))}
+
+    accesses = [Access([places[v] for v in each.written], [places[v] for v in each.read]) for each in launches]
+    calls = [
+        KernelCall(
+            object_code(each.kernel, isa),
+            (*(sizes[each.sizes[size]] for size in each.kernel.sizes), *access.written, *access.read),
+            waits,
+            each.kernel.is_ordered,
+            Failure.of(each.check.error, each.check.message) if each.check else None,
+        )
+        for each, access, waits in zip(launches, accesses, barriers(accesses), strict=True)
+    ]
+    needs = list(map(_needs_of, launches))
+    most_buffers = max((len(scratch) for _, _, scratch in needs), default=0)
+    return NativeArtifact(
+        Entries(*(object_code(routine, isa) for routine in (Dispatch(), LeadTeam(), HelpTeam()))),
+        tuple(calls),
+        sizes=tuple(("abs", dims.formula(dim)) for dim in sizes),
+        slot_bytes=tuple(largest(map(dims.formula, each)) for each in arena.slot_bytes),
+        constants=tuple(constants.values()),
+        scratch_bytes=tuple(largest(each[at] for _, _, each in needs if at < len(each)) for at in range(most_buffers)),
+        shared_bytes=largest(shared for _, shared, _ in needs),
+        spare_work=total([-tuning.LEAST_WORK_TO_WAKE, *(work for work, _, _ in needs)]),
+    )
+
+
+def _needs_of(launch: Launch) -> tuple[Formula, Formula, list[Formula]]:
+    return _needs(launch.kernel, tuple(launch.sizes.items()))
+
+
+@functools.lru_cache(256)
+def _needs(kernel: Kernel, sizes: tuple[tuple[Size, Dim], ...]) -> tuple[Formula, Formula, list[Formula]]:
+    """Its work, its shared bytes and its scratch bytes."""
+    indices = kernel.work, kernel.shared_bytes, *kernel.scratch_bytes
+    work, shared, *scratch = (each.as_formula(dict(sizes)) for each in indices)
+    return work, shared, scratch

@@ -1,0 +1,89 @@
+"""The generated loops that every run shares: the one over its kernels, and those of a team of threads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from fxlower.executors.native.codegen.function import FunctionBuilder, Pointer, Variable
+from fxlower.executors.native.codegen.routine import Routine
+from fxlower.executors.native.kernels import tuning
+from fxlower.executors.native.kernels.tasks import Barrier, State, wait_while
+from fxlower.executors.native.loader import table as layout
+
+
+@dataclass(frozen=True)
+class Dispatch(Routine):
+    """Each thread of a run calls this, and is numbered as it arrives. Any one of them can do the whole run."""
+
+    def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
+        return (fn.pointer_parameter("i64"),)
+
+    def emit(self, fn: FunctionBuilder, table: Pointer) -> None:
+        state = State.at(fn.allocate("i64", len(State._fields)))
+        for word in state:
+            word.store(fn.integer(0))
+        state.table.to("ptr").store(table.address)
+        state.number.store(number := (table + layout.JOINED).atomic_add(1))
+        program, cursor, count = (
+            (table + layout.PROGRAM).follow("i64"),
+            Variable(fn.integer(0)),
+            Variable(fn.integer(0)),
+        )
+        with fn.when(number < state.threads), fn.repeat_while(lambda: (program + cursor.get()).load().ne(0)):
+            launch = program + cursor.get()
+            code, flags = launch.follow("i8"), (launch + 1).load()
+            with fn.when((flags & layout.WAITS).ne(0)):
+                Barrier().call(fn, state.table)
+            is_ordered = (flags & layout.IS_ORDERED).ne(0)
+            # Checks and writes to inputs are ordered, so only the first thread need stop. The others do no harm.
+            with fn.when(~is_ordered | (number | state.failed.load()).eq(0)):
+                fn.call(code.address.name, "void", [state.table, launch + 3])
+                with fn.when(is_ordered & state.failed.load().ne(0)):
+                    (table + layout.FAILED_LAUNCH).store(count.get())
+            with fn.when(is_ordered):  # It counts as one task.
+                state.phase_stop.store(state.phase_stop.load() + 1)
+                with fn.when(number.eq(0)):
+                    (table + layout.DONE).atomic_add(1)
+            cursor.set(cursor.get() + 3 + (launch + 2).load())
+            count.set(count.get() + 1)
+
+
+@dataclass(frozen=True)
+class LeadTeam(Routine):
+    """Offers a run to the helpers, and takes part. It waits only for those that came in time."""
+
+    def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
+        return fn.pointer_parameter("i64"), fn.pointer_parameter("i64")
+
+    def emit(self, fn: FunctionBuilder, mailbox: Pointer, table: Pointer) -> None:
+        gate = mailbox + layout.GATE
+        (mailbox + layout.TABLE).to("ptr").store(table.address)
+        gate.atomic_add(-layout.CLOSED)
+        (mailbox + layout.CALLS).atomic_add(1)
+        Dispatch().call(fn, table)
+        gate.atomic_add(layout.CLOSED)
+        wait_while(fn, lambda: gate.atomic_load().ne(layout.CLOSED))
+
+
+@dataclass(frozen=True)
+class HelpTeam(Routine):
+    """Takes part in each run that is offered, and returns when there has been none for a while."""
+
+    def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
+        return (fn.pointer_parameter("i64"),)
+
+    def emit(self, fn: FunctionBuilder, mailbox: Pointer) -> None:
+        gate, seen = mailbox + layout.GATE, Variable(fn.integer(-1))
+        with fn.advance(0, tuning.SPINS_BEFORE_SLEEPING) as spins:
+            fn.isa.pause(fn)
+            spins.set(spins.get() + 1)
+            with fn.when((spins.get() % tuning.SPINS_BEFORE_YIELDING).eq(0)):
+                fn.call("yield_thread", "i32", [])
+            calls = (mailbox + layout.CALLS).atomic_load()
+            with fn.when(calls.ne(seen.get())):
+                with fn.when(gate.atomic_add(1) >= 0):
+                    Dispatch().call(fn, (mailbox + layout.TABLE).follow("i64"))
+                gate.atomic_add(-1)
+                seen.set(calls)
+                spins.set(fn.integer(0))

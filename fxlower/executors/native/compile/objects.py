@@ -1,0 +1,108 @@
+"""From a routine to object code, through LLVM or from the disk cache."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import threading
+import weakref
+from collections.abc import Iterator
+from importlib import resources
+from importlib.resources.abc import Traversable
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from fxlower.executors.native.codegen.isa import Isa
+from fxlower.executors.native.codegen.routine import Routine
+from fxlower.executors.native.compile import cache
+from fxlower.executors.native.loader.artifact import ObjectCode
+from fxlower.host import HOST
+
+_alive: weakref.WeakValueDictionary[str, ObjectCode] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+HOST.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def object_code(routine: Routine, isa: Isa) -> ObjectCode:
+    """Equal routines are compiled once."""
+    with _lock:
+        return _cached(routine.symbol, isa) or _compiled(routine, isa)
+
+
+def _key(symbol: str, isa: Isa) -> str:
+    return hashlib.sha256(f"{_generator_version()} {isa!r} {symbol}".encode()).hexdigest()
+
+
+def _cached(symbol: str, isa: Isa) -> ObjectCode | None:
+    """An entry is a line that names the routines that it calls, one for what else it imports, and the object file."""
+    key = _key(symbol, isa)
+    if (code := _alive.get(key)) or (entry := cache.load(key)) is None:
+        return code
+    called, imports, image = entry.split(b"\n", 2)
+    callees = [_cached(name, isa) for name in called.decode().split()]
+    if None in callees:
+        return None
+    code = _alive[key] = ObjectCode(key, symbol, tuple(filter(None, callees)), tuple(imports.decode().split()), image)
+    return code
+
+
+def _compiled(routine: Routine, isa: Isa) -> ObjectCode:
+    fn, key = routine.build(isa), _key(routine.symbol, isa)
+    callees = tuple(object_code(each, isa) for each in fn.callees.values())
+    declared, image = _compiler(isa).compile(fn.module())
+    imports = tuple(name for name in declared if name not in fn.callees)
+    cache.store(key, f"{' '.join(fn.callees)}\n{' '.join(imports)}\n".encode() + image)
+    code = _alive[key] = ObjectCode(key, routine.symbol, callees, imports, image)
+    return code
+
+
+class _Compiler:
+    def __init__(self, isa: Isa) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        features = ",".join([*(f"+{name}" for name in isa.features), *(f"-{name}" for name in isa.absent)])
+        self.machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+            cpu=isa.cpu, features=features, opt=2, reloc="pic", codemodel="small"
+        )
+
+    def compile(self, text: str) -> tuple[list[str], bytes]:
+        """The functions that it imports, and the object file."""
+        with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+            module.triple = self.machine.triple
+            module.data_layout = str(self.machine.target_data)
+            module.verify()
+            self._optimize(module)
+            imports = [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]
+            return imports, bytes(self.machine.emit_object(module))
+
+    def _optimize(self, module: llvm.ModuleRef) -> None:
+        # Loops arrive vectorised and unrolled as they should be, so the standard pipeline would mostly waste time.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_new_gvn_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(self.machine, llvm.create_pipeline_tuning_options(speed_level=2)))
+
+
+_compiler = functools.cache(_Compiler)
+
+
+@functools.cache
+def _generator_version() -> str:
+    """Changes with anything, other than the routine and the target, that could change the generated code."""
+    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info}".encode())
+    for source in _modules_in(resources.files("fxlower")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
+def _modules_in(folder: Traversable) -> Iterator[Traversable]:
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.is_dir() and entry.name != "__pycache__":
+            yield from _modules_in(entry)
+        elif entry.name.endswith((".py", ".pyc")):
+            yield entry

@@ -1,0 +1,83 @@
+"""AVX2 and AVX-512."""
+
+from dataclasses import dataclass
+
+from fxlower.executors.native.codegen.function import BITS, FunctionBuilder, Pointer, Register, Variable, concatenate
+from fxlower.executors.native.codegen.isa import Isa
+
+_CURRENT_ROUNDING = 4
+
+
+@dataclass(frozen=True)
+class X86(Isa):
+    architecture = "x86_64"
+    vector_constraint = "v"
+
+    def pause(self, fn: FunctionBuilder) -> None:
+        fn.call("llvm.x86.sse2.pause", "void", [])
+
+
+@dataclass(frozen=True)
+class Avx2(X86):
+    name = "AVX2"
+    required = ("avx2", "fma", "f16c", "bmi2")
+    lanes = 8
+    registers = 16
+
+    def masked_load(self, place: Pointer, mask: Register) -> Register:
+        if BITS[place.element] >= 32:
+            return super().masked_load(place, self._hidden(mask))
+        fn, partial = mask.fn, (~mask).any()  # Narrow elements are masked one by one.
+        result = Variable(fn.constant(0, place.element, mask.lanes))
+        with fn.when(partial):
+            result.set(super().masked_load(place, mask))
+        with fn.when(~partial):
+            result.set(place.load(mask.lanes))
+        return result.get()
+
+    def _hidden(self, mask: Register) -> Register:
+        """LLVM drops a mask that it can see through where some lanes go unused, and then reads past a tensor's end."""
+        if mask.lanes % self.lanes:
+            return mask
+        words = mask.convert("sext", "i32")
+        pieces = (words.shuffle(range(start, start + self.lanes)) for start in range(0, mask.lanes, self.lanes))
+        return (
+            concatenate(
+                [mask.fn.define(f'call {x.type} asm "", "=x,0"({x}) memory(none)', "i32", x.lanes) for x in pieces]
+            )
+            < 0
+        )
+
+    def masked_store(self, place: Pointer, value: Register, mask: Register) -> None:
+        """The instruction for it is slow on AMD's processors."""
+        fn, partial = value.fn, (~mask).any()
+        with fn.when(partial):
+            count = fn.call(f"llvm.vector.reduce.add.v{mask.lanes}i64", "i64", [mask.convert("zext", "i64")])
+            place.store_first(value, count)
+        with fn.when(~partial):
+            place.store(value)
+
+
+@dataclass(frozen=True)
+class Avx512(X86):
+    name = "AVX-512"
+    required = (*Avx2.required, "avx512f", "avx512dq", "avx512bw", "avx512vl")
+    lanes = 16
+    registers = 32
+
+    def first_lanes(self, count: Register, lanes: int) -> Register:
+        if lanes != self.lanes:
+            return super().first_lanes(count, lanes)
+        return ((count.fn.integer(1) << count) - 1).convert("trunc", f"i{lanes}").bitcast("i1")
+
+    def scaled(self, x: Register, power: Register) -> Register | None:
+        if (x.element, x.lanes) != ("float", self.lanes):
+            return None
+        every_lane, rounding = x.fn.constant(-1, "i16"), x.fn.constant(_CURRENT_ROUNDING, "i32")
+        return x.fn.call("llvm.x86.avx512.mask.scalef.ps.512", "float", [x, power, x, every_lane, rounding], x.lanes)
+
+
+HASWELL = Avx2("haswell", Avx2.required)
+"""The least that is supported."""
+SKYLAKE = Avx512("skylake-avx512", Avx512.required, l2_bytes=1 << 20)
+COOPER_LAKE = Avx512("cooperlake", (*Avx512.required, "avx512vnni", "avx512bf16"), l2_bytes=1 << 20)

@@ -1,0 +1,73 @@
+"""Products with a few columns, which stream the broadcast operand once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fxlower.executors.native.codegen.evaluator import Evaluator
+from fxlower.executors.native.codegen.function import Variable
+from fxlower.executors.native.codegen.isa import MOST_LANES
+from fxlower.executors.native.expr.index import Index, Var, number
+from fxlower.executors.native.kernels import tuning
+from fxlower.executors.native.kernels.kernel import Kernel
+from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer
+from fxlower.executors.native.kernels.tasks import (
+    Block,
+    Worker,
+    even_blocks,
+)
+from fxlower.executors.native.micro.descriptor import Microkernel
+from fxlower.executors.native.micro.gemv import MOST_COLUMNS, DotProducts, WeightedSums
+from fxlower.executors.native.micro.operands import Columns, Sums, Unit
+
+_PITCH = tuning.GEMV_ROWS + MOST_LANES
+
+
+@dataclass(frozen=True)
+class Gemv(Kernel):
+    """Each thread evaluates the columns for itself, since they are little beside the rows."""
+
+    batch: Var
+    rows: Index
+    columns: Index
+    depth: Index
+    matrix: Matrix
+    packer: Packer
+    epilogue: Epilogue
+    micro: Microkernel
+    estimate: Index
+
+    @property
+    def work(self) -> Index:
+        return self.estimate
+
+    @property
+    def scratch_bytes(self) -> Sequence[Index]:
+        count = self.columns.constant or MOST_COLUMNS
+        return self.depth * (count * self.micro.packed.itemsize), number(4 * count * _PITCH)
+
+    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
+        fn, micro, (packed, sums) = ev.fn, self.micro, worker.scratch
+        rows, depth = ev.index(self.rows), ev.index(self.depth) // micro.depth
+        columns, units = Block(fn.integer(0), ev.index(self.columns)), rows.ceil_div(tuning.TASK_ROWS)
+        by_rows = self.matrix.unit is Unit.DEPTH
+        # Where the rows of the result lie side by side in the operand, narrow chunks would break up its streams.
+        step = 1 if by_rows else units.ceil_div(worker.threads).max(1)
+        held = Variable(fn.integer(-1))
+        with (
+            worker.tasks(ev.index(self.batch.extent) * units, step=step) as chunk,
+            even_blocks(chunk, units, tuning.GEMV_ROWS // tuning.TASK_ROWS) as (batch, own),
+            ev.bind({self.batch: batch}),
+        ):
+            with fn.when(held.get().ne(batch)):
+                self.packer.copy_columns(ev, Block(fn.integer(0), depth), columns, packed, depth)
+                held.set(batch)
+            own = own.scaled(tuning.TASK_ROWS, rows)
+            (DotProducts if by_rows else WeightedSums)(micro).call(
+                fn,
+                self.matrix.rows(ev, micro, own, 0),
+                Columns(packed.to(micro.packed_word), depth, columns.length, depth),
+                Sums(sums.to(micro.sum_word), fn.integer(_PITCH), fn.integer(0)),
+            )
+            self.epilogue.store_lines(ev, columns, own, sums, _PITCH)

@@ -1,0 +1,96 @@
+"""The numbers that were found by measuring, and that decide only speed. Those of a tile are in its descriptor.
+
+Work is counted in multiply-adds of a GEMM, of which a core does some tens in a nanosecond.
+"""
+
+from fxlower.executors.native.codegen.isa import Isa
+
+# Work.
+ELEMENT_WORK = 4
+"""Of one operation on one element, in a loop."""
+STREAMING_WORK = 8
+"""Of bringing in one element of a product's broadcast operand."""
+
+# Threads.
+LEAST_WORK_TO_WAKE = 1 << 19
+"""A whole run with less stays on the caller's thread."""
+LEAST_SHARED_WORK = 1 << 17
+"""A phase with less runs on one thread, since meeting the others costs more than their help saves."""
+LEAST_CHUNK_WORK = 1 << 18
+MOST_CHUNK_WORK = 1 << 26
+WORK_BETWEEN_YIELDS = 1 << 23
+"""A thread offers its core between chunks. If it lost it inside one, the others would wait for a whole time slice."""
+SPINS_BEFORE_YIELDING = 1 << 10
+SPINS_BEFORE_SLEEPING = 1 << 14
+"""For a helper with nothing to do. It outlasts the Python between two calls."""
+
+# Loops.
+LOOP_TASK_ELEMENTS = 64
+PATCH_SIDE = 64
+"""Of the patches in which a transposition uses up each page and cache line that it touches."""
+MOST_CROSSED_LOADS = 4
+SHORTEST_WIDE_LOOP = 256
+
+# GEMM and GEMV.
+TASK_ROWS = 16
+CHUNK_ROWS = 48
+"""Rows of a result that are finished at a time: whole tiles and whole vectors, and few enough to stay in L1."""
+MOST_PENDING_ROWS = 16 * CHUNK_ROWS
+"""Rows whose partial sums are kept between blocks of the depth."""
+MOST_BLOCK_COLUMNS = 128
+MOST_PANEL_WORDS = 1 << 17
+MOST_KEPT_DEPTH = 1 << 13
+"""Up to this depth, a block's panels are kept whole for all the tasks that use them."""
+PACKING_TASK_DEPTH = 64
+SHALLOWEST_BLOCK = 128
+SHALLOWEST_REMAINDER = 64
+GEMV_ROWS = 64 * CHUNK_ROWS
+FEWEST_STREAMED_ROWS = 12
+"""With fewer, packing the other operand would be most of the work."""
+STAGED_WORDS = 256
+LONGEST_PACKED_WINDOW = 512
+ROWS_AHEAD = 8
+IMAGE_ROWS_AHEAD = 2
+
+
+def panel_words(isa: Isa) -> int:
+    """A block of panels takes half of L2."""
+    return min(isa.l2_bytes // 8, MOST_PANEL_WORDS)
+
+
+def most_remainder_columns(isa: Isa) -> int:
+    """Up to this many columns past the last whole vector are quicker as dot products."""
+    return isa.lanes * 3 // 8
+
+
+# Attention.
+KEY_BLOCK = 128
+QUERY_BLOCK = 64
+KEYS_AT_ONCE = 4
+"""An exponential is one long chain of dependent steps, so several are interleaved."""
+MOST_SEPARATE_QUERIES = 3
+"""Up to this many are quicker one by one than in the lanes of a vector."""
+FEWEST_SPLIT_KEYS = 256
+TASKS_FOR_EACH_THREAD = 4
+"""Keys are split until there are this many."""
+
+# Convolutions and pools.
+FEWEST_WINOGRAD_CHANNELS = 32
+FEWEST_WINOGRAD_PIXELS = 36
+FEWEST_PIXELS_ALONE = 48
+TALLEST_DEPTHWISE_WINDOW = 64
+LONGEST_DEPTHWISE_STRIDE = 16
+MOST_DEPTHWISE_ROWS = 8
+FEWEST_DEPTHWISE_LANES = 8
+FEWEST_BAND_ROWS = 24
+FEWEST_POOLED_COLUMNS = 7
+TALLEST_POOLED_WINDOW = 16
+
+# Fusion.
+MOST_REPEATED_COST = 1
+"""Operations that are computed again at each read rather than stored."""
+MOST_FUSED_PARTS = 12
+"""A longer concatenation takes a kernel for each part, which equal parts share."""
+DEEPEST_FUSION = 32
+MOST_INLINED = 256
+"""With `DEEPEST_FUSION`, this bounds the size of one kernel, and with it recursion and LLVM's time."""

@@ -1,0 +1,1 @@
+"""Links an artifact and runs it. Nothing here imports torch, sympy or the generator."""

@@ -1,0 +1,62 @@
+"""A compiled run as plain data and object code. It holds no address."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from fxlower.runtime.errors import Failure
+from fxlower.runtime.formulas import Formula
+
+if TYPE_CHECKING:
+    from fxlower.runtime.artifact import Executable
+
+
+@dataclass(frozen=True, eq=False)
+class ObjectCode:
+    key: str
+    """Equal keys mean equal code."""
+    symbol: str
+    callees: tuple[ObjectCode, ...]
+    imports: tuple[str, ...]
+    """What it needs of the host."""
+    image: bytes
+
+
+class Entries(NamedTuple):
+    """The routines that the loader calls."""
+
+    dispatch: ObjectCode
+    lead: ObjectCode
+    help: ObjectCode
+
+
+class KernelCall(NamedTuple):
+    code: ObjectCode
+    arguments: tuple[int, ...]
+    """Places among the sizes, the slots, the constants, the inputs and the outputs, in that order."""
+    waits: bool
+    is_ordered: bool
+    failure: Failure | None
+    """What a check raises."""
+
+
+@dataclass(frozen=True)
+class NativeArtifact:
+    entries: Entries
+    calls: tuple[KernelCall, ...]
+    sizes: tuple[Formula, ...]
+    slot_bytes: tuple[Formula, ...]
+    constants: tuple[NDArray[Any], ...]
+    scratch_bytes: tuple[Formula, ...]
+    shared_bytes: Formula
+    """Like the scratch buffers, this is for each thread."""
+    spare_work: Formula
+    """Positive if there is enough to be worth more threads than the caller's."""
+
+    def load(self) -> Executable:
+        from fxlower.executors.native.loader.executable import NativeExecutable
+
+        return NativeExecutable(self)

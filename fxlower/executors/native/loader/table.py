@@ -1,0 +1,26 @@
+"""What the loader and the generated code agree on.
+
+A call fills a *table* of 64-bit words: the header below, the kernels' arguments, and then a part for each thread.
+The *program* is fixed: for each launch its code's address, its flags, the number of its arguments, and their places in
+the table. A zero ends it.
+"""
+
+LINE_WORDS = 8
+"""A word that threads write has a cache line to itself, wherever the table starts."""
+
+JOINED, DONE = 0, LINE_WORDS
+"""Counters: of the threads that have begun, and of the tasks that are finished."""
+FAILED_LAUNCH, PROGRAM, THREADS, SHARED, THREAD_PARTS, THREAD_WORDS, HEADER_WORDS = range(
+    2 * LINE_WORDS, 2 * LINE_WORDS + 7
+)
+
+CLAIMED, SCRATCH = LINE_WORDS, 2 * LINE_WORDS
+"""In a thread's part: the counter of its share of the tasks, and then the addresses of its scratch buffers."""
+
+WAITS, IS_ORDERED = 1, 2
+"""Flags of a launch."""
+
+# A team's mailbox.
+CALLS, TABLE, GATE, MAILBOX_WORDS = 0, 1, LINE_WORDS, 2 * LINE_WORDS
+"""The gate counts the helpers inside, and is negative while no more may enter."""
+CLOSED = -(1 << 32)

@@ -1,0 +1,77 @@
+"""A microkernel as data. The GEMM and GEMV around it know nothing else.
+
+A product has two operands. One is read where it lies, with any strides, and *broadcast* a word at a time: this is why
+weights need no packing. The other is *packed* into panels of 32-bit words, laid out [panel][depth][pitch].
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fxlower.executors.native.codegen import arithmetic
+from fxlower.executors.native.codegen.arithmetic import MEMORY
+from fxlower.executors.native.codegen.function import Register
+from fxlower.executors.native.codegen.isa import Isa
+from fxlower.ir import DType
+
+
+class Unrolling(NamedTuple):
+    """Steps along the depth for one round of prefetches, by the width of the tile in vectors."""
+
+    dense: tuple[int, ...]
+    strided: tuple[int, ...]
+    """Where the broadcast operand's step is not known to be 1. Each then takes a register."""
+    fetches_every_row: bool
+    """Each tile prefetches all the next rows, and not just its share. That suits tiles that are few and wide."""
+
+
+@dataclass(frozen=True, repr=False)
+class Microkernel:
+    name: str
+    """It stands for the whole row in the names of routines."""
+    isa: type[Isa]
+    features: tuple[str, ...]
+    """Those that it needs beside the instruction set's own."""
+    broadcast: DType
+    packed: DType
+    accumulator: DType
+    rows: int
+    vectors: int
+    """The tile's width."""
+    unrolling: Unrolling
+    multiply_add: Callable[[Register, Register, Register], Register]
+    """Takes a vector of broadcast words, one of packed words, and the sums so far."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def columns(self) -> int:
+        """Of a tile, and of a panel."""
+        return self.vectors * self.isa.lanes
+
+    @property
+    def depth(self) -> int:
+        """The neighbours along the depth that a word holds, and that one instruction sums."""
+        return 4 // self.packed.itemsize
+
+    @property
+    def packed_word(self) -> str:
+        return MEMORY[self.packed] if self.depth == 1 else "i32"
+
+    @property
+    def broadcast_word(self) -> str:
+        return MEMORY[self.broadcast] if self.depth == 1 else "i32"
+
+    @property
+    def sum_word(self) -> str:
+        return MEMORY[self.accumulator]
+
+    def runs_on(self, isa: Isa) -> bool:
+        return isinstance(isa, self.isa) and isa.has(*self.features)
+
+    def accumulate(self, broadcast: Register, packed: Register, total: Register) -> Register:
+        return self.multiply_add(self.widened(broadcast), packed, total)
+
+    def widened(self, broadcast: Register) -> Register:
+        return arithmetic.cast(broadcast, self.broadcast, self.packed) if self.depth == 1 else broadcast

@@ -1,0 +1,18 @@
+"""Every microkernel, and the choice among them."""
+
+from fxlower.executors.native.codegen.isa import Isa
+from fxlower.executors.native.micro import x86
+from fxlower.executors.native.micro.descriptor import Microkernel
+from fxlower.ir import DType
+
+MICROKERNELS = [*x86.MICROKERNELS]
+"""For each instruction set and dtype, the fastest first."""
+
+
+def microkernels(isa: Isa, broadcast: DType) -> list[Microkernel]:
+    return [each for each in MICROKERNELS if each.broadcast is broadcast and each.runs_on(isa)]
+
+
+def widening(isa: Isa, broadcast: DType = DType.F32) -> Microkernel:
+    """The one whose panels are f32. Every instruction set has one for each float of up to 32 bits."""
+    return next(each for each in microkernels(isa, broadcast) if each.packed is DType.F32)

@@ -1,0 +1,57 @@
+"""Transposes squares of 32-bit words in registers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fxlower.executors.native.codegen.function import FunctionBuilder, Integer, Pointer, Register
+from fxlower.executors.native.codegen.routine import Routine
+
+_GROUP = 4
+"""Lanes within which a shuffle is cheapest."""
+
+
+class Squares(NamedTuple):
+    start: Pointer
+    pitch: Integer
+    step: Integer
+    """From one square to the next."""
+
+    @staticmethod
+    def declare(fn: FunctionBuilder) -> Squares:
+        return Squares(fn.pointer_parameter("float"), *fn.integer_parameters(2))
+
+
+@dataclass(frozen=True)
+class TransposeSquares(Routine):
+    """out[n, lane] = source[lane, n], in whole squares with the side of a vector."""
+
+    def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
+        return Squares.declare(fn), Squares.declare(fn), fn.integer_parameter()
+
+    def emit(self, fn: FunctionBuilder, source: Squares, out: Squares, count: Register) -> None:
+        lanes = fn.isa.lanes
+        with fn.loop(0, count) as square:
+            rows = [(source.start + square * source.step + source.pitch * n).load(lanes) for n in range(lanes)]
+            for n, column in enumerate(transposed(rows)):
+                (out.start + square * out.step + out.pitch * n).store(column)
+
+
+def transposed(rows: list[Register]) -> list[Register]:
+    """A square of vectors. Groups of four lanes change places, and then each square of groups is interleaved twice."""
+    lanes, rows = len(rows), list(rows)
+    block = lanes // 2
+    while block >= _GROUP:
+        upper = [lane + lanes - block if lane & block else lane for lane in range(lanes)]
+        lower = [lane + block for lane in upper]
+        for top in (n for n in range(lanes) if not n & block):
+            a, b = rows[top], rows[top + block]
+            rows[top], rows[top + block] = a.shuffle(upper, b), a.shuffle(lower, b)
+        block //= 2
+    low = [(lane & -_GROUP) + lane % _GROUP // 2 + lane % 2 * lanes for lane in range(lanes)]
+    high = [lane + _GROUP // 2 for lane in low]
+    for _ in range(2):
+        tops = (n for n in range(lanes) if not n & 2)
+        rows = [rows[top].shuffle(picks, rows[top + 2]) for top in tops for picks in (low, high)]
+    return rows

@@ -1,0 +1,8 @@
+"""One-shot passes that put a graph in the form that an executor is fastest on. It picks those that it wants."""
+
+from fxlower.passes.lowering.convolutions import Overlap, transposed_convolutions
+from fxlower.passes.lowering.once import Pass
+from fxlower.passes.lowering.reductions import long_reductions
+from fxlower.passes.lowering.weights import weights_by_columns
+
+__all__ = ["Overlap", "Pass", "long_reductions", "transposed_convolutions", "weights_by_columns"]

@@ -1,0 +1,116 @@
+"""The way from an FX graph to a function."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fxlower.adapter.frozen import FrozenFunctions
+from fxlower.adapter.layouts import Layouts, by_layout, reading_strides
+from fxlower.adapter.tensors import load_on_tensors
+from fxlower.adapter.vetting import vetted
+from fxlower.executors.choice import executor_named
+from fxlower.executors.protocol import Executor
+from fxlower.frontend import Lowered, Unfaithful, capture, lower_captured
+from fxlower.frontend.arrays import borrowed_array
+from fxlower.ir import DType, Graph, Node
+from fxlower.ir.interface import Caller
+from fxlower.options import Options
+from fxlower.pipeline.admission import admit_backward, admit_forward
+from fxlower.pipeline.fallbacks import report_fallbacks, report_refusal
+from fxlower.pipeline.observer import Observer
+from fxlower.pipeline.stages import PORTABLE, SPECIFIC, Settings, run_stages
+from fxlower.planning.plans import Planned, plan_function
+from fxlower.runtime.function import Function, LoadedFunction
+
+
+@dataclass
+class Compiled:
+    """One aten graph, taken as far as it goes without the values of its weights."""
+
+    lowered: Lowered
+    graph: Graph
+    """After the portable stages."""
+    executor: Executor
+    options: Options
+    observer: Observer
+
+    @cached_property
+    def frozen_positions(self) -> list[int]:
+        """The arguments that `freeze` turns into constants."""
+        interface = self.lowered.interface
+        unwritten = interface.weights - {each.argument for each in interface.write_backs} if self.options.freeze else ()
+        types = {at: interface.arguments[at].type for at in sorted(unwritten)}
+        return [at for at, each in types.items() if each and each.is_static and each.dtype is not DType.OPAQUE]
+
+    def function(self) -> Function:
+        def for_layouts(layouts: Layouts) -> Function:
+            build = partial(self.build, layouts=layouts)
+            return FrozenFunctions(self.frozen_positions, build) if self.frozen_positions else build({})
+
+        interface = self.lowered.interface
+        return vetted(interface, self.graph.sizes, by_layout(interface, self.frozen_positions, for_layouts))
+
+    def build(self, weights: Mapping[int, torch.Tensor], **how: Any) -> LoadedFunction:
+        planned = self.plan(weights, **how)
+        with self.observer.stage("load"):
+            return load_on_tensors(*planned)
+
+    def plan(
+        self,
+        weights: Mapping[int, torch.Tensor],
+        *,
+        starts_step: Callable[[Node], bool] | None = None,
+        layouts: Layouts = (),
+    ) -> Planned:
+        """`weights` are the frozen ones, by their position among the arguments."""
+        interface = self.lowered.interface
+        graph, spanned = reading_strides(self.graph, interface, layouts)
+        graph = run_stages(graph, Settings(self.executor, self.observer, self.as_inputs(weights)), SPECIFIC)
+        with self.observer.stage("generate"):
+            planned = plan_function(graph, interface, self.executor, self.observer.dump, starts_step, spanned)
+        self.observer.steps = [step.name for step in planned.artifact.plan.steps]
+        return planned
+
+    def as_inputs(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
+        """The weights as the graph's inputs hold them."""
+        arguments = self.lowered.interface.arguments
+        inputs = {at: slot for slot, at in enumerate(self.lowered.interface.input_positions)}
+        return {
+            inputs[at]: borrowed_array(x).transpose(arguments[at].memory_order or range(x.dim()))
+            for at, x in weights.items()
+        }
+
+
+def compile_captured(
+    module: GraphModule,
+    examples: Sequence[Any],
+    options: Options,
+    finish: Callable[[Compiled], Function] = Compiled.function,
+    listen: Callable[[Unfaithful], None] = lambda refusal: None,
+) -> Callable[..., Any]:
+    """Dynamo's graph gives one aten graph, or a forward and a backward one. `finish` makes a function of each."""
+
+    def refuse(refusal: Unfaithful) -> None:
+        listen(refusal)
+        report_refusal(refusal, allowed=options.fallback)
+
+    def compile(aten: GraphModule, inputs: Sequence[Any], weights: frozenset[int], caller: Caller) -> Function:
+        function = finish(compile_graph(lambda: lower_captured(aten, inputs, weights, caller), options))
+        return admit_backward(aten, function, refuse) if caller is Caller.AUTOGRAD else function
+
+    return admit_forward(module, lambda: capture(module, examples, compile), refuse)
+
+
+def compile_graph(lower: Callable[[], Lowered], options: Options) -> Compiled:
+    observer, executor = Observer(), executor_named(options.executor)
+    with observer.stage("interpret"):
+        lowered = lower()
+    if observer.dump:
+        observer.dump("aten.py", lowered.module.print_readable(print_output=False))
+    graph = run_stages(observer.graph_after("interpret", lowered.graph), Settings(executor, observer), PORTABLE)
+    report_fallbacks(graph, allowed=options.fallback)
+    return Compiled(lowered, graph, executor, options, observer)

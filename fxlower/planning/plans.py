@@ -1,0 +1,218 @@
+"""A core graph as the steps of an artifact."""
+
+import collections
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from fxlower import ops
+from fxlower.executors.protocol import Dump, Executor
+from fxlower.ir import CompilerBug, DType, Graph, Node, Op, Shape, SizeCheck, Value, dims
+from fxlower.ir.interface import Interface
+from fxlower.planning.runs import Run, split_into_steps
+from fxlower.planning.signatures import signature_of
+from fxlower.runtime import artifact
+from fxlower.runtime.errors import Failure
+from fxlower.runtime.steps import Foreign
+
+HEAVY = (ops.Matmul, ops.Conv, ops.Attention, ops.Pool)
+
+
+class Planned(NamedTuple):
+    artifact: artifact.Artifact
+    foreign: list[Foreign]
+    """The functions that its `CallForeign` steps stand for."""
+
+
+def plan_function(
+    graph: Graph,
+    interface: Interface,
+    executor: Executor,
+    dump: Dump | None = None,
+    starts_step: Callable[[Node], bool] | None = None,
+    spanned: Sequence[artifact.SpannedInput] = (),
+) -> Planned:
+    """The graph's last inputs are the `spanned` ones."""
+    arguments, inputs = interface.arguments, dict(zip(interface.input_positions, graph.inputs, strict=False))
+    steady = {value for at, value in inputs.items() if at in interface.weights and arguments[at].is_dense}
+    destinations = {
+        each.output: inputs[each.argument]
+        for each in interface.write_backs
+        if not each.shares_memory and arguments[each.argument].memory_order is None
+    }
+    planner = Planner(executor, steady)
+    plan = planner.plan(graph, dump, interface.borrowed, destinations, starts_step)
+    return Planned(artifact.Artifact(signature_of(interface, graph.sizes, spanned), plan), planner.foreign)
+
+
+@dataclass
+class Planner:
+    executor: Executor
+    steady: Collection[Value] = ()
+    """Inputs that the caller vouches to be dense."""
+    foreign: list[Foreign] = field(default_factory=list)
+
+    def plan(
+        self,
+        graph: Graph,
+        dump: Dump | None = None,
+        borrowed: Collection[int] = (),
+        destinations: Mapping[int, Value] | None = None,
+        starts_step: Callable[[Node], bool] | None = None,
+    ) -> artifact.Plan:
+        """Outputs get memory of their own unless `borrowed`; some will be copied to inputs, their `destinations`."""
+        graph = _with_owned_outputs(graph, borrowed)
+        overwrites = _safe_overwrites(graph, destinations or {})
+        parts = split_into_steps(graph, self.executor, starts_step)
+        values = [*graph.inputs, *(value for each in parts for value in _writes(each))]
+        slot_of = {value: slot for slot, value in enumerate(values)}
+
+        last_readers = {value: at for at, each in enumerate(parts[:-1]) for value in _reads(each)}
+        for value in [*graph.outputs, *(_reads(parts[-1]) if parts else ())]:
+            last_readers.pop(value, None)
+        spent = collections.defaultdict(list)
+        for value, at in last_readers.items():
+            spent[at].append(slot_of[value])
+
+        checks = _checks_by_time(graph.sizes.checks, parts)
+        steps = _check_sizes(checks[-1])
+        for at, part in enumerate(parts):
+            numbered = dump and _prefixed(dump, f"step{at}-")
+            step = self._run(part, overwrites, numbered) if isinstance(part, Run) else self._host(part, numbered)
+            reads, writes = (tuple(slot_of[value] for value in each(part)) for each in (_reads, _writes))
+            steps += [replace(step, reads=reads, writes=writes, spent=tuple(spent[at])), *_check_sizes(checks[at])]
+        outputs = tuple(slot_of[value] for value in graph.outputs)
+        return artifact.Plan(len(graph.inputs), len(values), tuple(steps), outputs)
+
+    def _run(self, run: Run, overwrites: Mapping[Value, Value], dump: Dump | None) -> artifact.Step:
+        in_place = {
+            at: run.reads.index(overwrites[value])
+            for at, value in enumerate(run.writes)
+            if run.executor.updates_in_place and overwrites.get(value) in run.reads
+        }
+        nodes = run.graph.nodes
+        main = next((node for node in nodes if isinstance(node.op, HEAVY)), nodes[-1] if nodes else None)
+        return artifact.RunCode(
+            run.executor.compile(run.graph, dump),
+            run.executor.has_own_threads,
+            tuple(_allocation(value) for at, value in enumerate(run.writes) if at not in in_place),
+            tuple(in_place.items()),
+            frozenset(at for at, value in enumerate(run.reads) if value in self.steady),
+            tuple(
+                artifact.Promise(at, value.type.dtype, dims.formulas(value.type.shape), str(value.node.origin))
+                for at, value in enumerate(run.reads)
+                if value.node and isinstance(value.node.op, ops.TorchCall)
+            ),
+            name=f"fxlower::{run.executor.name}",
+            module=main.origin.module if main else "",
+            op=main.origin.op if main else "",
+        )
+
+    def _host(self, node: Node, dump: Dump | None) -> artifact.Step:
+        op = node.op
+        named: dict[str, Any] = {
+            "name": f"fxlower::{op.target if isinstance(op, ops.TorchCall) else op.name}",
+            "module": node.origin.module,
+            "op": node.origin.op,
+            "binds": tuple(_new_sizes(op)),
+        }
+        match op:
+            case ops.TorchCall():
+                self.foreign.append(op.function)
+                tensors = tuple(at for at, value in enumerate(node.inputs) if value.type.dtype is not DType.OPAQUE)
+                return artifact.CallForeign(len(self.foreign) - 1, dims.formulas(op.integers), tensors, **named)
+            case ops.Item():
+                return artifact.ReadItem(op.symbol, **named)
+            case ops.Nonzero():
+                return artifact.FindNonzero(**named)
+            case ops.Topk():
+                return artifact.SelectTop(op.axis, dims.formula(op.k), op.largest, **named)
+            case ops.Cond():
+                return artifact.Branch(self.plan(op.then, dump), self.plan(op.otherwise, dump), **named)
+            case ops.While():
+                return artifact.Repeat(self.plan(op.condition, dump), self.plan(op.body, dump), **named)
+        raise CompilerBug(f"the runtime cannot perform {op.name}")
+
+
+def _prefixed(dump: Dump, prefix: str) -> Dump:
+    return lambda name, content: dump(prefix + name, content)
+
+
+def _new_sizes(op: Op) -> Iterator[tuple[str, int, int]]:
+    if isinstance(op, ops.Nonzero):
+        yield op.symbol, 0, 0
+    elif isinstance(op, ops.Declared):
+        for at, result in enumerate(op.results):
+            yield from ((name, at, axis) for axis, name in enumerate(map(dims.show, result.shape)) if name in op.binds)
+
+
+def _check_sizes(checks: Sequence[SizeCheck]) -> list[artifact.Step]:
+    conditions = tuple(
+        artifact.SizeCondition(
+            dims.formula(each.left),
+            each.relation,
+            dims.formula(each.right),
+            Failure.of(each.error, f"{each.origin}: {each.message}: needs {each}"),
+        )
+        for each in checks
+    )
+    return [artifact.CheckSizes(conditions, name="fxlower::check_sizes")] if conditions else []
+
+
+def _allocation(value: Value) -> artifact.Allocation:
+    return artifact.Allocation(value.type.dtype, dims.formulas(value.type.shape), dims.formulas(_strides(value)))
+
+
+def _strides(value: Value) -> Shape:
+    op, shape = value.node.op if value.node else None, value.type.shape
+    if isinstance(op, ops.Materialize) and op.strides != dims.dense_strides(shape):
+        return op.strides
+    return dims.dense_strides(tuple(dims.maximum(dim, 1) for dim in shape))  # As torch has them for an empty axis.
+
+
+def _reads(step: Run | Node) -> Sequence[Value]:
+    return step.reads if isinstance(step, Run) else step.inputs
+
+
+def _writes(step: Run | Node) -> Sequence[Value]:
+    return step.writes if isinstance(step, Run) else step.outputs
+
+
+def _with_owned_outputs(graph: Graph, borrowed: Collection[int]) -> Graph:
+    nodes, outputs = list(graph.nodes), list(graph.outputs)
+    for at, value in enumerate(outputs):
+        if at not in borrowed and value.type.dtype is not DType.OPAQUE:
+            shape, origin = value.type.shape, value.node.origin if value.node else graph.sizes.origin
+            nodes.append(node := Node(ops.Materialize(shape, dims.dense_strides(shape)), (value,), (), origin))
+            node.outputs = (Value(value.type, node),)
+            outputs[at] = node.output
+    return Graph(graph.inputs, nodes, outputs, graph.sizes)
+
+
+def _safe_overwrites(graph: Graph, destinations: Mapping[int, Value]) -> dict[Value, Value]:
+    """The outputs that scatter into their own destination, whose old value nothing else needs or returns."""
+    users = graph.users() if destinations else {}
+    overwrites = {}
+    for at, destination in destinations.items():
+        owned = graph.outputs[at].node
+        scatter = owned.inputs[0].node if owned and isinstance(owned.op, ops.Materialize) else None
+        is_update = scatter and isinstance(scatter.op, ops.Scatter) and scatter.inputs[0] is destination
+        if is_update and users[destination] == [scatter] and destination not in graph.outputs:
+            overwrites[graph.outputs[at]] = destination
+    return overwrites
+
+
+def _checks_by_time(checks: Sequence[SizeCheck], scheduled: Sequence[Run | Node]) -> Mapping[int, list[SizeCheck]]:
+    """The checks to make after each step; those at -1 come first."""
+    binders = {
+        name: at
+        for at, each in enumerate(scheduled)
+        if isinstance(each, Node) and isinstance(each.op, ops.HostOp)
+        for name in each.op.binds
+    }
+    by_time = collections.defaultdict(list)
+    for check in checks:
+        by_time[max((binders.get(name, -1) for name in dims.symbols(check.left, check.right)), default=-1)].append(
+            check
+        )
+    return by_time

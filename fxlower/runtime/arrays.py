@@ -1,0 +1,90 @@
+"""What a plan needs of the tensors that it runs on. These are numpy's; `adapter` has PyTorch's."""
+
+import contextlib
+import ctypes
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fxlower.runtime.dtypes import Array, DType
+
+
+class Arrays:
+    """Where a method is called for each of hundreds of weights, a subclass may replace it by a function of C."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        self._threads = threads or (
+            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        )
+
+    def threads(self) -> int:
+        return self._threads or 1
+
+    def dtype(self, dtype: DType) -> Any:
+        return dtype.numpy
+
+    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
+        """The strides count elements, and leave no gaps."""
+        return np.ndarray(shape, dtype, strides=[stride * dtype.itemsize for stride in strides])
+
+    def from_number(self, number: float, dtype: Any) -> Any:
+        return np.array(number, dtype)
+
+    def from_numpy(self, array: Array) -> Any:
+        return array
+
+    def to_numpy(self, x: Any) -> Array:
+        return np.asarray(x)
+
+    def address(self, x: Any) -> int:
+        return int(x.ctypes.data)
+
+    def address_for_writing(self, x: Any) -> int:
+        if not x.flags.writeable:
+            raise ValueError("an array that is updated in place must be writeable")
+        return self.address(x)
+
+    def require_memory(self, x: Any) -> Any:
+        """Raises if its elements are not all there."""
+        return x
+
+    def dense(self, x: Any) -> Any:
+        return np.require(x, requirements="C")
+
+    def permuted(self, x: Any, order: Sequence[int]) -> Any:
+        return x.transpose(order)
+
+    def spanned(self, x: Any) -> tuple[Any, Sequence[int]]:
+        """A vector of all the memory that it spans, and its strides in that, which are not negative."""
+        strides = [stride // x.itemsize for stride in x.strides]
+        return np.lib.stride_tricks.as_strided(x, (extent(x.shape, strides),), (x.itemsize,)), strides
+
+    def write_back(self, destination: Any, value: Any, *, shares_memory: bool) -> None:
+        """The two are the same object if the value was computed in place."""
+        if value is not destination:
+            destination[...] = value
+
+    def same_kind_as(self, tensors: Sequence[Any]) -> Callable[..., bool]:
+        """A quick test that other tensors have the same dtypes and shapes."""
+        kinds = [(x.dtype, x.shape) for x in tensors]
+        return lambda *others: [(x.dtype, x.shape) for x in others] == kinds
+
+    def recorder(self) -> Callable[[str], contextlib.AbstractContextManager[Any]] | None:
+        """What names a step for a profiler, if one is running."""
+        return None
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from a tensor's first to just past its last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def array_at(address: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    """A view of dense memory that someone else keeps alive."""
+    size = math.prod(shape) * dtype.itemsize
+    if not size:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, memoryview((ctypes.c_char * size).from_address(address)))

@@ -1,0 +1,209 @@
+"""A compiled graph as plain data. Compiling makes one, and running only loads one.
+
+Values live in numbered slots: first the graph's inputs, and then the results of its steps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+from fxlower.runtime.dtypes import DType
+from fxlower.runtime.errors import Failure
+from fxlower.runtime.formulas import Bindings, Formula
+
+
+class Executable(Protocol):
+    def __call__(self, sizes: Bindings, inputs: Sequence[int], outputs: Sequence[int], threads: int) -> None:
+        """Run on dense row-major memory, given by address; an empty tensor's address may be 0.
+
+        Safe to call from several threads at once. Raises only what a `check` node says, or MemoryError.
+        """
+
+
+class Code(Protocol):
+    """What an executor makes of a run. The native executor's is plain data too."""
+
+    def load(self) -> Executable: ...
+
+
+class Allocation(NamedTuple):
+    dtype: DType
+    shape: tuple[Formula, ...]
+    strides: tuple[Formula, ...]
+
+
+class SizeCondition(NamedTuple):
+    left: Formula
+    relation: str
+    right: Formula
+    failure: Failure
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    name: str
+    """As a profiler shows it."""
+    module: str = ""
+    op: str = ""
+    """With `module`, where its main work comes from."""
+    reads: tuple[int, ...] = ()
+    writes: tuple[int, ...] = ()
+    spent: tuple[int, ...] = ()
+    """The slots that no later step reads."""
+    binds: tuple[tuple[str, int, int], ...] = ()
+    """Symbols that get their values from its results: each name, result and axis."""
+
+
+@dataclass(frozen=True)
+class CheckSizes(Step):
+    conditions: tuple[SizeCondition, ...]
+
+
+class Promise(NamedTuple):
+    """The type that a foreign call declared for a result."""
+
+    operand: int
+    dtype: DType
+    shape: tuple[Formula, ...]
+    origin: str
+
+
+@dataclass(frozen=True)
+class RunCode(Step):
+    code: Code
+    has_own_threads: bool
+    allocations: tuple[Allocation, ...]
+    """For the results that are not written in place."""
+    in_place: tuple[tuple[int, int], ...]
+    """Each result that overwrites an operand, and that operand."""
+    steady: frozenset[int]
+    """The operands that are known to be dense, and that rarely move: the weights."""
+    promises: tuple[Promise, ...]
+
+
+@dataclass(frozen=True)
+class CallForeign(Step):
+    """Work that stays in PyTorch. The function is not part of the artifact."""
+
+    function: int
+    integers: tuple[Formula, ...]
+    tensors: tuple[int, ...]
+    """The operands that are not opaque."""
+
+
+@dataclass(frozen=True)
+class ReadItem(Step):
+    symbol: str
+
+
+@dataclass(frozen=True)
+class FindNonzero(Step):
+    pass
+
+
+@dataclass(frozen=True)
+class SelectTop(Step):
+    axis: int
+    count: Formula
+    largest: bool
+
+
+@dataclass(frozen=True)
+class Branch(Step):
+    then: Plan
+    otherwise: Plan
+
+
+@dataclass(frozen=True)
+class Repeat(Step):
+    condition: Plan
+    body: Plan
+
+
+@dataclass(frozen=True)
+class Plan:
+    inputs: int
+    slots: int
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+
+
+class SymbolSource(NamedTuple):
+    """symbol = (size - offset) // scale, for an argument's size along an axis, its element count, or its value."""
+
+    symbol: str
+    argument: int
+    axis: int | Literal["elements", "value"]
+    offset: int
+    scale: int
+
+
+class ExpectedTensor(NamedTuple):
+    argument: int
+    name: str
+    dtype: DType
+    rank: int | None
+    shapes: tuple[tuple[Formula, ...], ...]
+    """As declared and as refined. Without a rank, each is just the element count."""
+    declared: str
+    refined: str
+    symbols: tuple[str, ...]
+    """Those worth showing in an error."""
+
+
+class ExpectedValue(NamedTuple):
+    argument: int
+    name: str
+    size: Formula | None
+    constant: Any
+
+
+class SpannedInput(NamedTuple):
+    """All the memory that an argument spans, as one more input of the graph, and the symbols that it binds."""
+
+    argument: int
+    length: str
+    strides: tuple[tuple[int, str], ...]
+
+
+class Result(NamedTuple):
+    kind: Literal["tensor", "number", "size", "constant"]
+    payload: Any
+    """The position among the graph's outputs, the size, or the constant."""
+
+
+class WriteBack(NamedTuple):
+    """After the graph has run, an argument gets the value of an output."""
+
+    argument: int
+    output: int
+    shares_memory: bool = False
+    """It takes the output's memory, as by `set_`, and not a copy."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How the caller's arguments become the graph's inputs and symbols, and its outputs the caller's results."""
+
+    inputs: tuple[int, ...]
+    """The argument behind each input."""
+    orders: tuple[tuple[int, tuple[int, ...]], ...]
+    """Inputs that enter permuted."""
+    numbers: tuple[tuple[int, DType], ...]
+    """Inputs that are given as Python numbers."""
+    spanned: tuple[SpannedInput, ...]
+    sources: tuple[SymbolSource, ...]
+    tensors: tuple[ExpectedTensor, ...]
+    values: tuple[ExpectedValue, ...]
+    first_weight: int
+    """The arguments from here on are a program's own."""
+    results: tuple[Result, ...]
+    write_backs: tuple[WriteBack, ...]
+
+
+@dataclass(frozen=True)
+class Artifact:
+    signature: Signature
+    plan: Plan

@@ -1,0 +1,140 @@
+"""Each row of the table of microkernels, over all its remainders, between guard pages."""
+
+import ctypes
+import itertools
+
+import numpy as np
+import pytest
+
+from fxlower.executors.native.codegen.function import FunctionBuilder
+from fxlower.executors.native.compile.objects import object_code
+from fxlower.executors.native.isa import KINDS
+from fxlower.executors.native.loader.linker import link
+from fxlower.executors.native.micro.gemm import MultiplyBlock
+from fxlower.executors.native.micro.gemv import MOST_COLUMNS, ROWS_AT_ONCE, DotProducts, RemainderColumns, WeightedSums
+from fxlower.executors.native.micro.operands import Unit
+from fxlower.executors.native.micro.table import MICROKERNELS, widening
+from fxlower.executors.native.micro.transpose import Squares, TransposeSquares
+from fxlower.ir import DType
+from tests.executors.native.harness import HOST_ISA, fenced, runs_here
+
+every_microkernel = pytest.mark.parametrize("micro", MICROKERNELS, ids=repr)
+GENERATOR = np.random.default_rng(0)
+
+
+def loaded(routine):
+    """As a function of arrays and integers; None once it has compiled, if this processor cannot run it."""
+    machine = routine.micro.isa("generic", (*routine.micro.isa.required, *routine.micro.features))
+    code = object_code(routine, machine)
+    assert code.image
+    if not runs_here(machine):
+        return None
+    linked = link(code)
+
+    def call(*arguments):
+        words = [each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments]
+        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(words))(linked.address)(*words)
+
+    return call
+
+
+def numbers(dtype, *shape):
+    """Whole, so that every sum is exact. Integers take their whole range."""
+    low, high = (dtype.lowest, dtype.highest) if dtype.is_integer else (-9, 9)
+    return GENERATOR.integers(low, high, shape, endpoint=True).astype(dtype.numpy)
+
+
+def product(left, right):
+    return left.astype(np.float64) @ right.astype(np.float64)
+
+
+def as_rows(micro, left, unit):
+    """The memory, its stride from row to row, and that along the depth."""
+    rows, words = left.shape[0], left.shape[1] // micro.depth
+    if unit is Unit.NEITHER:
+        return fenced(left.repeat(2, 1).reshape(-1)[:-1] if left.size else left), 2 * words, 2
+    return (fenced(left), words, 1) if unit is Unit.DEPTH else (fenced(left.T), 1, rows)
+
+
+def as_panels(micro, right):
+    depth, columns = right.shape[0] // micro.depth, right.shape[1]
+    pitch = min(columns, micro.columns)
+    padded = np.pad(right, ((0, 0), (0, -columns % pitch)))
+    by_word = padded.reshape(depth, micro.depth, padded.shape[1] // pitch, pitch)
+    return fenced(by_word.transpose(2, 0, 3, 1)), pitch
+
+
+@every_microkernel
+@pytest.mark.parametrize("unit", Unit, ids=lambda unit: unit.name)
+def test_a_block(micro, unit):
+    if (micro.depth > 1 and unit is not Unit.DEPTH) or not (multiply := loaded(MultiplyBlock(micro, unit))):
+        return
+    longest, wanted = max(micro.unrolling.dense), fenced(np.zeros(2, np.int64))
+    shapes = itertools.product(
+        range(1, 2 * micro.rows + 3), range(1, 2 * micro.vectors + 1), (0, 1, 3, 2 * longest + 1)
+    )
+    for number, (rows, vectors, words) in enumerate(shapes):
+        columns, depth, accumulate = vectors * micro.isa.lanes, words * micro.depth, number % 3
+        left, right = numbers(micro.broadcast, rows, depth), numbers(micro.packed, depth, columns)
+        sums, (panels, pitch) = (
+            fenced(numbers(DType.I8, rows, columns).astype(micro.accumulator.numpy)),
+            as_panels(micro, right),
+        )
+        expected = product(left, right) + sums * bool(accumulate)
+        multiply(
+            *as_rows(micro, left, unit),
+            rows,
+            panels,
+            pitch,
+            words,
+            vectors,
+            words,
+            sums,
+            columns,
+            accumulate,
+            wanted,
+            0,
+        )
+        np.testing.assert_array_equal(sums, expected)
+
+
+@every_microkernel
+@pytest.mark.parametrize("kind", [DotProducts, WeightedSums, RemainderColumns], ids=lambda kind: kind.__name__)
+def test_a_few_columns(micro, kind):
+    if (micro.depth > 1 and kind is WeightedSums) or not (multiply := loaded(kind(micro))):
+        return
+    lanes = micro.isa.lanes
+    unit, granule = (Unit.ROWS, lanes) if kind is WeightedSums else (Unit.DEPTH, ROWS_AT_ONCE)
+    counts = range(1, (2 * MOST_COLUMNS if kind is RemainderColumns else MOST_COLUMNS) + 1)
+    shapes = itertools.product([*range(1, granule + 2), 53], counts, range(2 * lanes + 2))
+    for number, (rows, columns, words) in enumerate(shapes):
+        left, right = (
+            numbers(micro.broadcast, rows, words * micro.depth),
+            numbers(micro.packed, words * micro.depth, columns),
+        )
+        shape = (rows, columns) if kind is RemainderColumns else (columns, -(-rows // granule) * granule)
+        sums, accumulate = fenced(numbers(DType.I8, *shape).astype(micro.accumulator.numpy)), number % 3
+        found = sums if kind is RemainderColumns else sums.T[:rows]
+        expected = product(left, right) + found * bool(accumulate)
+        multiply(*as_rows(micro, left, unit), rows, fenced(right.T), words, columns, words, sums, shape[1], accumulate)
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+def test_every_instruction_set_can_multiply_every_float(kind):
+    for dtype in (DType.F16, DType.BF16, DType.F32):
+        assert widening(kind("generic", kind.required), dtype).broadcast is dtype
+
+
+@pytest.mark.parametrize("fault", ["one too few", "another element", "a bare tuple"])
+def test_a_call_with_the_wrong_arguments_is_refused(fault):
+    fn = FunctionBuilder("caller", HOST_ISA)
+    squares = Squares(fn.pointer_parameter("float"), 16, 0)
+    TransposeSquares().call(fn, squares, squares, 1)
+    arguments = {
+        "one too few": (squares, squares),
+        "another element": (squares, squares._replace(start=squares.start.to("i32")), 1),
+        "a bare tuple": (squares, tuple(squares), 1),
+    }
+    with pytest.raises(TypeError, match="TransposeSquares takes"):
+        TransposeSquares().call(fn, *arguments[fault])
