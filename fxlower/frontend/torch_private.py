@@ -317,3 +317,15 @@ def trace_functional(function: Callable[..., Any], inputs: Sequence[Any]) -> tor
         module = make_fx(dispatch_functionalize(function), _allow_fake_constant=True)(*inputs)
     module.graph.eliminate_dead_code()
     return module
+
+
+def supply_fake_kernel(target: OpOverload, kernel: Callable[..., torch.Tensor]) -> None:
+    """For an op that only C++ can type, and so only for static sizes."""
+    if torch._C.DispatchKey.Meta not in target.py_kernels:
+        target.py_impl(torch._C.DispatchKey.Meta)(kernel)
+
+
+def python_definition(target: OpOverload) -> Callable[..., Any]:
+    """What torch traces in place of a composite op."""
+    definition: Callable[..., Any] = target.py_kernels[torch._C.DispatchKey.CompositeImplicitAutograd]
+    return definition
