@@ -1,6 +1,7 @@
 """Ops that are defined by their expansion into primitives. An executor claims one, or is given the expansion."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +52,7 @@ class Softmax(Composite):
 
 @dataclass(frozen=True)
 class LayerNorm(Composite):
-    """(x, weight, bias) over the last axis; weight and bias have rank 1."""
+    """(x, weight, bias) over the last axis; weight and bias have rank 1. A constant row gives exactly the bias."""
 
     eps: float
 
@@ -62,7 +63,7 @@ class LayerNorm(Composite):
         return super().infer(sizes, x)
 
     def expand(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        centred = x - x.mean([x.rank - 1])
+        centred = x - pivoted_mean(x, [x.rank - 1])
         return RmsNorm(self.eps).expand(centred) * weight + bias
 
 
@@ -117,6 +118,19 @@ class Attention(Composite):
         scores = self.scores(q, k, mask)
         blind = scores.reduce("max", [3]).eq(-math.inf)
         return _grouped_matmul(blind.where(0, scores.apply(Softmax(3))), v.widened())
+
+
+def pivoted_mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Exact where all elements are equal, as eager's running mean is. A norm would magnify a plain sum's rounding.
+
+    The sum is of distances from the median of 0, the first element and the middle one, so one outlier cannot be it.
+    """
+    first, middle, origin = x, x, iota(x.builder, 1)
+    for axis in axes:
+        first, middle = first.take(axis, origin), middle.take(axis, origin + dims.floor_div(x.shape[axis], 2))
+    pivot = first.map("maximum", middle.map("minimum", 0)).map("minimum", middle.map("maximum", 0))
+    pivot = (pivot.map("abs") < math.inf).where(pivot, 0)
+    return pivot + (x - pivot).mean(axes)
 
 
 def _grouped_matmul(per_head: Tensor, per_group: Tensor) -> Tensor:

@@ -204,8 +204,11 @@ def _(op: ops.Softmax, out: Tensor, point: Point, x: Tensor) -> Expr:
 
 @define.register
 def _(op: ops.LayerNorm, out: Tensor, point: Point, x: Tensor, weight: Tensor, bias: Tensor) -> Expr:
+    """The mean is `ops.composites.pivoted_mean`. Any row with an infinity gives NaN, whatever its pivot."""
     row = _row(x, point)
-    mean = _mean(row, "k", lambda element: element)
+    first, middle = row[ZERO], row[ix.size(dims.floor_div(x.shape[-1].as_dim(), 2))]
+    pivot = first.map("maximum", middle.map("minimum", 0)).map("minimum", middle.map("maximum", 0))
+    mean = pivot + _mean(row, "k", lambda element: element - pivot)
     variance = _mean(row, "l", lambda element: (element - mean) * (element - mean))
     return ((row[point[-1]] - mean) * _inverse_root(variance + op.eps)).map("fma", weight[point], bias[point])
 

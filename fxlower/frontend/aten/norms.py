@@ -13,6 +13,7 @@ from fxlower.frontend.promotion import accept, convert, same_dtype
 from fxlower.ir import Dim, DType, ShapeError, dims
 from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Operand, Tensor
+from fxlower.ops.composites import pivoted_mean
 
 Results = tuple[Tensor | None, ...]
 
@@ -34,7 +35,7 @@ class _Statistics(NamedTuple):
 
 
 def _statistics(ctx: Context, x: Tensor, axes: Sequence[int], eps: Operand) -> _Statistics:
-    mean = x.mean(axes)
+    mean = pivoted_mean(x, axes)
     centred = x - mean
     variance = (centred * centred).mean(axes)
     return _Statistics(mean, variance, floats.rsqrt(variance + convert(ctx, eps, x.dtype)))

@@ -15,6 +15,7 @@ from fxlower.frontend.promotion import ARITHMETIC, accept, convert, floating
 from fxlower.ir import DType, ShapeError, dims
 from fxlower.ir.dtypes import FLOATS
 from fxlower.ops import Operand, Tensor
+from fxlower.ops.composites import pivoted_mean
 
 Axes: TypeAlias = int | Sequence[int] | None
 Extreme: TypeAlias = Literal["min", "max"]
@@ -127,7 +128,7 @@ def moments(
 ) -> tuple[Tensor, Tensor]:
     """The variance, or its root, and the mean. Eager accumulates in f64, where no square of an f32 overflows."""
     dtype, axes, wide = accept(x.dtype, FLOATS), reduced_axes(x, dim), x.cast(DType.F64)
-    centre = wide.mean(axes)
+    centre = pivoted_mean(wide, axes) if dtype is DType.F64 else wide.mean(axes)  # Equal f32s add up exactly.
     centred, count = wide - centre, wide.like(dims.product(x.shape[axis] for axis in axes))
     freedom = (count - convert(ctx, 1 if correction is None else correction, DType.F64)).map("maximum", 0)
     spread = (centred * centred).reduce("sum", axes) / freedom
