@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,14 @@ class Row(NamedTuple):
     dtypes: frozenset[DType]
     compute: Callable[..., Array]
     gives_bool: bool = False
+
+
+def _extreme(choose: np.ufunc, x: Array, other: Array) -> Array:
+    """NaN wins. A zero that meets a bound of the other sign stays as it is, as in eager's `relu` and `clamp` on x86."""
+    result = np.asarray(choose(x, other))
+    if other.ndim == 0 and other == 0:
+        np.copyto(result, x, where=x == 0)
+    return result
 
 
 FUNCTIONS: dict[str, Row] = {
@@ -49,8 +58,8 @@ FUNCTIONS: dict[str, Row] = {
     "rem": Row(2, NUMBERS, np.fmod),  # Takes the dividend's sign; 0 for an integer divisor of 0.
     "pow": Row(2, NUMBERS, scalar_math.power),
     "atan2": Row(2, REALS, np.arctan2),
-    "maximum": Row(2, NUMBERS, np.maximum),  # NaN wins, here and in minimum.
-    "minimum": Row(2, NUMBERS, np.minimum),
+    "maximum": Row(2, NUMBERS, partial(_extreme, np.maximum)),
+    "minimum": Row(2, NUMBERS, partial(_extreme, np.minimum)),
     "and": Row(2, BOOLS | INTEGERS, np.bitwise_and),
     "or": Row(2, BOOLS | INTEGERS, np.bitwise_or),
     "xor": Row(2, BOOLS | INTEGERS, np.bitwise_xor),

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxscript import TapeBuilder
 
 from fxlower.ir import Array, Builder, CompilerBug, Dim, DType, Graph, Node, Op, Shape, Sizes, TensorType, Value, dims
-from fxlower.ops import Check, Conv, Matmul, Tensor
+from fxlower.ops import Check, Tensor
 
 OPSET = 23
 """The one opset at which ONNX Runtime has a kernel for Attention; later ones expand it, at a third of the speed."""
@@ -38,8 +38,6 @@ class Emitter:
     def __init__(self) -> None:
         self.sizes = Sizes()
         self.types: dict[ir.Value, TensorType] = {}
-        self.magnified: set[Value] = set()
-        """The values whose relative error a later op turns into an absolute one."""
         self._numbers = itertools.count()
         self._initializers: dict[Hashable, ir.Value] = {}
         self._readers: Counter[Value] = Counter()
@@ -73,7 +71,6 @@ class Emitter:
         """Emit a whole graph on the given inputs, and return its outputs."""
         outer, self.sizes = self.sizes, graph.sizes
         self._readers.update(itertools.chain(graph.outputs, *(node.inputs for node in graph.nodes)))
-        self.magnified.update(_magnified(graph))
         for value, emitted in zip(graph.inputs, inputs, strict=True):
             self[value] = emitted
         for node in graph.nodes:
@@ -97,7 +94,8 @@ class Emitter:
 
     def sole_use(self, value: Value, op_type: type[Op]) -> Node | None:
         """The node behind `value`, if it is of this type and has no other reader, so that a rule may absorb it."""
-        return producer(value, op_type) if self._readers[value] == 1 else None
+        node = value.node
+        return node if node and isinstance(node.op, op_type) and self._readers[value] == 1 else None
 
     # Making ONNX nodes
 
@@ -247,20 +245,3 @@ class Emitter:
 def unreshaped(value: ir.Value) -> ir.Value:
     source = value.producer()
     return (source.inputs[0] if source and source.op_type == "Reshape" else None) or value
-
-
-def producer(value: Value, op_type: type[Op]) -> Node | None:
-    return value.node if value.node and isinstance(value.node.op, op_type) else None
-
-
-def _magnified(graph: Graph) -> set[Value]:
-    """What reaches a logarithm, a root or a divisor without first being mixed by a linear layer."""
-    values: set[Value] = set()
-    for node in reversed(graph.nodes):
-        if isinstance(node.op, Matmul | Conv):
-            continue
-        if node.op.name in ("log", "sqrt", "pow") or not values.isdisjoint(node.outputs):
-            values.update(node.inputs)
-        elif node.op.name == "div":
-            values.add(node.inputs[1])
-    return values

@@ -177,10 +177,8 @@ def test_sigmoid_is_accurate_in_its_tail():
     agrees(lambda x: x.apply(Sigmoid()), f32([-80, -40, -18, -15, -5, 17.84]))
 
 
-def test_silu_is_accurate_in_its_tail_where_that_matters():
-    x = np.linspace(-40, -1, 400, dtype=np.float32)
-    agrees(lambda x: (-(x * x.apply(Sigmoid()))).map("log"), x)
-    agrees(lambda x: x * x.apply(Sigmoid()), np.concatenate([x, -x]), atol=2e-6)
+def test_silu_is_accurate_in_its_tail():
+    agrees(lambda x: x * x.apply(Sigmoid()), np.linspace(-80, 40, 400, dtype=np.float32))
 
 
 def test_tanh_and_sigmoid_stay_in_range():

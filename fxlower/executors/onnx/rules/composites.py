@@ -12,7 +12,7 @@ _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
 @translate.register
 def _sigmoid(op: Sigmoid, e: Emitter, node: Node) -> ir.Value:
-    """The Sigmoid kernel is 17% off at -15, gives 0 from -18, and can exceed 1. Only a SiLU uses it."""
+    """The Sigmoid kernel is 17% off at -15, gives 0 from -18, and can exceed 1."""
     return e.inline(op.expand, *node.inputs)
 
 

@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from fxlower.executors.onnx.emitter import Emitter, producer
+from fxlower.executors.onnx.emitter import Emitter
 from fxlower.executors.onnx.rules import composites, heavy
 from fxlower.executors.onnx.rules.common import bounded
 from fxlower.ir import DType, Node, Value
@@ -12,17 +12,17 @@ from fxlower.ops import Conv, Elementwise, Matmul, RmsNorm, Sigmoid, constant_of
 
 
 def absorbing(e: Emitter, node: Node) -> ir.Value | None:
+    if node.op.name in ("maximum", "minimum"):
+        return _clip(e, node)
     if node.output.type.dtype is not DType.F32:
         return None
     match node.op.name, node.inputs:
         case "add", (a, b):
             return _bias(e, a, b) or _bias(e, b, a)
         case "mul", (a, b):
-            return _weight(e, a, b) or _weight(e, b, a) or _silu(e, node, a, b) or _silu(e, node, b, a)
+            return _weight(e, a, b) or _weight(e, b, a) or _silu(e, a, b) or _silu(e, b, a)
         case "sub", (a, b) if constant_of(b) is not None:  # ONNX Runtime folds an Add into a Conv, but not a Sub.
             return e.op("Add", e[a], e.op("Neg", e[b]))
-        case "maximum" | "minimum", _:
-            return _clip(e, node)
     return None
 
 
@@ -46,16 +46,16 @@ def _weight(e: Emitter, x: Value, weight: Value) -> ir.Value | None:
     return None
 
 
-def _silu(e: Emitter, node: Node, x: Value, gate: Value) -> ir.Value | None:
-    """ONNX Runtime runs this pair as one kernel, whose error is under 2e-6 but large beside the tail below -8."""
-    if (sigmoid := producer(gate, Sigmoid)) and sigmoid.inputs == (x,) and node.output not in e.magnified:
-        return e.op("Mul", e[x], e.op("Sigmoid", e[x]))
+def _silu(e: Emitter, x: Value, gate: Value) -> ir.Value | None:
+    """One division in place of a reciprocal and a product. ONNX Runtime's fused kernel would lose the tail below -8."""
+    if (sigmoid := e.sole_use(gate, Sigmoid)) and sigmoid.inputs == (x,):
+        return e.inline(lambda x: x / (1 + (-x).map("exp")), x)
     return None
 
 
 def _clip(e: Emitter, node: Node) -> ir.Value | None:
-    """Relu and Clip are what ONNX Runtime fuses into a Conv. Clip's missing bound would be finite, so give both."""
-    low, high = -math.inf, math.inf
+    """Unlike Max and Min, Relu and Clip keep a zero's sign and fuse into a Conv. A missing bound would be finite."""
+    low, high, dtype = -math.inf, math.inf, node.output.type.dtype
     if lower := bounded(node, "maximum"):
         x, low = lower
     elif upper := bounded(node, "minimum"):
@@ -64,6 +64,6 @@ def _clip(e: Emitter, node: Node) -> ir.Value | None:
             x, low = lower
     else:
         return None
-    if (low, high) == (0, math.inf):
+    if (low, high, dtype) == (0, math.inf, DType.F32):
         return e.op("Relu", e[x])
-    return e.op("Clip", e[x], e.scalar(low, DType.F32), e.scalar(high, DType.F32))
+    return e.op("Clip", e[x], e.scalar(low, dtype), e.scalar(high, dtype))
