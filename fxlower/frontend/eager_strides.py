@@ -1,6 +1,6 @@
-"""Rewrites made during capture, of ops whose fake tensors lack the strides or aliasing of eager's results.
+"""Rewrites made during capture, of ops whose fake tensors lack the strides, aliasing or dtype of eager's results.
 
-A rewrite that calls its own op does so on contiguous operands, for which it declines. Its copies cost nothing:
+A rewrite that calls its own op does so on operands for which it declines. Its contiguous copies cost nothing:
 core values have no strides.
 """
 
@@ -50,6 +50,16 @@ def _batch_norm(target: OpOverload, x: torch.Tensor, *args: Any) -> Any:
     return NotImplemented if dense is x else target(dense, *args)
 
 
+def _threshold_backward(grad: torch.Tensor, x: torch.Tensor, limit: float) -> Any:
+    dtype = torch.result_type(grad, x)
+    return NotImplemented if dtype is grad.dtype else aten.threshold_backward(grad.to(dtype), x.to(dtype), limit)
+
+
+def _mish_backward(grad: torch.Tensor, x: torch.Tensor) -> Any:
+    dtype = torch.result_type(grad, x)
+    return NotImplemented if dtype is x.dtype else aten.mish_backward(grad, x.to(dtype)).to(x.dtype)
+
+
 _BATCH_NORMS = (
     aten._native_batch_norm_legit_no_training.default,
     aten._native_batch_norm_legit_functional.default,
@@ -76,7 +86,7 @@ _KEEPING_FORMAT = (
     aten.reflection_pad3d.default,
     aten.replication_pad3d.default,
 )
-_ALWAYS_CONTIGUOUS = (aten.nll_loss2d_forward.default, aten.pow.Scalar)
+_ALWAYS_CONTIGUOUS = (aten.nll_loss2d_forward.default, aten.pow.Scalar, aten.rrelu_with_noise_functional.default)
 
 BEFORE_CAPTURE: dict[OpOverload, Callable[..., Any]] = {
     **{target: partial(_batch_norm, target) for target in _BATCH_NORMS},
@@ -84,7 +94,9 @@ BEFORE_CAPTURE: dict[OpOverload, Callable[..., Any]] = {
     **{target: partial(_keeping_format, target) for target in _KEEPING_FORMAT},
     **{target: partial(_always_contiguous, target) for target in _ALWAYS_CONTIGUOUS},
     aten.ldexp.Tensor: partial(_laid_out_like, lambda x, exponent: x * _contiguous(exponent), aten.ldexp.Tensor),
+    aten.mish_backward.default: _mish_backward,
     aten.roll.default: _roll,
+    aten.threshold_backward.default: _threshold_backward,
     aten.unsafe_split.Tensor: aten.split.Tensor,
     aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
     aten.as_strided_copy.default: lambda *args: aten.as_strided(*args).clone(memory_format=torch.contiguous_format),

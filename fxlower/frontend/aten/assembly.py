@@ -278,7 +278,8 @@ def unfold_backward(ctx: Context, grad: Tensor, shape: Sequence[Dim], dim: int, 
     extent = shape[axis] if shape else 1
     windows = grad.move_axis(-1, axis + 1) if shape else grad.unsqueeze(0)
     positions = views.unfold_positions(ctx, extent, size, step).slice(0, 0, windows.shape[axis])
-    return add_at(ctx, windows.widened(), axis, positions, extent).cast(dtype).reshape(shape)
+    total = add_at(ctx, windows.widened(), axis, positions, extent).cast(dtype)
+    return expand(ctx, total, shape) if shape else total.reshape([])
 
 
 @lowers(aten.copy.default)

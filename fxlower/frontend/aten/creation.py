@@ -112,6 +112,7 @@ def _evenly_spaced(ctx: Context, start: Operand, end: Operand, count: Dim, worki
     ctx.sizes.require(count, ">=", 0, "number of steps must be non-negative")
     first, last = (convert(ctx, bound, working).reshape([]) for bound in (start, end))
     index, step = ctx.iota(count), (last - first) / dims.maximum(count - 1, 1)
+    step = (ctx.scalar(count, DType.I64) > 1).where(step, -0.0)  # A lone entry is the start, even beside an infinity.
     from_start, from_end = (
         first + step * index.cast(working),
         last - step * (index.like(count - 1) - index).cast(working),

@@ -33,7 +33,10 @@ def cdist(ctx: Context, a: Tensor, b: Tensor, order: Operand, mode: int | None) 
         distances: Tensor = ctx.call(aten._euclidean_dist.default, a, b)
         return distances
     a, b = align(ctx, a.unsqueeze(a.rank - 1), b.unsqueeze(b.rank - 2))
-    return _length(a - b, static_float(order))
+    gap = a - b
+    if order == math.inf:  # Unlike pdist's, this maximum skips NaN.
+        gap = floats.is_nan(gap).where(0, gap)
+    return _length(gap, static_float(order))
 
 
 def _distance_gradient(grad: Tensor, gap: Tensor, distance: Tensor, order: float) -> Tensor:

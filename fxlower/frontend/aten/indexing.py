@@ -277,13 +277,11 @@ def _select(ctx: Context, x: Tensor, indices: Sequence[Tensor | None], *, truste
     return _Selection(order, merged, first, positions)
 
 
-def _index(trusted: bool, ctx: Context, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+def advanced_index(ctx: Context, x: Tensor, indices: Sequence[Tensor | None], *, trusted: bool = False) -> Tensor:
+    """Eager checks `_unsafe_index` too."""
     selection = _select(ctx, x, indices, trusted=trusted)
     return selection.merged.take(selection.axis, selection.positions)
-
-
-lowers(aten.index.Tensor)(partial(_index, False))
-lowers(aten._unsafe_index.Tensor)(partial(_index, True))
 
 
 @lowers(aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default)
@@ -316,7 +314,8 @@ def _clamped(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]
 
 @lowers(aten._unsafe_masked_index.default)
 def masked_index(ctx: Context, x: Tensor, mask: Tensor, indices: Sequence[Tensor | None], fill: Operand) -> Tensor:
-    return mask.cast(DType.BOOL).where(_index(True, ctx, x, _clamped(x, indices)), convert_checked(ctx, fill, x.dtype))
+    picked = advanced_index(ctx, x, _clamped(x, indices), trusted=True)
+    return mask.cast(DType.BOOL).where(picked, convert_checked(ctx, fill, x.dtype))
 
 
 @lowers(aten._unsafe_masked_index_put_accumulate.default)

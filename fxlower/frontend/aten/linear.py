@@ -11,9 +11,12 @@ from fxlower.frontend.aten.assembly import inverse_permutation
 from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.promotion import ARITHMETIC, accept, convert, expand, promote, same_dtype
 from fxlower.frontend.torch_private import OpOverload
-from fxlower.ir import DType, ShapeError, dims
-from fxlower.ir.dtypes import FLOATS
+from fxlower.ir import Dim, DType, ShapeError, dims
+from fxlower.ir.dtypes import FLOATS, REALS
 from fxlower.ops import Operand, Tensor
+
+_LEAST_BLAS_WORK = 400
+"""With fewer multiplications for each matrix, eager's `baddbmm` does not call BLAS."""
 
 
 def _product(ctx: Context, a: Tensor, b: Tensor) -> Tensor:
@@ -36,15 +39,25 @@ def _strict_product(ctx: Context, a: Tensor, b: Tensor, ranks: tuple[int, int]) 
     return _product(ctx, a, b)
 
 
-def _plus_bias(ctx: Context, product: Tensor, bias: Tensor, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+def _scaled(ctx: Context, x: Tensor, factor: Operand) -> Tensor:
+    return x if factor == 1 else x * convert(ctx, factor, x.dtype)
+
+
+def _plus_bias(ctx: Context, product: Tensor, bias: Tensor, beta: Operand = 1) -> Tensor:
     """With a `beta` of 0 the bias is not read, so its NaNs do not spread."""
     expand(ctx, bias, product.shape)
-    if alpha != 1:
-        product *= convert(ctx, alpha, product.dtype)
-    if beta == 0:
-        return product.cast(bias.dtype)
-    addend = bias.widened() if beta == 1 else bias.widened() * convert(ctx, beta, product.dtype)
+    addend = _scaled(ctx, bias.widened(), beta)
+    if beta != 1:
+        addend = convert(ctx, beta, product.dtype).eq(0).where(-0.0, addend)
     return (product + addend).cast(bias.dtype)
+
+
+def _times_alpha(ctx: Context, product: Tensor, alpha: Operand, a: Tensor, work: Dim = _LEAST_BLAS_WORK) -> Tensor:
+    """BLAS, which takes f32 and f64, reads no factor if `alpha` is 0. Eager's own loops do, and multiply by 0."""
+    if alpha == 1 or a.dtype not in REALS:
+        return _scaled(ctx, product, alpha)
+    is_skipped = convert(ctx, alpha, a.dtype).eq(0) & (ctx.scalar(work, DType.I64) >= _LEAST_BLAS_WORK)
+    return is_skipped.where(0, _scaled(ctx, product, alpha))
 
 
 def _register_product(plain: OpOverload, biased: OpOverload, ranks: tuple[int, int]) -> None:
@@ -57,7 +70,9 @@ def _register_product(plain: OpOverload, biased: OpOverload, ranks: tuple[int, i
         ctx: Context, bias: Tensor, a: Tensor, b: Tensor, *, beta: Operand = 1, alpha: Operand = 1
     ) -> Tensor:
         same_dtype(bias, a)
-        return _plus_bias(ctx, _strict_product(ctx, a, b, ranks), bias, beta, alpha)
+        product = _strict_product(ctx, a, b, ranks)
+        work = dims.product([*a.shape[1:], b.shape[2]]) if a.rank == 3 else _LEAST_BLAS_WORK
+        return _plus_bias(ctx, _times_alpha(ctx, product, alpha, a, work), bias, beta)
 
 
 _register_product(aten.mm.default, aten.addmm.default, (2, 2))
@@ -77,7 +92,8 @@ def dot(ctx: Context, a: Tensor, b: Tensor) -> Tensor:
 @lowers(aten.addbmm.default)
 def addbmm(ctx: Context, bias: Tensor, a: Tensor, b: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
     same_dtype(bias, a)
-    return _plus_bias(ctx, _strict_product(ctx, a, b, (3, 3)).reduce("sum", [0]).squeeze(0), bias, beta, alpha)
+    product = _strict_product(ctx, a, b, (3, 3)).reduce("sum", [0]).squeeze(0)
+    return _plus_bias(ctx, _times_alpha(ctx, product, alpha, a), bias, beta)
 
 
 @lowers(aten.matmul.default)
@@ -187,14 +203,17 @@ def attention_backward(
 
 @lowers(aten._trilinear.default)
 def trilinear(ctx: Context, *args: Any) -> Tensor:
-    """`F.bilinear` and its gradients: three factors, each with axes to insert, and then the axes to sum over."""
-    factors, insertions, summed = args[:3], args[3:6], args[6]
+    """`F.bilinear` and its gradients: three factors, the axes to insert in each, those to sum, and one to loop over."""
+    factors, insertions, (summed, unrolled) = args[:3], args[3:6], args[6:]
     dtype, rank = same_dtype(*factors, accepted=ARITHMETIC), factors[0].rank + len(insertions[0])
     a, b, c = (
         functools.reduce(Tensor.unsqueeze, sorted(wrap_axes(axes, rank)), factor.widened())
         for factor, axes in zip(factors, insertions, strict=True)
     )
     axes = wrap_axes(summed, rank)
+    for axis in set.intersection(*(set(wrap_axes(each, rank)) for each in insertions)):
+        if axis == unrolled or axis not in axes:  # Eager takes the size of an axis that no factor has for 0.
+            a, b, c = (each.slice(axis, 0, 0) for each in (a, b, c))
     early = [axis for axis in axes if c.shape[axis] == 1]
     return _contract(_contract(a, b, early), c, [axis for axis in axes if axis not in early]).squeeze(*axes).cast(dtype)
 

@@ -70,6 +70,9 @@ def nll_loss_backward(
     ignored: Dim,
     total: Tensor,
 ) -> Tensor:
+    if x.rank == target.rank == 1:  # Eager wants as many targets as classes, and reads the first.
+        ctx.sizes.require_same_shape(target.shape, x.shape, "the target must fit the input")
+        target = target.slice(0, 0, 1)
     axis, classes, counted, weights = _targets(x, target, weight, ignored)
     grad = grad.widened() / total.widened() if reduction == _MEAN else grad.widened()
     grad = grad.reshape(classes.shape if reduction == _NONE else [])

@@ -8,6 +8,7 @@ from tests.support import assert_like_eager
 READS_AND_WRITES = {
     "index": (lambda x, i: x[:, i], True),
     "two indices": (lambda x, i: x[i - i, i], True),
+    "_unsafe_index": (lambda x, i: torch.ops.aten._unsafe_index(x, [i - i, i]), True),
     "index_put": (lambda x, i: x.index_put((i,), x[:2]), True),
     "take": (lambda x, i: x[0].take(i), True),
     "index_fill": (lambda x, i: x.index_fill(0, i, 7), True),
