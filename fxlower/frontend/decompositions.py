@@ -20,10 +20,10 @@ _EXACT_IN_TORCH = {
         _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _euclidean_dist
         _fused_rms_norm_backward _prelu_kernel_backward _weight_norm_interface affine_grid_generator batch_norm_backward
         binary_cross_entropy_backward binary_cross_entropy_with_logits dist elu_backward glu_backward hann_window
-        hann_window.periodic hardshrink hardsigmoid_backward hardswish_backward huber_loss huber_loss_backward
+        hann_window.periodic hardsigmoid_backward hardswish_backward huber_loss huber_loss_backward
         log_sigmoid_backward logit_backward mse_loss mse_loss_backward norm.Scalar norm.ScalarOpt_dim
         norm.ScalarOpt_dim_dtype norm.ScalarOpt_dtype renorm rrelu_with_noise_backward smooth_l1_loss
-        smooth_l1_loss_backward soft_margin_loss_backward softplus_backward softshrink
+        smooth_l1_loss_backward soft_margin_loss_backward softplus_backward
     """,
 }
 """By the dtypes that eager takes as a first operand. None of these hides a check that eager makes on data."""

@@ -1,12 +1,25 @@
 """Ops that torch traces through Python definitions which do not do what eager does, and what capture uses instead."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from fxlower.frontend.aten.arguments import aten
-from fxlower.frontend.torch_private import OpOverload
+from fxlower.frontend.aten.resampling import SAMPLERS
+from fxlower.frontend.lowering import CORE_DTYPES
+from fxlower.frontend.random_fills import RANDOM_FILLS
+from fxlower.frontend.torch_private import (
+    OpOverload,
+    check,
+    memory_format,
+    positional_arguments,
+    python_definition,
+    supply_fake_kernel,
+)
+from fxlower.ir import DType
+from fxlower.ir.dtypes import FLOATS, REALS
 
 
 def _dropout(x: torch.Tensor, chance: float, train: bool) -> Any:
@@ -14,5 +27,152 @@ def _dropout(x: torch.Tensor, chance: float, train: bool) -> Any:
     return aten.native_dropout(x, chance, train)[0] if train and chance != 0 else x
 
 
-EAGER_KERNELS: dict[OpOverload, Callable[..., Any] | None] = {aten.dropout.default: _dropout}
+def _resample(target: OpOverload, x: torch.Tensor, size: Sequence[int] | None, *options: Any) -> Any:
+    """Eager's definition, which hands the op on whole, but for symbolic sizes too."""
+    *flags, factors = options
+    check((size is None) != (factors is None), "Must specify exactly one of output_size and scale_factors")
+    if size is not None:
+        return target(x, size, *flags)
+    check(len(factors) == x.dim() - 2, "there must be a scale factor for each spatial axis")
+    size = [n * int(f) if f == int(f) else torch.sym_int(n * f) for n, f in zip(x.shape[2:], factors, strict=True)]
+    return target(x, size, *flags, *factors)
+
+
+def _fake_source_gradient(name: str, grad: torch.Tensor, size: Sequence[int], shape: Sequence[int], *_: Any) -> Any:
+    is_contiguous = "bicubic" in name or (grad.dim() == 5 and "nearest" in name)
+    layout = torch.contiguous_format if is_contiguous else memory_format(grad)
+    return grad.new_empty(shape).contiguous(memory_format=layout)
+
+
+def _one_hot(x: torch.Tensor, count: int = -1) -> Any:
+    check(x.dtype is torch.int64, "one_hot is only applicable to index tensor of type LongTensor.")
+    count = int(x.max().item()) + 1 if count == -1 else count
+    check(count > 0, "one_hot: num_classes should be positive")
+    _require((x >= 0) & (x < count), "one_hot: Class values must be non-negative and smaller than num_classes.")
+    return (x.contiguous().unsqueeze(-1) == torch.arange(count, device=x.device)).long()
+
+
+def _require(condition: torch.Tensor, message: str) -> None:
+    aten._assert_async.msg(condition.all(), message)
+
+
+def _pad_sequence(sequences: Sequence[torch.Tensor], *options: Any) -> Any:
+    """Eager copies each into place, which broadcasts."""
+    stretched = [each.expand(each.shape[0], *sequences[0].shape[1:]) for each in sequences]
+    return _IN_TORCH[aten.pad_sequence.default](stretched, *options)
+
+
+def _istft(*args: Any) -> Any:
+    """torch's definition divides by the overlapped windows without eager's check that they leave no gap."""
+    (x, size, hop, width, window, is_centred, _, _, length, _), _ = positional_arguments(aten.istft.default, args, {})
+    window = torch.ones(width or size) if window is None else window
+    margin, hop, frames = size - window.shape[0], hop or size // 4, x.shape[-1]
+    squares = aten.constant_pad_nd(window * window, [margin // 2, margin - margin // 2]).expand(frames, size)
+    cover = aten.unfold_backward(squares, [size + hop * (frames - 1)], 0, size, hop)
+    start = size // 2 if is_centred else 0
+    end = cover.shape[0] - start if length is None else start + length
+    _require(~(cover[start:end].abs() < 1e-11), "istft: the windows must overlap and add to more than zero")
+    return _IN_TORCH[aten.istft.default](*args)
+
+
+def _needs_gradient(x: torch.Tensor) -> bool:
+    """Eager picks some kernels by this. It takes any traced tensor for one that does."""
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+def _require_dtype(x: torch.Tensor, name: str, accepted: Collection[DType]) -> None:
+    if CORE_DTYPES.get(x.dtype) not in accepted:
+        raise NotImplementedError(f"{name} is not implemented for {x.dtype}")
+
+
+def _max_pool1d(x: torch.Tensor, *window: Any) -> Any:
+    if not _needs_gradient(x) and x.is_cpu:
+        _require_dtype(x, "max_pool1d", FLOATS)
+        x = x.contiguous()
+    return aten.max_pool1d_with_indices(x, *window)[0]
+
+
+def _singular_values(x: torch.Tensor, *, driver: str | None = None) -> Any:
+    return aten._linalg_svd(x, False, _needs_gradient(x), driver=driver)[1]
+
+
+def _hinge(excess: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
+    """Neither NaN nor a tie is a loss, or has a gradient."""
+    return excess.where((excess > 0) & counted, 0)
+
+
+def _reduced(losses: torch.Tensor, reduction: int) -> torch.Tensor:
+    return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
+
+
+def _multi_margin_loss(
+    x: torch.Tensor,
+    target: torch.Tensor,
+    power: float = 1,
+    margin: float = 1,
+    weight: torch.Tensor | None = None,
+    reduction: int = 1,
+) -> torch.Tensor:
+    """Dynamo has run torch's definition, which checks the shapes."""
+    _require_dtype(x, "multi_margin_loss", REALS)
+    scores, classes = torch.atleast_2d(x), target.reshape(-1, 1)
+    others = torch.arange(scores.shape[1], device=x.device) != classes
+    losses = _hinge(margin - scores.gather(1, classes) + scores, others) ** power
+    losses = losses if weight is None else losses * weight.reshape(-1)[classes]
+    return _reduced(losses.mean(1).reshape(target.shape), reduction)
+
+
+def _multilabel_margin_loss(x: torch.Tensor, target: torch.Tensor, reduction: int) -> Any:
+    _require_dtype(x, "multilabel_margin_loss", REALS)
+    scores, labels = torch.atleast_2d(x, target)
+    classes = torch.arange(scores.shape[1], device=x.device)
+    _require((labels >= -1) & (labels < scores.shape[1]), "multilabel_margin_loss: a target is out of range")
+    listed = ((labels < 0).cumsum(1) == 0).unsqueeze(2)
+    is_target = (listed & (labels.unsqueeze(2) == classes)).any(1, keepdim=True)
+    losses = _hinge(1 - scores.gather(1, labels.clamp(min=0)).unsqueeze(2) + scores.unsqueeze(1), listed & ~is_target)
+    losses = losses.sum((1, 2)).reshape(x.shape[:-1]) / scores.shape[1]
+    return _reduced(losses, reduction), is_target.to(x.dtype).reshape(target.shape).contiguous()
+
+
+def _recurrent(target: OpOverload, x: torch.Tensor, *args: Any) -> Any:
+    """torch's definition never drops out between layers, so it is given one at a time."""
+    define = _IN_TORCH[target]
+    packing, (state, weights, biased, layers, chance, train, bidirectional, *batch_first) = (
+        (args[:1], args[1:]) if target is target.overloadpacket.data else ((), args)
+    )
+    if not (train and chance):
+        return define(x, *args)
+    x, finals, share = x.transpose(0, 1) if any(batch_first) else x, [], len(weights) // layers
+    for at in range(layers):
+        start = state.chunk(layers)[at] if torch.is_tensor(state) else [each.chunk(layers)[at] for each in state]
+        settings = [biased, 1, 0.0, train, bidirectional, *[False] * len(batch_first)]
+        x, *final = define(_dropout(x, chance, at > 0), *packing, start, weights[at * share :][:share], *settings)
+        finals.append(final)
+    return x.transpose(0, 1) if any(batch_first) else x, *map(torch.cat, zip(*finals, strict=True))
+
+
+_RECURRENT = [op for rnn in (aten.gru, aten.lstm, aten.rnn_relu, aten.rnn_tanh) for op in (rnn.input, rnn.data)]
+_IN_TORCH = {op: python_definition(op) for op in (*_RECURRENT, aten.istft.default, aten.pad_sequence.default)}
+_RESAMPLERS = [getattr(aten, name) for name in SAMPLERS]
+for _target in (aten.hardshrink_backward.default, aten.softshrink_backward.default):
+    supply_fake_kernel(_target, lambda grad, x, limit: grad * x)
+for _name in SAMPLERS:
+    supply_fake_kernel(getattr(aten, f"{_name}_backward").default, partial(_fake_source_gradient, _name))
+
+EAGER_KERNELS: dict[OpOverload, Callable[..., Any] | None] = {
+    aten.dropout.default: _dropout,
+    aten.hardshrink.default: None,
+    aten.istft.default: _istft,
+    aten.linalg_svdvals.default: _singular_values,
+    aten.max_pool1d.default: _max_pool1d,
+    aten.multi_margin_loss.default: _multi_margin_loss,
+    aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
+    aten.one_hot.default: _one_hot,
+    aten.pad_sequence.default: _pad_sequence,
+    aten.softshrink.default: None,
+    **RANDOM_FILLS,
+    **{target: partial(_recurrent, target) for target in _RECURRENT},
+    **{packet.default: None for packet in _RESAMPLERS},
+    **{packet.vec: partial(_resample, packet.default) for packet in _RESAMPLERS},
+}
 """None stands for eager's own definition."""

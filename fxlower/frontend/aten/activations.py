@@ -8,7 +8,7 @@ from fxlower import ops
 from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import at_least_1d, aten, wrap_axis
 from fxlower.frontend.lowering import Context, Unsupported, core_dtype, lowers
-from fxlower.frontend.promotion import ARITHMETIC, accept, align, is_tensor, result_type, same_dtype
+from fxlower.frontend.promotion import ARITHMETIC, accept, align, is_tensor, promote, result_type, same_dtype
 from fxlower.frontend.torch_private import OpOverload
 from fxlower.ir import DType, dims
 from fxlower.ir.dtypes import FLOATS
@@ -57,6 +57,25 @@ def hardtanh(x: Tensor, low: Operand, high: Operand) -> Tensor:
 @pointwise(aten.hardtanh_backward.default)
 def hardtanh_backward(grad: Tensor, x: Tensor, low: Operand, high: Operand) -> Tensor:
     return ((x <= low) | (x >= high)).where(0, grad)
+
+
+@lowers(aten.hardshrink.default)
+def hardshrink(ctx: Context, x: Tensor, limit: Operand) -> Tensor:
+    wide, limit = promote(ctx, accept(x.dtype, FLOATS), x, limit)
+    return (wide.map("abs") <= limit).where(0, x)
+
+
+@pointwise(aten.softshrink.default)
+def softshrink(x: Tensor, limit: Operand) -> Tensor:
+    """Unlike the other shrinks, it does not round its limit to 16 bits. Tracing has checked the limit's range."""
+    return (x.map("abs") > limit).where(x - floats.sign(x) * limit, x * 0)
+
+
+@lowers(aten.hardshrink_backward.default, aten.softshrink_backward.default)
+def shrink_backward(ctx: Context, grad: Tensor, x: Tensor, limit: Operand) -> Tensor:
+    dtype = accept(result_type(grad, x), FLOATS)
+    grad, x, limit = promote(ctx, dtype, grad, x, limit)
+    return (x.map("abs") > limit).where(grad, 0).cast(dtype)
 
 
 @pointwise(aten.leaky_relu.default)

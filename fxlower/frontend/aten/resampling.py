@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from fxlower import ops
 from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import aten, require_rank, static_float, with_dim
@@ -11,6 +13,7 @@ from fxlower.frontend.aten.assembly import add_at
 from fxlower.frontend.aten.windows import Taps
 from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.promotion import accept, convert
+from fxlower.frontend.torch_private import real_tensors
 from fxlower.ir import Dim, DType, ShapeError, dims
 from fxlower.ir.dtypes import FLOATS, REALS
 from fxlower.ops import Operand, Tensor
@@ -24,6 +27,8 @@ class _Axis(NamedTuple):
     """The user's scale factor, which gives other coordinates than the sizes would."""
     align_corners: bool
     dtype: DType
+    is_vectorised: Tensor
+    """Which of its two kernels eager takes for the nearest pixel. They do not always read the same one."""
 
     @property
     def step(self) -> Tensor:
@@ -52,25 +57,34 @@ class _Axis(NamedTuple):
 
     @property
     def unchanged(self) -> Tensor:
-        return self.ctx.scalar(self.source - self.target, DType.I64).eq(0)
+        return self.grows_by(0)
+
+    def grows_by(self, count: Dim) -> Tensor:
+        return self.ctx.scalar(self.target - self.source - count, DType.I64).eq(0)
 
     def inside(self, positions: Tensor) -> Tensor:
         return floats.clip(positions.cast(DType.I64), 0, self.source - 1)
 
 
 def _nearest(axis: _Axis) -> Tensor:
-    return axis.inside(axis.places * axis.step)
+    """The vectorised kernel works in f32, and ignores the factor of an axis that keeps or doubles its size."""
+    narrow = axis._replace(dtype=DType.F32)
+    step = axis.unchanged.where(1, axis.grows_by(axis.source).where(0.5, narrow.step))
+    return axis.inside(axis.is_vectorised.where(narrow.places * step, (axis.places * axis.step).cast(DType.F32)))
 
 
 def _nearest_exact(axis: _Axis) -> Tensor:
-    return axis.inside((axis.places + 0.5) * axis.step)
+    narrow = axis._replace(dtype=DType.F32)
+    generic = (axis.centres + 0.5).cast(DType.F32)
+    return axis.inside(axis.is_vectorised.where((narrow.places + 0.5) * narrow.step, generic))
 
 
 def _linear(axis: _Axis) -> Taps:
     centres = axis.unchanged.where(axis.places, axis.centres.map("maximum", 0))
     left = axis.inside(centres)
     share = floats.clip(centres - left.cast(axis.dtype), 0, 1).unsqueeze(0)
-    return Taps(axis.inside(left + axis.ctx.iota(2).unsqueeze(1)), axis.always, ops.concat([1 - share, share], 0))
+    offsets = axis.unchanged.where(0, axis.ctx.iota(2).unsqueeze(1))  # Even a weight of 0 spreads an infinity, as NaN.
+    return Taps(axis.inside(left + offsets), axis.always, ops.concat([1 - share, share], 0))
 
 
 def cubic_kernel(distance: Tensor, a: float) -> Tensor:
@@ -99,19 +113,34 @@ def _antialiased(radius: int, kernel: Callable[[Tensor], Tensor], axis: _Axis) -
     return Taps(positions, positions < end, weights / total.eq(0).where(1, total))
 
 
-def _unless_unchanged(axis: _Axis, taps: Taps) -> Taps:
-    """Eager's antialiasing copies an axis that keeps its size, whatever the scale factor. Its backward does not."""
+def _copying_if(condition: Tensor, axis: _Axis, taps: Taps) -> Taps:
     is_first = axis.ctx.iota(taps.positions.shape[0]).unsqueeze(1).eq(0)
     copying = (axis.ctx.iota(axis.target), is_first, 1)
-    return Taps(*map(axis.unchanged.where, copying, taps))
+    return Taps(*map(condition.where, copying, taps))
 
 
 Sampler = Callable[[_Axis], Tensor | Taps]
 _NEAREST: tuple[Sampler, ...] = (_nearest, _nearest_exact)
 
 
+def _is_vectorised(ctx: Context, x: Tensor, target: Sequence[Dim]) -> Tensor:
+    """For more than three channels that come last in memory, and for small images."""
+    is_small = ctx.scalar(sum(target), DType.I64) <= 128 if x.rank == 4 else ctx.scalar(False, DType.BOOL)
+    if x.rank == 3 or (layout := ctx.example_layout(x)) is None:
+        return is_small
+    with real_tensors():
+        is_channels_last = torch.empty_strided(*layout, device="meta").movedim(1, -1).is_contiguous()
+    return is_small | (ctx.scalar(x.shape[1], DType.I64) > 3) if is_channels_last else is_small
+
+
 def _axes(
-    sampler: Sampler, ctx: Context, dtype: DType, source: Sequence[Dim], target: Sequence[Dim], options: Sequence[Any]
+    sampler: Sampler,
+    ctx: Context,
+    dtype: DType,
+    source: Sequence[Dim],
+    target: Sequence[Dim],
+    options: Sequence[Any],
+    is_vectorised: Tensor,
 ) -> list[_Axis]:
     align_corners, *factors = (False, *options) if sampler in _NEAREST else options
     if len(target) != len(source):
@@ -119,7 +148,9 @@ def _axes(
     for size in (*source, *target):
         ctx.sizes.require(size, ">=", 1, "Input and output sizes should be greater than 0")
     working = dtype.widened if dtype.is_float else DType.F32
-    return [_Axis(ctx, *row, align_corners, working) for row in zip(source, target, factors, strict=True)]
+    return [
+        _Axis(ctx, *row, align_corners, working, is_vectorised) for row in zip(source, target, factors, strict=True)
+    ]
 
 
 def _resample(sampler: Sampler, count: int, ctx: Context, x: Tensor, target: Sequence[Dim], *options: Any) -> Tensor:
@@ -128,7 +159,8 @@ def _resample(sampler: Sampler, count: int, ctx: Context, x: Tensor, target: Seq
         raise Unsupported("eager interpolates uint8 in fixed point")
     is_antialiased = sampler not in (*_NEAREST, _linear, _cubic)
     dtype = accept(x.dtype, REALS if is_antialiased else FLOATS | {DType.U8})
-    for position, axis in reversed(list(enumerate(_axes(sampler, ctx, dtype, x.shape[2:], target, options), 2))):
+    axes = _axes(sampler, ctx, dtype, x.shape[2:], target, options, _is_vectorised(ctx, x, target))
+    for position, axis in reversed(list(enumerate(axes, 2))):
         times = dims.floor_div(axis.target, axis.source)
         if (
             sampler in _NEAREST
@@ -139,7 +171,8 @@ def _resample(sampler: Sampler, count: int, ctx: Context, x: Tensor, target: Seq
             copies = x.unsqueeze(position + 1).broadcast(with_dim(x.shape, position, axis.source, times))
             x = copies.reshape(with_dim(x.shape, position, axis.target))
         elif isinstance(taps := sampler(axis), Taps):
-            x = (_unless_unchanged(axis, taps) if is_antialiased else taps).collect(x.widened(), position)
+            # Eager's antialiasing copies an axis that keeps its size, whatever the scale factor. Its backward does not.
+            x = (_copying_if(axis.unchanged, axis, taps) if is_antialiased else taps).collect(x.widened(), position)
         else:
             x = x.take(position, taps)
     return x.cast(dtype)
@@ -166,16 +199,19 @@ def _scaled_size(size: Dim, factor: float) -> Dim:
 def _resample_backward(
     sampler: Sampler, ctx: Context, grad: Tensor, target: Sequence[Dim], shape: Sequence[Dim], *options: Any
 ) -> Tensor:
-    dtype, grad = accept(grad.dtype, FLOATS), grad.widened()
-    for position, axis in enumerate(_axes(sampler, ctx, dtype, shape[2:], target, options), 2):
-        if isinstance(taps := sampler(axis), Taps):
-            grad = taps.spread(ctx, grad, position, axis.source)
-        else:
-            grad = add_at(ctx, grad, position, taps, axis.source)
-    return grad.cast(dtype)
+    dtype, spread = accept(grad.dtype, FLOATS), grad.widened()
+    axes = _axes(sampler, ctx, dtype, shape[2:], target, options, ctx.scalar(True, DType.BOOL))
+    for position, axis in enumerate(axes, 2):
+        if not isinstance(taps := sampler(axis), Taps):
+            spread = add_at(ctx, spread, position, taps, axis.source)
+            continue
+        if sampler is _cubic:  # Eager copies the gradient of an image that keeps its size, whatever the scale factors.
+            taps = _copying_if(axes[0].unchanged & axes[1].unchanged, axis, taps)
+        spread = taps.spread(ctx, spread, position, axis.source)
+    return spread.cast(dtype)
 
 
-_SAMPLERS: dict[str, tuple[Sampler, int]] = {
+SAMPLERS: dict[str, tuple[Sampler, int]] = {
     **{f"upsample_nearest{count}d": (_nearest, count) for count in (1, 2, 3)},
     **{f"_upsample_nearest_exact{count}d": (_nearest_exact, count) for count in (1, 2, 3)},
     "upsample_linear1d": (_linear, 1),
@@ -185,7 +221,7 @@ _SAMPLERS: dict[str, tuple[Sampler, int]] = {
     "_upsample_bilinear2d_aa": (partial(_antialiased, 1, lambda distance: (1 - distance).map("maximum", 0)), 2),
     "_upsample_bicubic2d_aa": (partial(_antialiased, 2, partial(cubic_kernel, a=-0.5)), 2),
 }
-for _name, (_sampler, _count) in _SAMPLERS.items():
+for _name, (_sampler, _count) in SAMPLERS.items():
     lowers(getattr(aten, _name).default)(partial(_resample, _sampler, _count))
     lowers(getattr(aten, _name).vec)(partial(_resample_by_size_or_factor, _sampler, _count))
     lowers(getattr(aten, f"{_name}_backward").default)(partial(_resample_backward, _sampler))
