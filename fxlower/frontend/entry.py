@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 from fxlower.frontend import torch_private
 from fxlower.frontend.assumptions import require_assumptions
 from fxlower.frontend.declarations import Declarations, example_of
+from fxlower.frontend.eager_kernels import EAGER_KERNELS
 from fxlower.frontend.fakes import Fakes
 from fxlower.frontend.interface import Argument, Interface, Lowered
 from fxlower.frontend.interpreter import GraphContext
@@ -85,7 +86,8 @@ def lower_typed(source: Source, input_types: Sequence[str]) -> Lowered:
     ]
     weights = frozenset(range(len(inputs), len(placeholders)))
     interface = Interface(arguments, is_guarded=False, held=source.weights, weights=weights)
-    lowered = OuterInterpreter(source.module, ctx, declarations, interface).lower(examples)
+    with torch_private.python_kernels_replaced(EAGER_KERNELS):
+        lowered = OuterInterpreter(source.module, ctx, declarations, interface).lower(examples)
     # Last, so that a contradiction is reported at the node that meets it.
     require_assumptions(declarations, arguments, examples, pins_sizes=source.is_exported)
     return lowered
