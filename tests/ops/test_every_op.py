@@ -1,15 +1,17 @@
-"""Every pure op, on every executor, against its definition. A new op fails here until it has a sample."""
+"""Every pure op, on every executor, against eager PyTorch. A new op fails here until it has a sample and an oracle."""
 
 import math
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from fxlower import ops
 from fxlower.frontend.lowering import TORCH_DTYPES
 from fxlower.ir import CompilerBug, DType, Op, dims
 from fxlower.ops import FUNCTIONS, scalar_math
+from tests.ops.oracles import ORACLES
 from tests.support import core_graph, run_core
 
 N = 5
@@ -89,13 +91,13 @@ def random_tensor(kind):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_executor_agrees_with_the_definition(name, executor):
+def test_executor_agrees_with_torch(name, executor):
     graph = core_graph(*SAMPLES[name])
     assert name.split()[0] in {node.op.name for node in graph.nodes}
     inputs = [random_tensor(value.type) for value in graph.inputs]
     got = run_core(graph, *inputs, executor=executor, n=N)
     assert [each.shape for each in got] == [value.type.concrete({"n": N}).shape for value in graph.outputs]
-    torch.testing.assert_close(got, run_core(graph, *inputs, n=N), equal_nan=True)
+    torch.testing.assert_close(got, tree_leaves(ORACLES[name](*inputs)), equal_nan=True)
 
 
 def test_every_op_that_an_executor_can_meet_has_a_sample():
