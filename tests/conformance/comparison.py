@@ -20,12 +20,6 @@ LARGE_SCORES = {("nn.functional.multi_head_attention_forward", torch.float32): 1
 """Relative tolerances. The samples' scores are in the hundreds, where one rounding is 3e-5, and softmax turns that
 absolute error into a relative one."""
 
-ACCIDENTAL_ON_NONFINITE = {
-    "mode", "native_group_norm", "native_layer_norm", "nn.functional.gelu",
-    "nn.functional.scaled_dot_product_attention", "std_mean", "var_mean",
-}  # fmt: skip
-"""Eager's answer for NaN or infinity depends on sizes or on the kernel chosen: see docs/differences.md."""
-
 
 def difference(name, sample, got, want, exact):
     """In words, or None. `exact()` is eager's answer in float64."""

@@ -18,14 +18,18 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 
 from fxlower.executors import executor_named
 from fxlower.frontend import lower_captured, torch_private
+from fxlower.frontend.eager_kernels import EAGER_KERNELS
 from fxlower.frontend.eager_strides import BEFORE_CAPTURE
 from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.options import Options
 from fxlower.pipeline import compile_captured, compile_graph, fallbacks_of
-from tests.conformance.comparison import ACCIDENTAL_ON_NONFINITE, difference
+from tests.conformance.comparison import difference
+from tests.conformance.excuses import CRASH_EAGER_ON_NAN, amended, excuse_for
 from tests.support import clone_inputs
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in CORE_DTYPES}
+_MOST_UNTRACEABLE = 8
+"""For each sample asked for."""
 _SEED = 42
 """The one that OpInfo's random ops set for themselves, which a traced graph does not do."""
 
@@ -53,7 +57,7 @@ class Outcome:
     """Those that were compiled. One that cannot be traced never reaches a backend."""
     untraceable: int = 0
     excused: int = 0
-    """Those on which `aot_eager` differs from eager too."""
+    """Those that differ from eager for a reason that `excuses.py` gives."""
     fallbacks: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
 
@@ -70,7 +74,7 @@ def entries():
 def _samples(name, dtype, mode):
     op = entries()[name]
     torch.manual_seed(0)
-    if mode is Mode.NONFINITE and name in ACCIDENTAL_ON_NONFINITE:
+    if mode is Mode.NONFINITE and name in CRASH_EAGER_ON_NAN:
         return []
     if mode is not Mode.ERRORS:
         is_run = op.supports_dtype(dtype, "cpu") and (mode is not Mode.BACKWARD or op.supports_autograd)
@@ -124,17 +128,21 @@ def _sprinkled(x):
     return x.where(torch.rand(x.shape) > 0.25, special[torch.randint(len(special), x.shape)])
 
 
-def _trace(function, tensors, mode):
+def _trace(function, tensors, mode, rewrites):
     fake_mode = torch_private.new_fake_mode()
-    fakes = [fake_mode.from_tensor(tensor, static_shapes=mode is not Mode.DYNAMIC) for tensor in tensors]
+    fakes = [fake_mode.from_tensor(tensor, static_shapes=mode is not Mode.DYNAMIC) for tensor in clone_inputs(tensors)]
     sizes = {str(n): n for fake in fakes for n in (*fake.shape, *fake.stride(), fake.storage_offset())}
     symbols = [n for n in sizes.values() if isinstance(n, torch.SymInt) and n.node.expr.is_Symbol]
-    trace = functools.partial(make_fx, decomposition_table=BEFORE_CAPTURE, _allow_fake_constant=True)
+    trace = functools.partial(make_fx, decomposition_table=rewrites, _allow_fake_constant=True)
     with torch_private.faking(fake_mode):
         module = trace(lambda *inputs: function(*inputs[: len(fakes)]))(*fakes, *symbols)
     module.graph.eliminate_dead_code()
     module.recompile()
     return module, [*fakes, *symbols], [torch_private.example_value(n) for n in symbols]
+
+
+def _mutates(module):
+    return any(torch_private.is_mutating(node.target) for node in module.graph.nodes)
 
 
 def _observe(function, tensors):
@@ -147,9 +155,20 @@ def _observe(function, tensors):
         return error
 
 
-def _traced_candidates(function, tensors, mode, finish):
-    module, examples, integers = _trace(function, tensors, mode)
-    mutates = any(torch_private.is_mutating(node.target) for node in module.graph.nodes)
+def _reference(function, tensors, mode):
+    """The graph that `aot_eager` would run, with nothing of fxlower's. None if torch cannot trace it."""
+    try:
+        module, _, integers = _trace(function, tensors, mode, rewrites={})
+    except Exception:
+        return None
+    functional = torch.func.functionalize(module) if _mutates(module) else module
+    return lambda *tensors: functional(*tensors, *integers)
+
+
+def _traced_candidate(function, tensors, mode, finish):
+    """Runs on any executor. It raises now if it cannot be traced."""
+    with torch_private.python_kernels_replaced(EAGER_KERNELS):
+        module, examples, integers = _trace(function, tensors, mode, BEFORE_CAPTURE)
     chosen = None
 
     def on_chosen_executor(compiled):
@@ -157,9 +176,10 @@ def _traced_candidates(function, tensors, mode, finish):
 
     @functools.cache
     def lowered():
-        if mutates:
+        if _mutates(module):
             return compile_captured(module, examples, Options(), on_chosen_executor)
-        call = on_chosen_executor(compile_graph(lambda: lower_captured(module, examples, frozenset()), Options()))
+        with torch_private.python_kernels_replaced(EAGER_KERNELS):
+            call = on_chosen_executor(compile_graph(lambda: lower_captured(module, examples, frozenset()), Options()))
         return lambda *args: call(args)
 
     def run(executor, *tensors):
@@ -167,12 +187,11 @@ def _traced_candidates(function, tensors, mode, finish):
         chosen = executor
         return lowered()(*tensors, *integers)
 
-    as_aot_eager = torch.func.functionalize(module) if mutates else module
-    return lambda *tensors: as_aot_eager(*tensors, *integers), run
+    return run
 
 
-def _dynamo_candidates(function, tensors, mode, finish):
-    graphs = []
+def _dynamo_candidate(function, tensors, mode, finish):
+    graphs, tensors = [], clone_inputs(tensors)
     torch.compiler.reset()
     torch.compile(function, backend=lambda module, _: graphs.append(module) or module, fullgraph=True)(*tensors)
     (_,) = graphs
@@ -182,28 +201,30 @@ def _dynamo_candidates(function, tensors, mode, finish):
             return compile_captured(module, examples, Options(executor), finish)
 
         torch.compiler.reset()
-        return torch.compile(function, backend=backend if executor else "aot_eager", fullgraph=True)(*tensors)
+        return torch.compile(function, backend=backend, fullgraph=True)(*tensors)
 
-    return functools.partial(run, None), run
+    return run
 
 
 def run_entry(name, dtype, mode, executors, limit=None, seed=0, only=None):
-    """Runs all of an entry's samples, or a seeded choice of `limit`, or `only` the one with that number."""
+    """Runs all of an entry's samples, or a seeded choice until `limit` have compiled, or `only` the one numbered so."""
     outcome, fallbacks = Outcome(), set()
     with warnings.catch_warnings(action="ignore"):
-        numbered = list(enumerate(_samples(name, DTYPES[dtype], mode)))
-        if only is not None:
-            numbered = [numbered[only]]
-        elif limit and len(numbered) > limit:
-            numbered = sorted(random.Random(f"{seed} {name} {dtype}").sample(numbered, limit), key=lambda x: x[0])
-        for number, sample in numbered:
-            faults = _run_sample(name, sample, mode, executors, outcome, fallbacks)
+        samples = _samples(name, DTYPES[dtype], mode)
+        numbers = list(range(len(samples))) if only is None else [only]
+        if limit:
+            random.Random(f"{seed} {name} {dtype}").shuffle(numbers)
+        for number in numbers:
+            torch.manual_seed(number)
+            faults = _run_sample(name, number, samples[number], mode, executors, outcome, fallbacks)
             outcome.faults += [f"sample {number} on {fault}" for fault in faults]
+            if limit and (outcome.samples == limit or outcome.untraceable == _MOST_UNTRACEABLE * limit):
+                break
     outcome.fallbacks = sorted(fallbacks)
     return outcome
 
 
-def _run_sample(name, sample, mode, executors, outcome, fallbacks):
+def _run_sample(name, number, sample, mode, executors, outcome, fallbacks):
     function, tensors = _as_function(entries()[name], sample)
     if name.startswith("resize_") or any(tensor.layout is not torch.strided for tensor in tensors):
         outcome.untraceable += 1  # Dynamo leaves these to eager.
@@ -217,30 +238,42 @@ def _run_sample(name, sample, mode, executors, outcome, fallbacks):
     want = _observe(function, tensors)
     if isinstance(want, Exception) != (mode is Mode.ERRORS):
         return []
+    if mode is Mode.ERRORS and _reference(function, tensors, mode) is None:
+        outcome.untraceable += 1  # Dynamo raises the error.
+        return []
 
     def finish(compiled):
         fallbacks.update(f"{each.op}: {each.reason}" for each in fallbacks_of(compiled.graph))
         return compiled.function()
 
-    try:
-        make = _dynamo_candidates if mode is Mode.DYNAMO else _traced_candidates
-        reference, run = make(function, clone_inputs(tensors), mode, finish)
-    except Exception:  # Only torch has run so far.
-        outcome.untraceable += 1
-        return []
-
     @functools.cache
     def exact():
         return _observe(function, [t.double() if t.is_floating_point() else t for t in tensors])
 
-    def differs(candidate):
-        return difference(name, sample, _observe(candidate, tensors), want, exact)
+    def differs(got):
+        return difference(name, sample, got, want, exact)
 
+    try:
+        run = (_dynamo_candidate if mode is Mode.DYNAMO else _traced_candidate)(function, tensors, mode, finish)
+    except Exception as error:
+        if mode is Mode.DYNAMO or _reference(function, tensors, mode) is None:
+            outcome.untraceable += 1
+            return []
+        results = dict.fromkeys(executors, error)  # One of fxlower's rewrites raised it.
+    else:
+        results = {executor: _observe(functools.partial(run, executor), tensors) for executor in executors}
     outcome.samples += 1
-    faults = [f"{executor}: {found}" for executor in executors if (found := differs(functools.partial(run, executor)))]
-    if faults and differs(reference):
-        outcome.excused += 1
-        return []
+
+    def is_excused(executor):
+        excuse = excuse_for(name, mode, number, executor)
+        if excuse is None or differs(amended(excuse, results[executor], want)):
+            return False
+        reference = excuse.is_shared and _reference(function, tensors, mode)
+        return not excuse.is_shared or bool(reference and differs(_observe(reference, tensors)))
+
+    differences = {executor: found for executor, got in results.items() if (found := differs(got))}
+    faults = [f"{executor}: {found}" for executor, found in differences.items() if not is_excused(executor)]
+    outcome.excused += len(faults) < len(differences)
     return faults
 
 

@@ -9,6 +9,7 @@ import torch
 import fxlower.frontend  # noqa: F401  (registers the lowerings)
 from fxlower.frontend.decompositions import DECOMPOSITIONS
 from fxlower.frontend.lowering import LOWERINGS
+from tests.conformance.excuses import EXCUSES
 from tests.conformance.known_fallbacks import FALLBACKS
 
 PAGE = Path(__file__).parents[2] / "docs" / "op-support.md"
@@ -30,8 +31,8 @@ float64. So is any op that torch defines by these, such as `einsum`, `cross_entr
 Any other op runs in PyTorch between compiled steps, with a warning; `fallback=False` makes that an error. A call that
 eager refuses, such as `softmax` of integers, also runs in PyTorch, which raises its own error.
 
-A few uses of listed ops stay in PyTorch too: 16-bit `linspace`, `logspace` and `grid_sample`; antialiased uint8
-interpolation; `as_strided_scatter` into an input or into part of a tensor; `view(dtype)` to bool; `cummax`,
+A few uses of listed ops stay in PyTorch too: 16-bit `linspace`, `logspace` and `grid_sample`; uint8 interpolation
+other than nearest; `as_strided_scatter` into an input or into part of a tensor; `view(dtype)` to bool; `cummax`,
 `cummin` and `logcumsumexp` along a dynamic axis; and a window size, stride or step that varies between calls.
 
 ## Core ATen
@@ -56,8 +57,9 @@ python -m tests.conformance.sweep --dtypes float32 --modes backward dynamic erro
 ```
 
 Tolerances are those of `torch.testing.assert_close`, with the exceptions that `tests/conformance/comparison.py` states.
-On AVX2, backward sample 4 of `scaled_dot_product_attention` misses them on the native executor, by 2.3e-5: softmax's
-gradient subtracts a sum from a term of nearly its size, and eager adds that sum in another order.
+A sample may differ from eager only as this table says, and the suite fails if a row is no longer needed.
+
+{excuses}
 
 These float32 entries leave an op in PyTorch on at least one sample:
 
@@ -96,6 +98,7 @@ def render():
         lowered=len(LOWERINGS.keys() & core_overloads()),
         elsewhere=_table("Treatment | Ops", ((how, names.split()) for how, names in CORE_ELSEWHERE.items())),
         families=_table("Family | Ops", [*sorted(families.items()), ("by torch's decomposition", decomposed)]),
+        excuses=_table("Difference | Entries", ((f"{each.reason} ({each.mode})", each.witnesses) for each in EXCUSES)),
         fallbacks=_table("Reason | Entries", ((why, names.split()) for why, names in FALLBACKS.items())),
     )
 

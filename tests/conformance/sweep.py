@@ -73,11 +73,11 @@ def _isolated(jobs, options):
 def _summarise(outcomes):
     for key in dict.fromkeys(job[1:] for job in outcomes):
         found = [outcome for job, outcome in outcomes.items() if job[1:] == key]
-        traced = [outcome for outcome in found if outcome.samples > outcome.excused]
+        traced = [outcome for outcome in found if outcome.samples]
         print(
             f"{' '.join(key)}: {len(traced)} entries traced, {sum(not each.fallbacks for each in traced)} with no"
-            f" fallback; {sum(each.samples for each in found)} samples, {sum(each.excused for each in found)} that"
-            f" aot_eager gets wrong, {sum(len(each.faults) for each in found)} faults"
+            f" fallback; {sum(each.samples for each in found)} samples, {sum(each.excused for each in found)}"
+            f" excused, {sum(len(each.faults) for each in found)} faults"
         )
 
 
