@@ -60,7 +60,7 @@ def require_faithful(module: GraphModule, examples: Sequence[Any]) -> None:
 
 
 def _require_faithful_result(chain: Sequence[Node], *, is_written: bool, is_detached_too: bool) -> None:
-    """AOTAutograd makes a returned view that needs a gradient anew, outside the graph, but not in every case rightly."""
+    """AOTAutograd makes a returned view that needs a gradient anew, outside the graph, and not always rightly."""
     *views, base = chain
     if base.op != "placeholder":
         if is_detached_too and any(call_name(each) not in _RESHAPING and not destinations(each) for each in views):

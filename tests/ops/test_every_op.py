@@ -1,15 +1,17 @@
-"""Every pure op, on every executor, against its definition. A new op fails here until it has a sample."""
+"""Every pure op, on every executor, against eager PyTorch. A new op fails here until it has a sample and an oracle."""
 
 import math
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from fxlower import ops
 from fxlower.frontend.lowering import TORCH_DTYPES
 from fxlower.ir import CompilerBug, DType, Op, dims
 from fxlower.ops import FUNCTIONS, scalar_math
+from tests.ops.oracles import ORACLES
 from tests.support import core_graph, run_core
 
 N = 5
@@ -46,6 +48,7 @@ SAMPLES = {
     "transpose": (lambda x: x.transpose((2, 0, 1)), "i16[n,2,3]"),
     "broadcast": (lambda x: x.broadcast((2, x.shape[0], 3)), "bool[n,1]"),
     "slice": (lambda x: [x.slice(0, x.shape[0] - 1, 2, -2), x.slice(1, 1, 3), x.slice(1, 9, 0)], "f32[n,4]"),
+    "as_strided": (lambda x: x.apply(ops.AsStrided((x.shape[0] - 3, 3, 2), (1, 0, 3))), "f32[n]"),
     "concat": (lambda *parts: ops.concat(parts, 1), "f32[2,n]", "f32[2,0]", "f32[2,3]"),
     "pad": (lambda x: x.pad([(1, 0), (x.shape[0], 2)], -1.5), "f32[n,3]"),
     "take": (lambda x, i: x.take(1, i), "f32[2,n,3]", "i64[4,2]"),
@@ -89,13 +92,13 @@ def random_tensor(kind):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_executor_agrees_with_the_definition(name, executor):
+def test_executor_agrees_with_torch(name, executor):
     graph = core_graph(*SAMPLES[name])
     assert name.split()[0] in {node.op.name for node in graph.nodes}
     inputs = [random_tensor(value.type) for value in graph.inputs]
     got = run_core(graph, *inputs, executor=executor, n=N)
     assert [each.shape for each in got] == [value.type.concrete({"n": N}).shape for value in graph.outputs]
-    torch.testing.assert_close(got, run_core(graph, *inputs, n=N), equal_nan=True)
+    torch.testing.assert_close(got, tree_leaves(ORACLES[name](*inputs)), equal_nan=True)
 
 
 def test_every_op_that_an_executor_can_meet_has_a_sample():
@@ -105,7 +108,8 @@ def test_every_op_that_an_executor_can_meet_has_a_sample():
 
 
 def test_the_core_set_stays_small():
-    primitives = {each for each in op_types() if not issubclass(each, ops.Composite | ops.Elementwise)}
+    core = {each for each in op_types() if each.__module__.startswith("fxlower.ops")}
+    primitives = {each for each in core if not issubclass(each, ops.Composite | ops.Elementwise)}
     assert len(primitives) + len(FUNCTIONS) <= 72
 
 

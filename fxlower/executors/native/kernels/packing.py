@@ -167,7 +167,7 @@ class Packer:
         return value.bitcast("float") if value.element == "i32" else value
 
     def _pack_rows(self, ev: Evaluator, depth: Block, columns: Block, panels: Panels) -> None:
-        """CachedRow by row, which is the order of memory. No product comes before a kernel's first block to fetch it."""
+        """Row by row, which is the order of memory. No product comes before a kernel's first block to fetch it."""
         fn, (row,), (column,) = ev.fn, self.depth_axes, self.column_axes
         whole = columns.length & -_LINE_WORDS
 
