@@ -22,7 +22,7 @@ def seconds(function: Callable[..., object], *args: object) -> float:
     return time.perf_counter() - start
 
 
-def interleave(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def interleave(calls: Mapping[Any, Callable[[], object]], rounds: int) -> dict[Any, float]:
     """The median seconds of each call. They take turns, so that a drift of the machine reaches all alike."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):

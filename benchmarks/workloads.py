@@ -108,23 +108,23 @@ MAIN: dict[str, Callable[[], Workload]] = {
     "distilgpt2-1x64": partial(language_model, DISTILGPT2, 1, 64),
     "resnet50": partial(image_classifier, "microsoft/resnet-50", 1, 3, 224, 224),
     "vit-base": partial(image_classifier, "google/vit-base-patch16-224", 1, 3, 224, 224),
+    "mobilenet-v2": partial(untrained_image_model, "mobilenet_v2", 1, 3, 224, 224),
     "pointwise": partial(pointwise, 2048, 1024),
 }
 
-# To show whether the speed carries over to other widths, lengths and layers. Only MobileNet was tuned on.
+# To show whether the speed carries over to other widths, lengths and layers.
 HELD_OUT: dict[str, Callable[[], Workload]] = {
     "minilm-3x37": partial(text_encoder, MINILM, 3, 37),
     "distilgpt2-2x45": partial(language_model, DISTILGPT2, 2, 45),
     "dinov2-small": partial(image_model, "AutoModel", "facebook/dinov2-small", 1, 3, 182, 238),
     "swin-tiny": partial(untrained_image_model, "swin", 1, 3, 224, 224),
-    "mobilenet-v2": partial(untrained_image_model, "mobilenet_v2", 1, 3, 224, 224),
     "whisper-encoder": whisper_encoder,
 }
 
 ALL = MAIN | HELD_OUT
 
-# So short that Dynamo's guards are a large part of the call: reported, but left out of the means.
-OVERHEAD_BOUND = {"minilm-1x16"}
+# Reported, but left out of the means. One is mostly Dynamo's guards, and the other is no real model.
+NOT_IN_MEANS = ["minilm-1x16", "pointwise"]
 
 
 def load(name: str) -> Workload:

@@ -6,7 +6,19 @@ from typing import NamedTuple
 from benchmarks import workloads
 from benchmarks.peers import PEERS
 from benchmarks.report import Table
-from benchmarks.suites import first_call, generate, inference, interrupted, memory, scaling, soak, stream, training
+from benchmarks.suites import (
+    decode,
+    first_call,
+    generate,
+    inference,
+    interrupted,
+    memory,
+    scaling,
+    soak,
+    stream,
+    threads,
+    training,
+)
 
 
 class Suite(NamedTuple):
@@ -30,6 +42,8 @@ SUITES = {
     "training": Suite(training.run, ["eager", "fxlower"], ["minilm-8x128"]),
     "memory": Suite(memory.run, ["aot_eager", "fxlower"], ["bert-1x128"], TEXT_MODELS),
     "generate": Suite(generate.run, ["eager", "inductor", "fxlower"], ["smollm2"], generate.MODELS),
+    "decode": Suite(decode.run, ["fxlower"], ["smollm2"], generate.MODELS),
+    "threads": Suite(threads.run, ["fxlower"], [*workloads.MAIN]),
     "interrupted": Suite(interrupted.run, ["eager", *EXECUTORS, "fxlower+onnx+freeze"], [], ()),
     "soak": Suite(soak.run, EXECUTORS, [], ()),
 }

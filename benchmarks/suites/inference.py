@@ -61,7 +61,7 @@ def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]
     peak = machine.peak_flops() / 1e9
     title = f"Median latency. FMA peak {peak:.0f} GFLOP/s. First calls use whatever the disk caches hold."
     tables = [Table(title, rows)]
-    if counted := [row for row in rows if row["workload"] not in workloads.OVERHEAD_BOUND]:
-        title = f"Geometric means, without {', '.join(workloads.OVERHEAD_BOUND)}"
+    if counted := [row for row in rows if row["workload"] not in workloads.NOT_IN_MEANS]:
+        title = f"Geometric means, without {', '.join(workloads.NOT_IN_MEANS)}"
         tables.append(Table(title, [summary(counted, contender) for contender in names]))
     return tables

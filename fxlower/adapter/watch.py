@@ -16,7 +16,7 @@ import xxhash
 
 from fxlower.adapter.vetting import require_memory
 from fxlower.frontend import torch_private
-from fxlower.frontend.strides import bytes_spanned
+from fxlower.frontend.capture.strides import bytes_spanned
 from fxlower.host import HOST
 from fxlower.runtime.arrays import array_at
 

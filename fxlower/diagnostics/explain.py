@@ -15,7 +15,7 @@ from fxlower.diagnostics.reference import Call
 from fxlower.diagnostics.report import FallbackReport, GraphBreak, GraphReport, Report, StepTime
 from fxlower.diagnostics.verify import Verified
 from fxlower.frontend import Unfaithful, torch_private
-from fxlower.frontend.calls import name_of
+from fxlower.frontend.rules.calls import name_of
 from fxlower.ir import dims, format_graph
 from fxlower.ir.interface import Caller
 from fxlower.options import Options

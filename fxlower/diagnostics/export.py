@@ -1,6 +1,5 @@
 """`fxlower.export`: a model as an ONNX file, by way of the same core graph that `torch.compile` runs."""
 
-import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,8 +10,7 @@ import torch
 from fxlower import ops
 from fxlower.executors.choice import executor_named
 from fxlower.frontend import Lowered, lower_typed, source_of, torch_private
-from fxlower.frontend.arrays import to_array
-from fxlower.frontend.torch_private import pytree
+from fxlower.frontend.interpret.arrays import to_array
 from fxlower.ir import Graph, Node
 from fxlower.pipeline.observer import Observer
 from fxlower.pipeline.stages import Settings, run_stages
@@ -37,7 +35,7 @@ def export(
         program = torch.export.export(model, args, dynamic_shapes=dynamic_shapes)
     source = source_of(program)
     inputs = source.module.graph.find_nodes(op="placeholder")[: -len(source.weights) or None]
-    source.size_names = _size_names(inputs, _size_specs(args, _per_argument(dynamic_shapes, model, args)))
+    source.size_names = _size_names(inputs, torch_private.axis_specs(model, args, dynamic_shapes))
     lowered = lower_typed(source, ())
     _require_filled_axes(lowered)
 
@@ -46,37 +44,11 @@ def export(
     refused = (node for node in standalone.unexportable(graph) if not isinstance(node.op, ops.Materialize))
     if problems := dict.fromkeys([*_interface_problems(lowered), *map(_problem, refused)]):
         raise ExportError("this model cannot be exported to ONNX:" + "".join(f"\n  {each}" for each in problems))
-    names = zip(lowered.interface.results, _leaf_names(program.call_spec.out_spec), strict=True)
+    names = zip(lowered.interface.results, map(_output_name, torch_private.output_paths(program)), strict=True)
     standalone.save(graph, path, [name for result, name in names if result.payload is not None])
 
 
-def _per_argument(dynamic_shapes: Any, model: torch.nn.Module, args: tuple[Any, ...]) -> Any:
-    """`dynamic_shapes` in the form of `args`, from any form that torch takes."""
-    if hasattr(dynamic_shapes, "dynamic_shapes"):  # A ShapesCollection or AdditionalInputs.
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args)
-    if not dynamic_shapes:
-        return None
-    bound = inspect.signature(model.forward).bind(*args)
-    specs = [dynamic_shapes[name] for name in bound.arguments] if isinstance(dynamic_shapes, dict) else dynamic_shapes
-    per_argument: list[Any] = []
-    for (name, given), spec in zip(bound.arguments.items(), specs, strict=True):
-        is_variadic = bound.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
-        per_argument += (spec or [None] * len(given)) if is_variadic else [spec]
-    return per_argument
-
-
-def _size_specs(argument: Any, spec: Any) -> Iterator[Mapping[int, Any]]:
-    """For each leaf of `argument`, what `spec` says of its axes."""
-    children = pytree.tree_leaves(argument, is_leaf=lambda child: child is not argument)
-    if len(children) == 1 and children[0] is argument:
-        yield spec if isinstance(spec, dict) else dict(enumerate(spec if isinstance(spec, list | tuple) else ()))
-        return
-    specs = [spec[key] for key in argument] if isinstance(spec, dict) else spec or [None] * len(children)
-    for child, child_spec in zip(children, specs, strict=True):
-        yield from _size_specs(child, child_spec)
-
-
-def _size_names(inputs: Sequence[torch.fx.Node], specs: Iterator[Mapping[int, Any]]) -> dict[str, str]:
+def _size_names(inputs: Sequence[torch.fx.Node], specs: Sequence[Mapping[int, Any]]) -> dict[str, str]:
     """The name of the `Dim` behind each of torch's symbols, or else that of the first axis that has it."""
     named: dict[str, str] = {}
     unnamed: dict[str, str] = {}
@@ -135,14 +107,7 @@ def _problem(node: Node) -> str:
     return f"{node.origin.op}({types}){place}: {reason}"
 
 
-def _leaf_names(structure: pytree.TreeSpec, prefix: str = "") -> list[str]:
-    """Outputs are named by their keys or fields, and otherwise numbered."""
-    if structure.is_leaf():
-        return [prefix or "output"]
-    keys = getattr(structure.context, "_fields", structure.context)
-    if not (
-        isinstance(keys, list | tuple) and len(keys) == structure.num_children and all(type(k) is str for k in keys)
-    ):
-        keys, prefix = range(structure.num_children), prefix or "output"
-    children = zip(keys, structure.children(), strict=True)
-    return [name for key, child in children for name in _leaf_names(child, f"{prefix}_{key}" if prefix else str(key))]
+def _output_name(path: Sequence[object]) -> str:
+    """By its keys or fields, and otherwise by number."""
+    is_named = bool(path) and isinstance(path[0], str)
+    return "_".join(map(str, path if is_named else ["output", *path]))

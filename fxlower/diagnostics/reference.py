@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from fxlower.frontend import Lowered, torch_private
-from fxlower.frontend.layout import view_base
+from fxlower.frontend.interpret.layout import view_base
 
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 """Relative to the largest element that differs."""

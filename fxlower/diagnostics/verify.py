@@ -16,8 +16,8 @@ from fxlower.diagnostics.reference import Call, Difference, Eager, difference
 from fxlower.executors.numpy import NumpyExecutor
 from fxlower.executors.protocol import Executor
 from fxlower.frontend import torch_private
-from fxlower.frontend.layout import view_base, view_root
-from fxlower.frontend.origins import origin_of
+from fxlower.frontend.interpret.layout import view_base, view_root
+from fxlower.frontend.interpret.origins import origin_of
 from fxlower.ir import DType, Graph
 from fxlower.pipeline.compilation import Compiled
 from fxlower.pipeline.stages import Settings, run_stages

@@ -1,9 +1,8 @@
 """From FX graphs to core graphs."""
 
-from fxlower.frontend.capture import capture
+from fxlower.frontend.capture.hazards import Unfaithful
+from fxlower.frontend.capture.sources import source_of
 from fxlower.frontend.entry import lower_captured, lower_typed
-from fxlower.frontend.hazards import Unfaithful
-from fxlower.frontend.lowered import Lowered
-from fxlower.frontend.sources import source_of
+from fxlower.frontend.interpret.lowered import Lowered
 
-__all__ = ["Lowered", "Unfaithful", "capture", "lower_captured", "lower_typed", "source_of"]
+__all__ = ["Lowered", "Unfaithful", "lower_captured", "lower_typed", "source_of"]

@@ -7,16 +7,16 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxlower.frontend import torch_private
-from fxlower.frontend.assumptions import require_assumptions
-from fxlower.frontend.declarations import Declarations, example_of
-from fxlower.frontend.eager_kernels import EAGER_KERNELS
-from fxlower.frontend.fakes import Fakes
-from fxlower.frontend.interpreter import GraphContext
-from fxlower.frontend.lowered import Lowered
-from fxlower.frontend.lowering import number_dtype
-from fxlower.frontend.origins import input_name
-from fxlower.frontend.outer import OuterInterpreter
-from fxlower.frontend.sources import Source
+from fxlower.frontend.capture.eager_kernels import EAGER_KERNELS
+from fxlower.frontend.capture.sources import Source
+from fxlower.frontend.interpret.assumptions import require_assumptions
+from fxlower.frontend.interpret.interpreter import GraphContext
+from fxlower.frontend.interpret.lowered import Lowered
+from fxlower.frontend.interpret.origins import input_name
+from fxlower.frontend.interpret.outer import OuterInterpreter
+from fxlower.frontend.rules.declarations import Declarations, example_of
+from fxlower.frontend.rules.fakes import Fakes
+from fxlower.frontend.rules.lowering import number_dtype
 from fxlower.ir import OPAQUE, Builder, TensorType, dims, parse_type
 from fxlower.ir.interface import Argument, Caller, Interface
 

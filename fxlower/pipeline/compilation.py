@@ -14,8 +14,9 @@ from fxlower.adapter.tensors import load_on_tensors
 from fxlower.adapter.vetting import vetted
 from fxlower.executors.choice import executor_named
 from fxlower.executors.protocol import Executor
-from fxlower.frontend import Lowered, Unfaithful, capture, lower_captured
-from fxlower.frontend.arrays import borrowed_array
+from fxlower.frontend import Lowered, Unfaithful, lower_captured
+from fxlower.frontend.capture.aot import capture
+from fxlower.frontend.interpret.arrays import borrowed_array
 from fxlower.ir import DType, Graph, Node
 from fxlower.ir.interface import Caller
 from fxlower.options import Options

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fxlower import FallbackWarning
-from fxlower.frontend import capture as capture_function
+from fxlower.frontend.capture.aot import capture
 from fxlower.pipeline.fallbacks import FallbackError
 from tests.aliasing.sweep import compare
 from tests.support import EXECUTORS, Compiled, assert_like_eager
@@ -34,7 +34,7 @@ def test_returned_views_that_autograd_would_rebuild_wrongly(seed):
 
 
 def test_the_generator_finds_a_lost_offset(monkeypatch):
-    monkeypatch.setitem(capture_function.__globals__, "rebase_returned_views", lambda *_: None)
+    monkeypatch.setitem(capture.__globals__, "rebase_returned_views", lambda *_: None)
     assert any(compare(seed, "numpy", collections.Counter()) for seed in range(200))
 
 

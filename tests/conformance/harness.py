@@ -18,9 +18,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 
 from fxlower.executors.choice import executor_named
 from fxlower.frontend import lower_captured, torch_private
-from fxlower.frontend.eager_kernels import EAGER_KERNELS
-from fxlower.frontend.eager_strides import BEFORE_CAPTURE
-from fxlower.frontend.lowering import CORE_DTYPES
+from fxlower.frontend.capture.eager_kernels import EAGER_KERNELS
+from fxlower.frontend.capture.eager_strides import BEFORE_CAPTURE
+from fxlower.frontend.rules.lowering import CORE_DTYPES
 from fxlower.options import Options
 from fxlower.pipeline.compilation import compile_captured, compile_graph
 from fxlower.pipeline.fallbacks import fallbacks_of

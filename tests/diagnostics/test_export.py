@@ -102,6 +102,16 @@ def test_nested_inputs_derived_sizes_and_ranges(path):
         run(session, torch.randn(19))
 
 
+def test_outputs_in_a_class_without_keys_are_numbered(path):
+    class Pair:
+        def __init__(self, *parts):
+            self.parts = parts
+
+    torch.utils._pytree.register_pytree_node(Pair, lambda pair: (pair.parts, None), lambda parts, _: Pair(*parts))
+    fxlower.export(Function(lambda x: {"both": Pair(x + 1, x + 2), "rest": [x + 3]}), (torch.ones(2),), path)
+    assert [each.name for each in onnx.load(path).graph.output] == ["both_0", "both_1", "rest_0"]
+
+
 def test_sizes_that_depend_on_data(path):
     def function(x, count):
         n = count.item()

@@ -10,7 +10,7 @@ from fxlower import passes
 from fxlower.adapter.tensors import TENSORS, load_on_tensors
 from fxlower.executors.choice import executor_named
 from fxlower.frontend import lower_typed, source_of
-from fxlower.frontend.arrays import to_array
+from fxlower.frontend.interpret.arrays import to_array
 from fxlower.ir import dims, format_graph, verify
 from fxlower.passes.folding import MOST_ELEMENTS
 from fxlower.pipeline.observer import Observer

@@ -18,8 +18,8 @@ from fxlower.frontend.aten.arguments import (
     wrap_axes,
     wrap_axis,
 )
-from fxlower.frontend.lowering import Context, lowers
-from fxlower.frontend.promotion import ARITHMETIC, accept, convert, convert_checked, expand, result_type
+from fxlower.frontend.rules.lowering import Context, lowers
+from fxlower.frontend.rules.promotion import ARITHMETIC, accept, convert, convert_checked, expand, result_type
 from fxlower.ir import Dim, DType, ShapeError, dims
 from fxlower.ops import Operand, Tensor
 from fxlower.runtime.dtypes import FLOATS
@@ -179,7 +179,7 @@ for _mode, _sources in (("reflection", _reflected), ("replication", _replicated)
         lowers(getattr(aten, f"{_mode}_pad{_rank}d_backward").default)(partial(_pad_backward, _sources))
 
 
-def _overwrite(ctx: Context, x: Tensor, span: views.Span, source: Tensor) -> Tensor:
+def _overwrite(ctx: Context, x: Tensor, span: views.SliceArguments, source: Tensor) -> Tensor:
     shape = with_dim(x.shape, span.axis, span.size)
     ctx.sizes.require_same_shape(source.shape, tuple(shape), "expected src to have a size equal to the slice of self")
     if span.step == 1 and ctx.sizes.is_equal(span.size, x.shape[span.axis]):

@@ -18,8 +18,8 @@ from fxlower.frontend.aten.arguments import (
     wrap_axes,
     wrap_axis,
 )
-from fxlower.frontend.lowering import Context, Unsupported, core_dtype, lowers
-from fxlower.frontend.promotion import expand
+from fxlower.frontend.rules.lowering import Context, Unsupported, core_dtype, lowers
+from fxlower.frontend.rules.promotion import expand
 from fxlower.ir import Dim, DType, ShapeError, dims
 from fxlower.ops import Tensor
 
@@ -161,7 +161,7 @@ def expand_view(ctx: Context, x: Tensor, shape: Sequence[Dim], *, implicit: bool
     return expand(ctx, x, [x.shape[axis] if entry == -1 and axis >= 0 else entry for axis, entry in entries])
 
 
-class Span(NamedTuple):
+class SliceArguments(NamedTuple):
     """The arguments of a core slice."""
 
     axis: int
@@ -170,7 +170,7 @@ class Span(NamedTuple):
     step: int = 1
 
 
-def slice_span(ctx: Context, x: Tensor, dim: int, start: "Dim | None", end: "Dim | None", step: int) -> Span:
+def slice_span(ctx: Context, x: Tensor, dim: int, start: "Dim | None", end: "Dim | None", step: int) -> SliceArguments:
     """Python's clamping, exact for every size."""
     axis = existing_axis(dim, x, "slice")
     extent, simplify = x.shape[axis], ctx.sizes.simplify
@@ -189,15 +189,15 @@ def slice_span(ctx: Context, x: Tensor, dim: int, start: "Dim | None", end: "Dim
         # The extent appears once in these, so that the size of a slice of a slice does not double in length.
         kept = simplify(dims.minimum(extent, -start)) if start < 0 else extent - start
         length = kept if end >= _NO_END else kept + end if end < 0 else simplify(dims.minimum(kept, end - start))
-    return Span(axis, first, simplify(dims.ceil_div(simplify(dims.maximum(length, 0)), step)), step)
+    return SliceArguments(axis, first, simplify(dims.ceil_div(simplify(dims.maximum(length, 0)), step)), step)
 
 
-def select_span(ctx: Context, x: Tensor, dim: int, index: Dim) -> Span:
+def select_span(ctx: Context, x: Tensor, dim: int, index: Dim) -> SliceArguments:
     axis = existing_axis(dim, x, "select")
     message = f"select(): index {dims.show(index)} out of range for {x.type} at dimension {axis}"
     ctx.sizes.require(x.shape[axis], ">=", index + 1, message, IndexError)
     ctx.sizes.require(x.shape[axis], ">=", -index, message, IndexError)
-    return Span(axis, from_end(ctx, index, x.shape[axis]), 1)
+    return SliceArguments(axis, from_end(ctx, index, x.shape[axis]), 1)
 
 
 @lowers(aten.slice.Tensor, aten.slice_copy.Tensor)

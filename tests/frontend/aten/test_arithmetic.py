@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxlower.frontend.lowering import CORE_DTYPES, Scalar
-from fxlower.frontend.promotion import result_type
+from fxlower.frontend.rules.lowering import CORE_DTYPES, Scalar
+from fxlower.frontend.rules.promotion import result_type
 from fxlower.ir import Builder, DType, TensorType
 from fxlower.ops import Tensor
 from tests.frontend.aten.checks import EXACT, INF, NAN, assert_each_like_eager, assert_raises_like_eager, ramp

@@ -264,10 +264,6 @@ class Pointer:
     def atomic_load(self) -> Register:
         return self.address.fn.define(f"load atomic i64, {self.address} acquire, align 8", "i64")
 
-    def atomic_store(self, value: Integer) -> None:
-        fn = self.address.fn
-        fn.emit(f"store atomic {fn.integer(value)}, {self.address} release, align 8")
-
     def atomic_add(self, amount: Integer) -> Register:
         """Returns what was there before."""
         fn = self.address.fn

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from fxlower.frontend import torch_private
-from fxlower.frontend.calls import name_of
+from fxlower.frontend.rules.calls import name_of
 from fxlower.ir import Origin
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')

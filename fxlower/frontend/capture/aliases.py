@@ -7,10 +7,10 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fxlower.frontend import torch_private
-from fxlower.frontend.hazards import Unfaithful
-from fxlower.frontend.layout import view_base, view_root
-from fxlower.frontend.origins import input_name
-from fxlower.frontend.strides import may_repeat_elements, overlapping_pair
+from fxlower.frontend.capture.hazards import Unfaithful
+from fxlower.frontend.capture.strides import may_repeat_elements, overlapping_pair
+from fxlower.frontend.interpret.layout import view_base, view_root
+from fxlower.frontend.interpret.origins import input_name
 from fxlower.frontend.torch_private import Aliasing
 
 Function = Callable[[list[Any]], Any]

@@ -8,17 +8,17 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-import fxlower.frontend.prims  # noqa: F401  (registers lowerings, as importing `aten` does)
-from fxlower.frontend import control, scalars, torch_private
-from fxlower.frontend.arrays import to_array
-from fxlower.frontend.aten import assembly
-from fxlower.frontend.calls import call_like, emit_call, name_of, with_dtype_pinned
-from fxlower.frontend.declarations import Declarations, example_of
-from fxlower.frontend.decompositions import DECOMPOSITIONS
-from fxlower.frontend.fakes import Fakes
-from fxlower.frontend.layout import EagerLayout, indexed_storage_copies
-from fxlower.frontend.lowering import LOWERINGS, Context, Scalar, Unsupported
-from fxlower.frontend.origins import op_name, origin_of
+import fxlower.frontend.aten.prims  # noqa: F401  (registers lowerings, as importing `aten` does)
+from fxlower.frontend import torch_private
+from fxlower.frontend.aten import assembly, control, scalars
+from fxlower.frontend.aten.decompositions import DECOMPOSITIONS
+from fxlower.frontend.interpret.arrays import to_array
+from fxlower.frontend.interpret.layout import EagerLayout, indexed_storage_copies
+from fxlower.frontend.interpret.origins import op_name, origin_of
+from fxlower.frontend.rules.calls import call_like, emit_call, name_of, with_dtype_pinned
+from fxlower.frontend.rules.declarations import Declarations, example_of
+from fxlower.frontend.rules.fakes import Fakes
+from fxlower.frontend.rules.lowering import LOWERINGS, Context, Scalar, Unsupported
 from fxlower.frontend.torch_private import OpOverload, OpOverloadPacket, pytree
 from fxlower.ir import Builder, DType, ShapeError, TensorType, dims
 from fxlower.ir.sizes import comparison

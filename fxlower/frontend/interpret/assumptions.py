@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from fxlower.frontend import torch_private
-from fxlower.frontend.declarations import Declarations, Integer
+from fxlower.frontend.rules.declarations import Declarations, Integer
 from fxlower.ir import Dim, Origin, Sizes, dims
 from fxlower.ir.interface import Argument
 from fxlower.ir.sizes import Relation, comparison

@@ -10,8 +10,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
 from fxlower.frontend import torch_private
-from fxlower.frontend.layout import view_base, view_root
-from fxlower.frontend.origins import origin_of
+from fxlower.frontend.interpret.layout import view_base, view_root
+from fxlower.frontend.interpret.origins import origin_of
 
 aten = torch.ops.aten
 

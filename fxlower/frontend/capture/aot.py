@@ -7,13 +7,13 @@ import torch
 from torch.fx import GraphModule
 
 from fxlower.frontend import torch_private
-from fxlower.frontend.aliases import apart_from_written, rebase_returned_views
-from fxlower.frontend.eager_kernels import EAGER_KERNELS
-from fxlower.frontend.eager_strides import BEFORE_CAPTURE
-from fxlower.frontend.hazards import require_faithful
-from fxlower.frontend.origins import name_inputs
-from fxlower.frontend.unused import keep_unused_ops, partition_keeping_unused_ops
-from fxlower.frontend.writes import keep_layouts_of_destinations
+from fxlower.frontend.capture.aliases import apart_from_written, rebase_returned_views
+from fxlower.frontend.capture.eager_kernels import EAGER_KERNELS
+from fxlower.frontend.capture.eager_strides import BEFORE_CAPTURE
+from fxlower.frontend.capture.hazards import require_faithful
+from fxlower.frontend.capture.unused import keep_unused_ops, partition_keeping_unused_ops
+from fxlower.frontend.capture.writes import keep_layouts_of_destinations
+from fxlower.frontend.interpret.origins import name_inputs
 from fxlower.ir.interface import Caller
 
 Compile = Callable[[GraphModule, Sequence[Any], frozenset[int], Caller], Callable[[list[Any]], Any]]

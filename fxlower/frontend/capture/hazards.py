@@ -12,10 +12,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxlower.frontend import torch_private
-from fxlower.frontend.origins import origin_of
-from fxlower.frontend.strides import may_repeat_elements
+from fxlower.frontend.capture.strides import may_repeat_elements
+from fxlower.frontend.capture.writes import call_name, destinations, strided_example
+from fxlower.frontend.interpret.origins import origin_of
 from fxlower.frontend.torch_private import dynamo_example
-from fxlower.frontend.writes import call_name, destinations, strided_example
 from fxlower.ir import Origin
 from fxlower.runtime.arrays import extent
 

@@ -1,0 +1,65 @@
+"""One token through a decoder, compiled for just that size and for any number of tokens."""
+
+from functools import partial
+
+import torch
+import transformers
+from torch import nn
+
+import fxlower
+from benchmarks import contenders, measure
+from benchmarks.report import Table, log
+from benchmarks.suites.generate import MODELS
+
+CACHED_TOKENS = 256
+
+
+class Step(nn.Module):
+    """A decoder with its cache as plain inputs."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        cache = transformers.DynamicCache(zip(keys, values, strict=True))
+        return self.model(tokens, past_key_values=cache).logits
+
+
+def example(config: transformers.PretrainedConfig, tokens: int) -> tuple[torch.Tensor, ...]:
+    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+    shape = config.num_hidden_layers, 1, heads, CACHED_TOKENS, config.hidden_size // config.num_attention_heads
+    return torch.randint(1000, (1, tokens)), torch.randn(shape), torch.randn(shape)
+
+
+@torch.no_grad()
+def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]:
+    table = Table(f"Median time of fxlower.lower's program for one token after {CACHED_TOKENS}")
+    for name in workload_names:
+        model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32)
+        step, args = Step(model), example(model.config, 1)
+        any_length = ({1: torch.export.Dim("tokens", max=CACHED_TOKENS)}, None, None)
+        exported = {
+            "static": torch.export.export(step, args),
+            "symbolic": torch.export.export(step, example(model.config, 5), dynamic_shapes=any_length),
+        }
+        calls = {}
+        for contender in names:
+            for form, program in exported.items():
+                log(f"{name}: preparing {contender}, {form}")
+                calls[contender, form] = partial(fxlower.lower(program, **contenders.options_of(contender)), *args)
+        errors = {key: measure.relative_error(call()[0], step(*args)) for key, call in calls.items()}
+        medians = measure.interleave(calls, rounds)
+        for contender in names:
+            static, symbolic = (medians[contender, form] for form in exported)
+            table.rows.append(
+                {
+                    "workload": name,
+                    "contender": contender,
+                    "static ms": 1e3 * static,
+                    "symbolic ms": 1e3 * symbolic,
+                    "symbolic / static": symbolic / static,
+                    "error": max(errors[contender, form] for form in exported),
+                }
+            )
+    return [table]

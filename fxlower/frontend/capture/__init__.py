@@ -1,0 +1,1 @@
+"""From Dynamo's graph, or an exported program, to functional aten graphs."""

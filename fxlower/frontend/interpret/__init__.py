@@ -1,0 +1,1 @@
+"""From an aten graph to a core graph, node by node."""

@@ -1,0 +1,1 @@
+"""What a lowering is, and the tools that lowerings share."""
