@@ -9,7 +9,7 @@ import torch
 
 from fxlower.adapter.vetting import require_memory
 from fxlower.frontend import torch_private
-from fxlower.frontend.rules.lowering import TORCH_DTYPES
+from fxlower.frontend.lowering import TORCH_DTYPES
 from fxlower.runtime.arrays import Arrays, extent
 from fxlower.runtime.artifact import Artifact
 from fxlower.runtime.dtypes import Array, DType

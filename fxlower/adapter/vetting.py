@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from fxlower.frontend import Unfaithful, torch_private
 from fxlower.frontend.capture.strides import bytes_spanned, may_repeat_elements, overlapping_pair
-from fxlower.frontend.rules.lowering import TORCH_DTYPES
+from fxlower.frontend.lowering import TORCH_DTYPES
 from fxlower.ir import DType, Sizes
 from fxlower.ir.interface import Argument, Caller, Interface
 from fxlower.runtime.function import Function

@@ -14,9 +14,9 @@ from fxlower.frontend.interpret.interpreter import GraphContext
 from fxlower.frontend.interpret.lowered import Lowered
 from fxlower.frontend.interpret.origins import input_name
 from fxlower.frontend.interpret.outer import OuterInterpreter
+from fxlower.frontend.lowering import number_dtype
 from fxlower.frontend.rules.declarations import Declarations, example_of
 from fxlower.frontend.rules.fakes import Fakes
-from fxlower.frontend.rules.lowering import number_dtype
 from fxlower.ir import OPAQUE, Builder, TensorType, dims, parse_type
 from fxlower.ir.interface import Argument, Caller, Interface
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import torch
+from torch._guards import TracingContext, tracing
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves
 
@@ -20,7 +21,7 @@ from fxlower.executors.choice import executor_named
 from fxlower.frontend import lower_captured, torch_private
 from fxlower.frontend.capture.eager_kernels import EAGER_KERNELS
 from fxlower.frontend.capture.eager_strides import BEFORE_CAPTURE
-from fxlower.frontend.rules.lowering import CORE_DTYPES
+from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.options import Options
 from fxlower.pipeline.compilation import compile_captured, compile_graph
 from fxlower.pipeline.fallbacks import fallbacks_of
@@ -178,7 +179,8 @@ def _traced_candidate(function, tensors, mode, finish):
     @functools.cache
     def lowered():
         if _mutates(module):
-            return compile_captured(module, examples, Options(), on_chosen_executor)
+            with tracing(TracingContext(torch_private.fake_mode_of(examples))):
+                return compile_captured(module, examples, Options(), on_chosen_executor)
         with torch_private.python_kernels_replaced(EAGER_KERNELS):
             call = on_chosen_executor(compile_graph(lambda: lower_captured(module, examples, frozenset()), Options()))
         return lambda *args: call(args)

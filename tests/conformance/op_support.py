@@ -8,7 +8,7 @@ import torch
 
 import fxlower.frontend  # noqa: F401  (registers the lowerings)
 from fxlower.frontend.aten.decompositions import DECOMPOSITIONS
-from fxlower.frontend.rules.lowering import LOWERINGS
+from fxlower.frontend.lowering import LOWERINGS
 from tests.conformance.excuses import EXCUSES
 from tests.conformance.known_fallbacks import FALLBACKS
 

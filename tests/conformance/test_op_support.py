@@ -1,5 +1,5 @@
 from fxlower.frontend.aten.decompositions import DECOMPOSITIONS
-from fxlower.frontend.rules.lowering import LOWERINGS
+from fxlower.frontend.lowering import LOWERINGS
 from tests.conformance.op_support import CORE_ELSEWHERE, PAGE, core_overloads, render
 
 

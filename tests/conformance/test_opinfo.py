@@ -7,7 +7,7 @@ import torch
 
 from fxlower.frontend.capture.eager_kernels import EAGER_KERNELS
 from fxlower.frontend.capture.eager_strides import BEFORE_CAPTURE
-from fxlower.frontend.rules.lowering import LOWERINGS
+from fxlower.frontend.lowering import LOWERINGS
 from tests.conformance.excuses import EXCUSES
 from tests.conformance.harness import DTYPES, Mode, entries, run_entry
 from tests.conformance.known_fallbacks import UNTRACEABLE, reason_for_fallback, surprise

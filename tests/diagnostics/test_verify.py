@@ -10,7 +10,7 @@ from torch import nn
 import fxlower
 from fxlower import ops, passes
 from fxlower.executors.choice import executor_named
-from fxlower.frontend.rules.lowering import LOWERINGS
+from fxlower.frontend.lowering import LOWERINGS
 from fxlower.passes.rule import rule
 from tests.support import Compiled, assert_like_eager, aten_graph
 

@@ -9,7 +9,7 @@ import fxlower
 from tests.frontend.aten.checks import EXACT, INF, NAN, assert_each_like_eager, assert_raises_like_eager, ramp
 from tests.support import Compiled, assert_like_eager, fx_graph
 
-pytestmark = pytest.mark.filterwarnings("ignore::fxlower.pipeline.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::fxlower.FallbackWarning")
 
 
 def channels_last(x):

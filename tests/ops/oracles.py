@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from fxlower.frontend.rules.lowering import TORCH_DTYPES
+from fxlower.frontend.lowering import TORCH_DTYPES
 from fxlower.ops import FUNCTIONS
 
 _RENAMED = {

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fxlower import ops
-from fxlower.frontend.rules.lowering import TORCH_DTYPES
+from fxlower.frontend.lowering import TORCH_DTYPES
 from fxlower.ir import CompilerBug, DType, Op, dims
 from fxlower.ops import FUNCTIONS, scalar_math
 from tests.ops.oracles import ORACLES

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fxlower import ops, passes
-from fxlower.frontend.rules.lowering import TORCH_DTYPES
+from fxlower.frontend.lowering import TORCH_DTYPES
 from fxlower.ir import DType
 from fxlower.pipeline.observer import Observer
 from tests.support import core_graph, op_names, optimise, run_core

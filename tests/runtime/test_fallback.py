@@ -6,7 +6,7 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import fxlower
-from fxlower.frontend.rules.lowering import LOWERINGS
+from fxlower.frontend.lowering import LOWERINGS
 from tests.support import Compiled, assert_like_eager
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxlower.FallbackWarning")

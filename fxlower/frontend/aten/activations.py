@@ -7,7 +7,7 @@ from typing import Any
 from fxlower import ops
 from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import at_least_1d, aten, wrap_axis
-from fxlower.frontend.rules.lowering import Context, Unsupported, core_dtype, lowers
+from fxlower.frontend.lowering import Context, Unsupported, core_dtype, lowers
 from fxlower.frontend.rules.promotion import ARITHMETIC, accept, align, is_tensor, promote, result_type, same_dtype
 from fxlower.frontend.torch_private import OpOverload
 from fxlower.ir import DType, dims

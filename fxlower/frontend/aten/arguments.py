@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fxlower.frontend.rules.lowering import Context, Unsupported
+from fxlower.frontend.lowering import Context, Unsupported
 from fxlower.ir import Dim, ShapeError, dims
 from fxlower.ops import Operand, Tensor
 

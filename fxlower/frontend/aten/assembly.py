@@ -18,7 +18,7 @@ from fxlower.frontend.aten.arguments import (
     wrap_axes,
     wrap_axis,
 )
-from fxlower.frontend.rules.lowering import Context, lowers
+from fxlower.frontend.lowering import Context, lowers
 from fxlower.frontend.rules.promotion import ARITHMETIC, accept, convert, convert_checked, expand, result_type
 from fxlower.ir import Dim, DType, ShapeError, dims
 from fxlower.ops import Operand, Tensor

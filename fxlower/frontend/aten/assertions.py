@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fxlower.frontend.aten.arguments import aten
-from fxlower.frontend.rules.lowering import TORCH_DTYPES, Context, Unsupported, lowers
+from fxlower.frontend.lowering import TORCH_DTYPES, Context, Unsupported, lowers
 from fxlower.frontend.rules.promotion import (
     convert,
 )

@@ -8,7 +8,7 @@ from functools import partial
 from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import aten
 from fxlower.frontend.aten.reductions import orderable
-from fxlower.frontend.rules.lowering import Context, Unsupported, lowers
+from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.rules.promotion import (
     ARITHMETIC,
     BITS,

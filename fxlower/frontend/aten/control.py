@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fxlower import ops
-from fxlower.frontend.rules.lowering import Context, Scalar, number_dtype
+from fxlower.frontend.lowering import Context, Scalar, number_dtype
 from fxlower.ir import Dim, DType, Graph, ShapeError, TensorType, dims
 from fxlower.ops import Tensor
 

@@ -7,7 +7,7 @@ from fxlower import ops
 from fxlower.frontend.aten.arguments import Ints, along, as_list, aten, flatten_from, per_axis, require_rank, static_int
 from fxlower.frontend.aten.assembly import add_at, pad_or_crop
 from fxlower.frontend.aten.windows import flat_positions, sliding_positions
-from fxlower.frontend.rules.lowering import Context, Unsupported, lowers
+from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.rules.promotion import ARITHMETIC, accept, same_dtype
 from fxlower.ir import Dim, DType, Shape, ShapeError, dims
 from fxlower.ops import Tensor

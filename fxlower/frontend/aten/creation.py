@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fxlower.frontend.aten.arguments import aten, static_float
-from fxlower.frontend.rules.lowering import Context, Unsupported, core_dtype, lowers
+from fxlower.frontend.lowering import Context, Unsupported, core_dtype, lowers
 from fxlower.frontend.rules.promotion import (
     ARITHMETIC,
     accept,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fxlower.frontend.aten.arguments import aten
-from fxlower.frontend.rules.lowering import core_dtype
+from fxlower.frontend.lowering import core_dtype
 from fxlower.frontend.rules.promotion import ARITHMETIC, EVERY_DTYPE, accept
 from fxlower.frontend.torch_private import OpOverload, decomposition_of
 from fxlower.ir import DType

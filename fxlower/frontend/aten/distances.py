@@ -6,7 +6,7 @@ from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import aten, require_rank, static_float
 from fxlower.frontend.aten.assembly import add_at
 from fxlower.frontend.aten.reductions import p_norm
-from fxlower.frontend.rules.lowering import Context, lowers
+from fxlower.frontend.lowering import Context, lowers
 from fxlower.frontend.rules.promotion import accept, align, same_dtype
 from fxlower.ir import DType, ShapeError, dims
 from fxlower.ops import Operand, Tensor

@@ -4,7 +4,7 @@ import torch
 
 from fxlower.frontend.aten.arguments import aten, static_float
 from fxlower.frontend.aten.assembly import inverse_permutation
-from fxlower.frontend.rules.lowering import Context, lowers
+from fxlower.frontend.lowering import Context, lowers
 from fxlower.frontend.rules.promotion import accept, convert
 from fxlower.frontend.torch_private import real_tensors
 from fxlower.ir import DType, TensorType

@@ -6,7 +6,7 @@ from fxlower import ops
 from fxlower.frontend.aten.arguments import aten, require_rank
 from fxlower.frontend.aten.assembly import add_at
 from fxlower.frontend.aten.indexing import INDEX_DTYPES, checked
-from fxlower.frontend.rules.lowering import Context, Unsupported, lowers
+from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.rules.promotion import accept, same_dtype
 from fxlower.ir import Dim, DType
 from fxlower.ops import Tensor

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from fxlower.frontend.aten.arguments import aten
-from fxlower.frontend.rules.lowering import Context, lowers
+from fxlower.frontend.lowering import Context, lowers
 from fxlower.frontend.torch_private import OpOverload
 from fxlower.ir import ShapeError
 from fxlower.ops import Operand, Tensor

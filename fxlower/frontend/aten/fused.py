@@ -7,7 +7,7 @@ from typing import Any
 from fxlower import ops
 from fxlower.frontend.aten.arguments import aten, require_rank, static_int
 from fxlower.frontend.aten.linear import linear
-from fxlower.frontend.rules.lowering import Context, Unsupported, lowers
+from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.rules.promotion import same_dtype
 from fxlower.ir import DType
 from fxlower.ops import Tensor

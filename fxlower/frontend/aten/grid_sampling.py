@@ -10,7 +10,7 @@ from fxlower import ops
 from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import aten, flatten_from, require_rank
 from fxlower.frontend.aten.resampling import cubic_kernel
-from fxlower.frontend.rules.lowering import Context, Unsupported, lowers
+from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.rules.promotion import same_dtype
 from fxlower.ir import Dim, DType, dims
 from fxlower.ops import Tensor

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fxlower.frontend.aten.arguments import along, at_least_1d, aten, require_rank, with_dim, wrap_axis
 from fxlower.frontend.aten.assembly import add_at, inverse_permutation
-from fxlower.frontend.rules.lowering import Context, Unsupported, lowers
+from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.rules.promotion import (
     ARITHMETIC,
     accept,

@@ -8,7 +8,7 @@ from fxlower import ops
 from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import aten, existing_axis, require_rank, static_float, wrap_axes
 from fxlower.frontend.aten.assembly import inverse_permutation
-from fxlower.frontend.rules.lowering import Context, Unsupported, lowers
+from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.rules.promotion import ARITHMETIC, accept, convert, expand, promote, same_dtype
 from fxlower.frontend.torch_private import OpOverload
 from fxlower.ir import Dim, DType, ShapeError, dims

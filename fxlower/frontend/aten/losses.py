@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fxlower.frontend.aten.arguments import along, at_least_1d, aten, require_rank
 from fxlower.frontend.aten.indexing import checked
-from fxlower.frontend.rules.lowering import Context, lowers
+from fxlower.frontend.lowering import Context, lowers
 from fxlower.frontend.rules.promotion import accept, convert, expand, same_dtype
 from fxlower.ir import Dim, DType, ShapeError, dims
 from fxlower.ops import Operand, Tensor

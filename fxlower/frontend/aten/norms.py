@@ -8,7 +8,7 @@ import torch
 from fxlower import ops
 from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import along, aten, flatten_from, static_float
-from fxlower.frontend.rules.lowering import TORCH_DTYPES, Context, Unsupported, lowers
+from fxlower.frontend.lowering import TORCH_DTYPES, Context, Unsupported, lowers
 from fxlower.frontend.rules.promotion import accept, convert, same_dtype
 from fxlower.ir import Dim, DType, ShapeError, dims
 from fxlower.ops import Operand, Tensor

@@ -9,7 +9,7 @@ from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import Ints, along, as_list, aten, flatten_from, per_axis, require_rank, with_dim
 from fxlower.frontend.aten.indexing import checked
 from fxlower.frontend.aten.windows import Taps, flat_positions, sliding_positions
-from fxlower.frontend.rules.lowering import Context, Lowering, Unsupported, lowers
+from fxlower.frontend.lowering import Context, Lowering, Unsupported, lowers
 from fxlower.frontend.rules.promotion import ARITHMETIC, accept
 from fxlower.ir import Dim, DType, Shape, ShapeError, dims
 from fxlower.ops import Tensor

@@ -11,7 +11,7 @@ import torch
 
 from fxlower.frontend.aten import reductions, views
 from fxlower.frontend.aten.arguments import aten, with_dim, wrap_axes, wrap_axis
-from fxlower.frontend.rules.lowering import Context, Unsupported, core_dtype, lowers
+from fxlower.frontend.lowering import Context, Unsupported, core_dtype, lowers
 from fxlower.frontend.rules.promotion import convert, expand, result_type
 from fxlower.frontend.torch_private import OpOverload
 from fxlower.ir import Dim, ShapeError, dims

@@ -10,7 +10,7 @@ import torch
 from fxlower import ops
 from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import along, at_least_1d, aten, static_float, wrap_axes, wrap_axis
-from fxlower.frontend.rules.lowering import Context, Unsupported, core_dtype, lowers
+from fxlower.frontend.lowering import Context, Unsupported, core_dtype, lowers
 from fxlower.frontend.rules.promotion import ARITHMETIC, accept, convert, floating
 from fxlower.ir import DType, ShapeError, dims
 from fxlower.ops import Operand, Tensor

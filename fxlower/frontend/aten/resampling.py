@@ -11,7 +11,7 @@ from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import aten, require_rank, static_float, with_dim
 from fxlower.frontend.aten.assembly import add_at
 from fxlower.frontend.aten.windows import Taps
-from fxlower.frontend.rules.lowering import Context, Unsupported, lowers
+from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.rules.promotion import accept, convert
 from fxlower.frontend.torch_private import real_tensors
 from fxlower.ir import Dim, DType, ShapeError, dims

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from fxlower.frontend.lowering import TORCH_DTYPES, Context, Scalar, lowers, number_dtype
 from fxlower.frontend.rules.calls import emit_call, name_of
 from fxlower.frontend.rules.fakes import is_symbolic
-from fxlower.frontend.rules.lowering import TORCH_DTYPES, Context, Scalar, lowers, number_dtype
 from fxlower.ir import Dim, DType, TensorType, dims
 from fxlower.ir.sizes import Relation, comparison
 from fxlower.ops import Tensor

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fxlower.frontend.aten.arguments import aten, with_dim
-from fxlower.frontend.rules.lowering import Context, lowers
+from fxlower.frontend.lowering import Context, lowers
 from fxlower.ir import Dim, ShapeError, dims
 from fxlower.ops import Tensor
 

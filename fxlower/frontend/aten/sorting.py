@@ -6,7 +6,7 @@ from fxlower import ops
 from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import at_least_1d, aten, wrap_axis
 from fxlower.frontend.aten.reductions import orderable, require_elements
-from fxlower.frontend.rules.lowering import Context, lowers
+from fxlower.frontend.lowering import Context, lowers
 from fxlower.frontend.rules.promotion import ARITHMETIC, accept, convert, result_type
 from fxlower.ir import Dim, DType, ShapeError, dims
 from fxlower.ops import Operand, Tensor

@@ -8,7 +8,7 @@ import torch
 
 from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import aten, static_int
-from fxlower.frontend.rules.lowering import TORCH_DTYPES, Context, lowers
+from fxlower.frontend.lowering import TORCH_DTYPES, Context, lowers
 from fxlower.frontend.rules.promotion import ARITHMETIC, BITS, accept, convert, floating
 from fxlower.ir import DType
 from fxlower.ops import Operand, Tensor

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fxlower.frontend.aten.assembly import add_at
-from fxlower.frontend.rules.lowering import Context
+from fxlower.frontend.lowering import Context
 from fxlower.ir import Dim, dims
 from fxlower.ops import Tensor
 

@@ -9,7 +9,7 @@ import torch
 from fxlower.frontend.aten.arguments import aten
 from fxlower.frontend.aten.resampling import SAMPLERS
 from fxlower.frontend.capture.random_fills import RANDOM_FILLS
-from fxlower.frontend.rules.lowering import CORE_DTYPES
+from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.frontend.torch_private import (
     OpOverload,
     check,

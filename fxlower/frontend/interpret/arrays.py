@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from fxlower.frontend import torch_private
-from fxlower.frontend.rules.lowering import CORE_DTYPES
+from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.ir import Array
 from fxlower.runtime.arrays import array_at, extent
 

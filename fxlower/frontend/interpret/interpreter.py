@@ -15,10 +15,10 @@ from fxlower.frontend.aten.decompositions import DECOMPOSITIONS
 from fxlower.frontend.interpret.arrays import to_array
 from fxlower.frontend.interpret.layout import EagerLayout, indexed_storage_copies
 from fxlower.frontend.interpret.origins import op_name, origin_of
+from fxlower.frontend.lowering import LOWERINGS, Context, Scalar, Unsupported
 from fxlower.frontend.rules.calls import call_like, emit_call, name_of, with_dtype_pinned
 from fxlower.frontend.rules.declarations import Declarations, example_of
 from fxlower.frontend.rules.fakes import Fakes
-from fxlower.frontend.rules.lowering import LOWERINGS, Context, Scalar, Unsupported
 from fxlower.frontend.torch_private import OpOverload, OpOverloadPacket, pytree
 from fxlower.ir import Builder, DType, ShapeError, TensorType, dims
 from fxlower.ir.sizes import comparison

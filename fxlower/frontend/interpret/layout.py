@@ -10,9 +10,9 @@ from torch.fx.node import map_arg
 
 from fxlower.frontend import torch_private
 from fxlower.frontend.aten.arguments import aten
+from fxlower.frontend.lowering import Context, Scalar
 from fxlower.frontend.rules.calls import emit_call, name_of
 from fxlower.frontend.rules.declarations import Declarations, example_of
-from fxlower.frontend.rules.lowering import Context, Scalar
 from fxlower.ir import DType, dims
 from fxlower.ops import Materialize, Tensor
 from fxlower.runtime.arrays import extent

@@ -10,10 +10,10 @@ from torch.fx import GraphModule, Node
 from fxlower.frontend.interpret.interpreter import GraphContext, Interpreter
 from fxlower.frontend.interpret.lowered import Lowered
 from fxlower.frontend.interpret.origins import origin_of
+from fxlower.frontend.lowering import Scalar
 from fxlower.frontend.rules.calls import emit_call
 from fxlower.frontend.rules.declarations import Declarations
 from fxlower.frontend.rules.fakes import is_symbolic
-from fxlower.frontend.rules.lowering import Scalar
 from fxlower.frontend.torch_private import pytree
 from fxlower.ir import DType, Value
 from fxlower.ir.interface import Argument, Interface

@@ -1,1 +1,1 @@
-"""What a lowering is, and the tools that lowerings share."""
+"""The tools that lowerings share."""

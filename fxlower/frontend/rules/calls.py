@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from fxlower.frontend import torch_private
+from fxlower.frontend.lowering import TORCH_DTYPES, Context, Scalar, number_dtype
 from fxlower.frontend.rules.declarations import Declarations
 from fxlower.frontend.rules.fakes import is_symbolic
-from fxlower.frontend.rules.lowering import TORCH_DTYPES, Context, Scalar, number_dtype
 from fxlower.frontend.torch_private import OpOverload, pytree
 from fxlower.ir import OPAQUE, Dim, TensorType, Value, dims
 from fxlower.ops import Tensor, TorchCall

@@ -10,7 +10,7 @@ import torch
 from torch.fx.passes.shape_prop import TensorMetadata
 
 from fxlower.frontend import torch_private
-from fxlower.frontend.rules.lowering import CORE_DTYPES
+from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.ir import OPAQUE, Dim, Shape, Sizes, TensorType, dims
 from fxlower.ir.intervals import Interval
 from fxlower.ir.types import MAX_RANK

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from fxlower.frontend import torch_private
+from fxlower.frontend.lowering import TORCH_DTYPES, Scalar, Unsupported
 from fxlower.frontend.rules.declarations import Declarations, Integer
-from fxlower.frontend.rules.lowering import TORCH_DTYPES, Scalar, Unsupported
 from fxlower.frontend.torch_private import FakeTensorMode, pytree
 from fxlower.ir import Dim, DType, Sizes, Value, dims
 from fxlower.ops import Tensor

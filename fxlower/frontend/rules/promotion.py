@@ -7,7 +7,7 @@ from typing import TypeGuard
 
 import torch
 
-from fxlower.frontend.rules.lowering import TORCH_DTYPES, Context, Scalar, Unsupported, core_dtype
+from fxlower.frontend.lowering import TORCH_DTYPES, Context, Scalar, Unsupported, core_dtype
 from fxlower.ir import Dim, DType, dims
 from fxlower.ops import Operand, Tensor, broadcast_shapes
 from fxlower.runtime.dtypes import BOOLS, FLOATS, INTEGERS

@@ -37,9 +37,9 @@ def output_paths(program: torch.export.ExportedProgram) -> Iterator[tuple[Any, .
     def has_no_keys(node: Any) -> bool:
         return type(node) in pytree.SUPPORTED_NODES and pytree.SUPPORTED_NODES[type(node)].flatten_with_keys_fn is None
 
-    results = zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True)  # type: ignore[arg-type]
+    results = zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True)
     leaves = [node for node, spec in results if spec.kind is OutputKind.USER_OUTPUT]
     examples = torch.fx.node.map_arg(leaves, lambda node: node.meta["val"])
     for path, node in pytree.tree_leaves_with_path(program.call_spec.out_spec.unflatten(examples), has_no_keys):
-        keys = tuple(dataclasses.astuple(entry)[0] for entry in path)
+        keys = tuple(dataclasses.astuple(entry)[0] for entry in path)  # type: ignore[call-overload]
         yield from [(*keys, at) for at in range(len(pytree.tree_leaves(node)))] if has_no_keys(node) else [keys]

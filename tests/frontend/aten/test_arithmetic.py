@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxlower.frontend.rules.lowering import CORE_DTYPES, Scalar
+from fxlower.frontend.lowering import CORE_DTYPES, Scalar
 from fxlower.frontend.rules.promotion import result_type
 from fxlower.ir import Builder, DType, TensorType
 from fxlower.ops import Tensor
@@ -173,7 +173,7 @@ def test_a_symbolic_size_of_one_broadcasts(executor):
     assert_each_like_eager(lambda x, y: x[1:] + y, [(ramp(2), ramp(5)), (ramp(4), ramp(3))], executor, dynamic=True)
 
 
-@pytest.mark.filterwarnings("ignore::fxlower.pipeline.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::fxlower.FallbackWarning")
 @pytest.mark.parametrize(
     ("fn", "x"),
     [

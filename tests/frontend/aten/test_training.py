@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.frontend.aten.checks import EXACT, ramp
 from tests.support import Compiled, assert_like_eager
 
-pytestmark = pytest.mark.filterwarnings("ignore::fxlower.pipeline.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::fxlower.FallbackWarning")
 
 DRAW = "aten.bernoulli.p"
 

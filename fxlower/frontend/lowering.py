@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 import torch
 
 from fxlower import ops
-from fxlower.frontend.rules.known_integers import known_entries
 from fxlower.frontend.torch_private import OpOverload, OpOverloadPacket, is_mutating
 from fxlower.ir import Array, Builder, Dim, DType, Sizes, TensorType, dims
 from fxlower.ir.intervals import ANY_INTEGER, Interval
 from fxlower.ops import Number, Tensor
+from fxlower.ops.known_integers import known_entries
 
 Lowering = Callable[..., Any]
 F = TypeVar("F", bound=Lowering)
