@@ -123,13 +123,12 @@ class Attention(Composite):
 def pivoted_mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     """Exact where all elements are equal, as eager's running mean is. A norm would magnify a plain sum's rounding.
 
-    The sum is of distances from the median of 0, the first element and the middle one, so one outlier cannot be it.
+    The sum is of distances from the first element, if that is finite and equals the middle one, so is no lone outlier.
     """
     first, middle, origin = x, x, iota(x.builder, 1)
     for axis in axes:
         first, middle = first.take(axis, origin), middle.take(axis, origin + dims.floor_div(x.shape[axis], 2))
-    pivot = first.map("maximum", middle.map("minimum", 0)).map("minimum", middle.map("maximum", 0))
-    pivot = (pivot.map("abs") < math.inf).where(pivot, 0)
+    pivot = (first - middle).eq(0).where(first, 0)
     return pivot + (x - pivot).mean(axes)
 
 

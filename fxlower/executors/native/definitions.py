@@ -207,10 +207,12 @@ def _(op: ops.LayerNorm, out: Tensor, point: Point, x: Tensor, weight: Tensor, b
     """The mean is `ops.composites.pivoted_mean`. Any row with an infinity gives NaN, whatever its pivot."""
     row = _row(x, point)
     first, middle = row[ZERO], row[ix.size(dims.floor_div(x.shape[-1].as_dim(), 2))]
-    pivot = first.map("maximum", middle.map("minimum", 0)).map("minimum", middle.map("maximum", 0))
+    pivot = first.map("eq", middle).where(first, literal(0, x.dtype))
     mean = pivot + _mean(row, "k", lambda element: element - pivot)
-    variance = _mean(row, "l", lambda element: (element - mean) * (element - mean))
-    return ((row[point[-1]] - mean) * _inverse_root(variance + op.eps)).map("fma", weight[point], bias[point])
+    squares = fold("sum", "l", x.shape[-1:], lambda k: (row[k[0]] - mean) * (row[k[0]] - mean))
+    share = literal(1, x.dtype) / Position(x.shape[-1]).cast(x.dtype)  # A row's steps wait on each other: save one.
+    scale = _inverse_root(squares.map("fma", share, op.eps))
+    return ((row[point[-1]] - mean) * scale).map("fma", weight[point], bias[point])
 
 
 @define.register
