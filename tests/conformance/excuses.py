@@ -21,6 +21,8 @@ class Excuse(NamedTuple):
     is_for_witness_only: bool = False
     executor: str | None = None
     """The only one that needs it."""
+    holds_here: Callable[[], bool] = lambda: True
+    """Asks eager, where the processor decides."""
 
 
 def _where(is_excused):
@@ -36,10 +38,11 @@ EXCUSES = [
         _where(lambda ours, eagers: ours.isinf() & eagers.isnan()),
     ),
     Excuse(
-        "gelu(inf) is NaN in oneDNN's kernel, and infinite in eager's own",
+        "gelu(inf) is NaN in oneDNN's kernel for AVX-512, and infinite in eager's others",
         "nonfinite",
         {"nn.functional.gelu": 2},
         _where(lambda ours, eagers: ours.isposinf() & eagers.isnan()),
+        holds_here=lambda: torch.nn.functional.gelu(torch.full((100,), torch.inf)).isnan().any(),
     ),
     Excuse(
         "For a query whose scores are NaN, eager gives zeros or NaN by the number of keys",
@@ -88,7 +91,7 @@ EXCUSES = [
 def excuse_for(name, mode, number, executor):
     for each in EXCUSES:
         is_listed = each.mode == mode and name in each.witnesses and each.executor in (None, executor)
-        if is_listed and (number == each.witnesses[name] or not each.is_for_witness_only):
+        if is_listed and each.holds_here() and (number == each.witnesses[name] or not each.is_for_witness_only):
             return each
     return None
 

@@ -58,7 +58,7 @@ def test_other_dtypes_and_modes(names, dtype, mode):
 def test_every_excuse_is_needed(excuse, name):
     outcome = run_entry(name, "float32", Mode(excuse.mode), EXECUTORS, only=excuse.witnesses[name])
     assert not outcome.faults
-    assert outcome.excused, "delete the excuse"
+    assert outcome.excused or not excuse.holds_here(), "delete the excuse"
 
 
 def test_enough_entries_compile_whole():
