@@ -42,7 +42,7 @@ SUITES = {
     "training": Suite(training.run, ["eager", "fxlower"], ["minilm-8x128"]),
     "memory": Suite(memory.run, ["aot_eager", "fxlower"], ["bert-1x128"], TEXT_MODELS),
     "generate": Suite(generate.run, ["eager", "inductor", "fxlower"], ["smollm2"], generate.MODELS),
-    "decode": Suite(decode.run, ["fxlower"], ["smollm2"], generate.MODELS),
+    "decode": Suite(decode.run, ["fxlower"], ["smollm2"], ["smollm2", "smollm2-f32", "distilgpt2"]),
     "threads": Suite(threads.run, ["fxlower"], [*workloads.MAIN]),
     "interrupted": Suite(interrupted.run, ["eager", *EXECUTORS, "fxlower+onnx+freeze"], [], ()),
     "soak": Suite(soak.run, EXECUTORS, [], ()),

@@ -26,22 +26,24 @@ class Step(nn.Module):
         return self.model(tokens, past_key_values=cache).logits
 
 
-def example(config: transformers.PretrainedConfig, tokens: int) -> tuple[torch.Tensor, ...]:
+def example(model: transformers.PreTrainedModel, tokens: int) -> tuple[torch.Tensor, ...]:
+    config = model.config
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     shape = config.num_hidden_layers, 1, heads, CACHED_TOKENS, config.hidden_size // config.num_attention_heads
-    return torch.randint(1000, (1, tokens)), torch.randn(shape), torch.randn(shape)
+    return torch.randint(1000, (1, tokens)), *(torch.randn(shape, dtype=model.dtype) for _ in range(2))
 
 
 @torch.no_grad()
 def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]:
     table = Table(f"Median time of fxlower.lower's program for one token after {CACHED_TOKENS}")
     for name in workload_names:
-        model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32)
-        step, args = Step(model), example(model.config, 1)
-        any_length = ({1: torch.export.Dim("tokens", max=CACHED_TOKENS)}, None, None)
+        auto_class, checkpoint, dtype = MODELS[name]
+        model = auto_class.from_pretrained(checkpoint, dtype=dtype)
+        step, args = Step(model), example(model, 1)
+        any_length = ({1: torch.export.Dim.DYNAMIC}, None, None)
         exported = {
             "static": torch.export.export(step, args),
-            "symbolic": torch.export.export(step, example(model.config, 5), dynamic_shapes=any_length),
+            "symbolic": torch.export.export(step, example(model, 5), dynamic_shapes=any_length),
         }
         calls = {}
         for contender in names:

@@ -58,6 +58,10 @@ class Isa(ABC):
         """x * 2^power for any whole power, if one instruction does that."""
         return None
 
+    def ticks(self, fn: FunctionBuilder) -> Register:
+        """A clock that advances a few times in a nanosecond."""
+        return fn.call("llvm.readcyclecounter", "i64", [])
+
     @abstractmethod
     def pause(self, fn: FunctionBuilder) -> None:
         """Tell the core that it is in a loop that waits."""

@@ -23,6 +23,7 @@ class Dispatch(Routine):
         state = State.at(fn.allocate("i64", len(State._fields)))
         for word in state:
             word.store(fn.integer(0))
+        state.last_yield.store(fn.isa.ticks(fn))
         state.table.to("ptr").store(table.address)
         state.number.store(number := (table + layout.JOINED).atomic_add(1))
         program, cursor, count = (

@@ -55,7 +55,7 @@ class State(NamedTuple):
     shares_tried: Pointer
     chunk_start: Pointer
     chunk_stop: Pointer
-    work_since_yield: Pointer
+    last_yield: Pointer
     failed: Pointer
 
     @staticmethod
@@ -198,6 +198,12 @@ def wait_while(fn: FunctionBuilder, condition: Callable[[], Register]) -> None:
             fn.call("yield_thread", "i32", [])
 
 
+def _offer_core(fn: FunctionBuilder, state: State) -> None:
+    with fn.when(fn.isa.ticks(fn) - state.last_yield.load() > tuning.TICKS_BETWEEN_YIELDS):
+        fn.call("yield_thread", "i32", [])
+        state.last_yield.store(fn.isa.ticks(fn))
+
+
 @dataclass(frozen=True)
 class Barrier(Routine):
     def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
@@ -246,11 +252,8 @@ class NextChunk(Routine):
         finished = state.chunk_stop.load() - state.chunk_start.load()
         with fn.when(finished > 0):
             (state.header + layout.DONE).atomic_add(finished)
-            work = state.work_since_yield.load() + finished * state.task_work.load()
-            is_due = (work >= tuning.WORK_BETWEEN_YIELDS) & (state.threads > 1)
-            state.work_since_yield.store(fn.select(is_due, 0, work))
-            with fn.when(is_due):
-                fn.call("yield_thread", "i32", [])
+            with fn.when(state.threads > 1):
+                _offer_core(fn, state)
         for word in (state.chunk_start, state.chunk_stop):
             word.store(fn.integer(0))
 

@@ -18,9 +18,12 @@ LEAST_SHARED_WORK = 1 << 17
 """A phase with less runs on one thread, since meeting the others costs more than their help saves."""
 LEAST_CHUNK_WORK = 1 << 18
 MOST_CHUNK_WORK = 1 << 26
-WORK_BETWEEN_YIELDS = 1 << 23
-"""A thread offers its core between chunks. If it lost it inside one, the others would wait for a whole time slice."""
-SPINS_BEFORE_YIELDING = 1 << 10
+TICKS_BETWEEN_YIELDS = 4_000_000
+"""A thread offers its core between chunks, since if it lost it inside one, the others would wait for a time slice.
+
+This is a little less than such a slice. Each offer forfeits the rest of one.
+"""
+SPINS_BEFORE_YIELDING = 1 << 12
 SPINS_BEFORE_SLEEPING = 1 << 14
 """For a helper with nothing to do. It outlasts the Python between two calls."""
 
