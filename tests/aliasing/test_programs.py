@@ -60,6 +60,10 @@ def test_compiled_on_an_input_with_an_offset(name, dynamic, executor):
     assert_like_eager(COMPILED[name], ramp(5, 4)[1:], executor=executor, dynamic=dynamic)
 
 
+def test_rrelu_in_place_keeps_a_permuted_layout():
+    assert_like_eager(lambda x: F.rrelu(x.t() - 9, inplace=True), ramp(5, 4), fallback=True)
+
+
 def free_then_add(x):
     y = (z := x.clone()) * 2
     z.untyped_storage().resize_(0)

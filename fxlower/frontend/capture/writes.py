@@ -70,6 +70,8 @@ def keep_layouts_of_destinations(module: GraphModule) -> None:
 def _computes_in_place(node: Node) -> bool:
     """As `tril_` does. A random fill must see the real layout, and `t_` changes it."""
     name = call_name(node)
+    if name in ("rrelu", "rrelu_"):  # It draws in the order of the axes.
+        return True
     packet = getattr(aten, name, None) if name.endswith("_") and not name.startswith("_") else None
     if not isinstance(packet, OpOverloadPacket) or name in _KEEP_LAYOUT:
         return False

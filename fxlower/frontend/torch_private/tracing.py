@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.utils import flatten_graph_inputs, get_compilation_metrics, graph_break_reasons
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
@@ -148,17 +149,18 @@ def keep_order_of_graphs() -> None:
 def python_kernels_replaced(kernels: Mapping[OpOverload, Callable[..., Any] | None]) -> Iterator[None]:
     """While it traces, torch defines some ops by Python code in place of eager's C++. None brings the C++ back."""
     keys = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd
-    originals = {op: dict(op.py_kernels) for op in kernels}
-    for op, kernel in kernels.items():
-        op.py_kernels = {key: each for key, each in op.py_kernels.items() if key not in keys}
-        op.py_kernels |= dict.fromkeys(keys, kernel) if kernel else {}
-        op._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        for op, original in originals.items():
-            op.py_kernels = original
+    with compile_lock:  # The table is global.
+        originals = {op: dict(op.py_kernels) for op in kernels}
+        for op, kernel in kernels.items():
+            op.py_kernels = {key: each for key, each in op.py_kernels.items() if key not in keys}
+            op.py_kernels |= dict.fromkeys(keys, kernel) if kernel else {}
             op._dispatch_cache.clear()
+        try:
+            yield
+        finally:
+            for op, original in originals.items():
+                op.py_kernels = original
+                op._dispatch_cache.clear()
 
 
 @contextlib.contextmanager
