@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import fxlower
-from benchmarks.peers import PEERS, Runner
+from benchmarks.peers import NARROW_PEERS, PEERS, Runner
 from benchmarks.workloads import Workload
 
 OPTION_MODIFIERS = {
@@ -14,9 +14,10 @@ OPTION_MODIFIERS = {
     "onnx": {"executor": "onnx"},
     "numpy": {"executor": "numpy"},
     "freeze": {"freeze": True},
+    **{name: {"precision": name} for name in ("bfloat16", "int8", "int4")},
 }
 MODIFIERS = [*OPTION_MODIFIERS, "dynamic", "lower"]
-BASES = [*PEERS, "aot_eager"]
+BASES = [*PEERS, *NARROW_PEERS, "aot_eager"]
 
 
 def validated(contender: str) -> str:
@@ -47,8 +48,8 @@ def compiled(contender: str, function: Callable[..., Any], *, fallback: bool = F
 
 def prepare(contender: str, name: str, workload: Workload) -> Runner:
     """The workload as the contender runs it. Compilation happens here or in the first call."""
-    if contender in PEERS:
-        return PEERS[contender](name, workload)
+    if peer := (PEERS | NARROW_PEERS).get(contender):
+        return peer(name, workload)
     if "lower" in contender.split("+"):
         program = fxlower.lower(torch.export.export(workload.model, workload.args), **options_of(contender))
         return lambda *args: program(*args)[0]

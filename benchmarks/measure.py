@@ -40,6 +40,11 @@ def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
     return float((result.double() - expected.double()).abs().max() / expected.abs().max())
 
 
+def rms_error(result: torch.Tensor, expected: torch.Tensor) -> float:
+    """The root mean square of the difference, relative to that of the expected values."""
+    return float((result.double() - expected.double()).norm() / expected.double().norm())
+
+
 def resident_mib() -> float:
     gc.collect()
     return psutil.Process().memory_info().rss / 2**20

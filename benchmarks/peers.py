@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import platformdirs
@@ -41,12 +42,28 @@ def inductor(name: str, workload: Workload) -> Runner:
     return compiled
 
 
-def onnxruntime(name: str, workload: Workload) -> Runner:
+def quantized_file(name: str, workload: Workload) -> Path:
+    """With ONNX Runtime's dynamic int8, as its defaults have it."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    source = exported_file(name, workload)
+    if not (path := source.with_name("int8.onnx")).exists():
+        quantize_dynamic(source, draft := source.with_name("draft.onnx"))
+        draft.rename(path)
+    return path
+
+
+def autocast(peer: Callable[[str, Workload], Runner], name: str, workload: Workload) -> Runner:
+    in_bfloat16 = torch.autocast("cpu", torch.bfloat16)
+    return in_bfloat16(in_bfloat16(peer)(name, workload))
+
+
+def onnxruntime(name: str, workload: Workload, file: Callable[[str, Workload], Path] = exported_file) -> Runner:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = ort.InferenceSession(exported_file(name, workload), options, providers=["CPUExecutionProvider"])
+    session = ort.InferenceSession(file(name, workload), options, providers=["CPUExecutionProvider"])
     names = [value.name for value in session.get_inputs()]
 
     def run(*args: torch.Tensor) -> torch.Tensor:
@@ -56,12 +73,12 @@ def onnxruntime(name: str, workload: Workload) -> Runner:
     return run
 
 
-def openvino(name: str, workload: Workload) -> Runner:
+def openvino(name: str, workload: Workload, precision: str = "f32") -> Runner:
     sys.modules["openvino_telemetry"] = None  # Its import then fails, and OpenVINO uses a stub that sends nothing.
     import openvino as ov
 
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
     }
@@ -75,3 +92,9 @@ def openvino(name: str, workload: Workload) -> Runner:
 
 
 PEERS = {peer.__name__: peer for peer in (eager, inductor, onnxruntime, openvino)}
+NARROW_PEERS = {
+    "eager+bfloat16": partial(autocast, eager),
+    "inductor+bfloat16": partial(autocast, inductor),
+    "openvino+bfloat16": partial(openvino, precision="bf16"),
+    "onnxruntime+int8": partial(onnxruntime, file=quantized_file),
+}

@@ -9,9 +9,12 @@ import transformers
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
+from benchmarks import inputs
+
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BERT = "google-bert/bert-base-uncased"
 DISTILGPT2 = "distilbert/distilgpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WHISPER = "openai/whisper-tiny"
 
 
@@ -58,7 +61,7 @@ class PointwiseChain(nn.Module):
 
 
 def tokens(batch: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Token ids and their attention mask. Every row but the first ends in padding."""
+    """Random token ids and their attention mask. Every row but the first ends in padding."""
     lengths = torch.linspace(length, max(length // 4, 1), batch).round()
     mask = (torch.arange(length) < lengths[:, None]).long()
     return torch.randint(1000, 20000, (batch, length)) * mask, mask
@@ -66,17 +69,17 @@ def tokens(batch: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 def text_encoder(name: str, batch: int, length: int) -> Workload:
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
-    return Workload(MainOutput(model, "input_ids", "attention_mask"), tokens(batch, length))
+    return Workload(MainOutput(model, "input_ids", "attention_mask"), inputs.text(name, batch, length))
 
 
 def language_model(name: str, batch: int, length: int) -> Workload:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    return Workload(MainOutput(model, "input_ids", "attention_mask", use_cache=False), tokens(batch, length))
+    return Workload(MainOutput(model, "input_ids", "attention_mask", use_cache=False), inputs.text(name, batch, length))
 
 
-def image_model(auto_class: str, name: str, *shape: int) -> Workload:
+def image_model(auto_class: str, name: str, height: int, width: int) -> Workload:
     model = getattr(transformers, auto_class).from_pretrained(name, dtype=torch.float32)
-    return Workload(MainOutput(model, "pixel_values"), (torch.randn(shape),))
+    return Workload(MainOutput(model, "pixel_values"), (inputs.picture(name, height, width),))
 
 
 def untrained_image_model(model_type: str, *shape: int) -> Workload:
@@ -106,8 +109,8 @@ MAIN: dict[str, Callable[[], Workload]] = {
     "minilm-8x128": partial(text_encoder, MINILM, 8, 128),
     "bert-1x128": partial(text_encoder, BERT, 1, 128),
     "distilgpt2-1x64": partial(language_model, DISTILGPT2, 1, 64),
-    "resnet50": partial(image_classifier, "microsoft/resnet-50", 1, 3, 224, 224),
-    "vit-base": partial(image_classifier, "google/vit-base-patch16-224", 1, 3, 224, 224),
+    "resnet50": partial(image_classifier, "microsoft/resnet-50", 224, 224),
+    "vit-base": partial(image_classifier, "google/vit-base-patch16-224", 224, 224),
     "mobilenet-v2": partial(untrained_image_model, "mobilenet_v2", 1, 3, 224, 224),
     "pointwise": partial(pointwise, 2048, 1024),
 }
@@ -116,7 +119,8 @@ MAIN: dict[str, Callable[[], Workload]] = {
 HELD_OUT: dict[str, Callable[[], Workload]] = {
     "minilm-3x37": partial(text_encoder, MINILM, 3, 37),
     "distilgpt2-2x45": partial(language_model, DISTILGPT2, 2, 45),
-    "dinov2-small": partial(image_model, "AutoModel", "facebook/dinov2-small", 1, 3, 182, 238),
+    "smollm2-1x256": partial(language_model, SMOLLM2, 1, 256),
+    "dinov2-small": partial(image_model, "AutoModel", "facebook/dinov2-small", 182, 238),
     "swin-tiny": partial(untrained_image_model, "swin", 1, 3, 224, 224),
     "whisper-encoder": whisper_encoder,
 }

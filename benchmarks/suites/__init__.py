@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from benchmarks import workloads
-from benchmarks.peers import PEERS
+from benchmarks.peers import NARROW_PEERS, PEERS
 from benchmarks.report import Table
 from benchmarks.suites import (
     decode,
@@ -13,6 +13,7 @@ from benchmarks.suites import (
     inference,
     interrupted,
     memory,
+    precision,
     scaling,
     soak,
     stream,
@@ -29,11 +30,14 @@ class Suite(NamedTuple):
 
 
 TEXT_MODELS = [name for name in workloads.ALL if name.startswith(("minilm", "bert", "distilgpt2"))]
+TRANSFORMERS = ["minilm-8x128", "bert-1x128", "distilgpt2-1x64", "vit-base"]
+PRECISIONS = ["fxlower", "fxlower+bfloat16", "fxlower+int8", "fxlower+int4"]
 EXECUTORS = ["fxlower", "fxlower+onnx"]
 
 SUITES = {
     "inference": Suite(inference.run, [*PEERS, "fxlower", "fxlower+onnx+freeze"], [*workloads.MAIN]),
     "held-out": Suite(inference.run, [*PEERS, "fxlower"], [*workloads.HELD_OUT]),
+    "precision": Suite(precision.run, [*NARROW_PEERS, *PRECISIONS], TRANSFORMERS),
     "dynamic": Suite(inference.run, ["fxlower", "fxlower+dynamic"], [*workloads.MAIN]),
     "latency": Suite(inference.run, [*PEERS, "fxlower", "fxlower+lower"], ["minilm-1x16"]),
     "first-call": Suite(first_call.run, ["aot_eager", *EXECUTORS], ["bert-1x128"]),

@@ -17,11 +17,10 @@ from benchmarks.report import Table, log
 from fxlower.executors.native.loader.teams import Launcher
 from fxlower.runtime.function import LoadedFunction
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # "auto" is the dtype of the checkpoint.
 MODELS = {
-    "smollm2": (transformers.AutoModelForCausalLM, SMOLLM2, "auto"),
-    "smollm2-f32": (transformers.AutoModelForCausalLM, SMOLLM2, torch.float32),
+    "smollm2": (transformers.AutoModelForCausalLM, workloads.SMOLLM2, "auto"),
+    "smollm2-f32": (transformers.AutoModelForCausalLM, workloads.SMOLLM2, torch.float32),
     "distilgpt2": (transformers.AutoModelForCausalLM, workloads.DISTILGPT2, "auto"),
     "t5-small": (transformers.AutoModelForSeq2SeqLM, "google-t5/t5-small", "auto"),
     "whisper-tiny": (transformers.AutoModelForSpeechSeq2Seq, workloads.WHISPER, "auto"),

@@ -215,6 +215,14 @@ def evaluate(dim: Dim, bindings: Bindings) -> int:
     return dim if isinstance(dim, int) else evaluator((dim,))(bindings)[0]
 
 
+def typical(dim: Dim) -> int:
+    """With a middling value for every symbol, for choices that decide only speed or memory."""
+    try:
+        return evaluate(dim, dict.fromkeys(symbols(dim), 64))
+    except ZeroDivisionError:  # The made-up sizes need not satisfy the graph's checks.
+        return 0
+
+
 def show(dim: Dim) -> str:
     return str(dim) if isinstance(dim, int) else _show(dim)
 

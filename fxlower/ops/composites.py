@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fxlower.ir import Op, Sizes, TensorType, dims
+from fxlower.ir import Builder, Op, Sizes, TensorType, Value, dims
 from fxlower.ops.elementwise import Pointwise
 from fxlower.ops.tensor import Tensor, iota
 from fxlower.runtime.dtypes import FLOATS, REALS
@@ -13,13 +13,17 @@ from fxlower.runtime.dtypes import FLOATS, REALS
 
 @dataclass(frozen=True)
 class Composite(Op):
-    def infer(self, sizes: Sizes, x: TensorType, *args: Any, **kwargs: Any) -> TensorType:
+    def infer(self, sizes: Sizes, x: TensorType, *args: Any, **kwargs: Any) -> Any:
         self.expect(x.dtype in REALS, "the operand must be f32 or f64")
         return x
 
-    def expand(self, *args: Any, **kwargs: Any) -> Tensor:
+    def expand(self, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
         """`expand(*operands)`: the op's definition, which may use other composites."""
         raise NotImplementedError
+
+    def expansion(self, builder: Builder, operands: Sequence[Value]) -> tuple[Value, ...]:
+        results = self.expand(*(Tensor(builder, value) for value in operands))
+        return tuple(each.value for each in (results if isinstance(results, tuple) else (results,)))
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,8 @@ class LayerNorm(Composite):
         for each in (weight, bias):
             self.expect(each.dtype is x.dtype and each.rank == 1, "weight and bias must be vectors of x's dtype")
             sizes.require_same_shape(each.shape, x.shape[-1:], "weight and bias must have the normalized shape")
-        return super().infer(sizes, x)
+        super().infer(sizes, x)
+        return x
 
     def expand(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         centred = x - pivoted_mean(x, [x.rank - 1])

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fxlower.ir import Array, Bindings, Builder, CompilerBug, Node, dims
+from fxlower.ir import Array, Bindings, Builder, CompilerBug, DType, Node, TensorType, dims
 from fxlower.ops.composites import Composite
-from fxlower.ops.tensor import Tensor
 
 
 def evaluate(node: Node, operands: Sequence[Array], bindings: Bindings) -> tuple[Array, ...]:
@@ -26,12 +25,12 @@ def evaluate(node: Node, operands: Sequence[Array], bindings: Bindings) -> tuple
 
 
 def evaluate_fully(node: Node, operands: Sequence[Array]) -> tuple[Array, ...]:
-    """Any pure op whose sizes are known. A composite is computed by its expansion."""
+    """Any pure op whose attributes hold no symbol. A composite is computed by its expansion."""
     if not isinstance(node.op, Composite):
         return evaluate(node, operands, {})
     builder = Builder()
-    result = node.op.expand(*(Tensor(builder, builder.input(value.type)) for value in node.inputs))
+    results = node.op.expansion(builder, [builder.input(TensorType(DType.of(each), each.shape)) for each in operands])
     arrays = dict(zip(builder.inputs, operands, strict=True))
     for each in builder.nodes:
         arrays.update(zip(each.outputs, evaluate_fully(each, [arrays[value] for value in each.inputs]), strict=True))
-    return (arrays[result.value],)
+    return tuple(arrays[value] for value in results)

@@ -56,6 +56,11 @@ class Tensor:
     def apply(self, op: Op, *others: "Tensor") -> "Tensor":
         return emit(self.builder, op, self, *others)
 
+    def apply_for_all(self, op: Op, *others: "Tensor") -> list["Tensor"]:
+        """For an op with several results."""
+        node = self.builder.add(op, self.value, *(other.value for other in others))
+        return [Tensor(self.builder, value) for value in node.outputs]
+
     def like(self, other: Operand) -> "Tensor":
         return other if isinstance(other, Tensor) else scalar(self.builder, other, self.dtype)
 

@@ -94,8 +94,9 @@ class _Sweep:
             return () if is_passed_check(node) else None
         scratch = Builder(self._builder.sizes)
         if isinstance(node.op, ops.Composite) and self._driver.expands(node):
-            expansion = node.op.expand(*(ops.Tensor(scratch, value) for value in node.inputs))
-            return self._adopt(node, scratch, expansion.value, f"the expansion of {node.op.name}")
+            return self._adopt(
+                node, scratch, node.op.expansion(scratch, node.inputs), f"the expansion of {node.op.name}"
+            )
         if self._driver.fuel > 0 and (constant := fold(node)):
             self._applied(FOLD_RULE, node)
             return self._add(constant, ())
@@ -107,7 +108,7 @@ class _Sweep:
                     self._measured(added)
                 if self._cost(outcome) < self._cost(node.output):
                     self._applied(rule.name, node)
-                    return self._adopt(node, scratch, outcome, rule.name)
+                    return self._adopt(node, scratch, [outcome], rule.name)
                 outcome = Declined("cost_falls")
             if outcome:
                 self._driver.listen(Rewrite(rule.name, node.origin, outcome.guard))
@@ -117,13 +118,14 @@ class _Sweep:
         self._driver.fuel -= 1
         self._driver.listen(Rewrite(name, node.origin))
 
-    def _adopt(self, node: Node, scratch: Builder, replacement: Value, author: str) -> tuple[Value]:
-        if not replacement.type.is_same(scratch.sizes, node.output.type):
-            raise CompilerBug(f"{author} replaced {node.output.type} by {replacement.type}, at {node.origin}")
+    def _adopt(self, node: Node, scratch: Builder, replacements: Sequence[Value], author: str) -> tuple[Value, ...]:
+        for old, replacement in zip(node.outputs, replacements, strict=True):
+            if not replacement.type.is_same(scratch.sizes, old.type):
+                raise CompilerBug(f"{author} replaced {old.type} by {replacement.type}, at {node.origin}")
         self.changed = True
         new: dict[Value, Value] = {}
         self._add_all(scratch.nodes, new)
-        return (new.get(replacement, replacement),)
+        return tuple(new.get(each, each) for each in replacements)
 
     def _rules_for(self, op: Op) -> list[Rule]:
         if type(op) not in self._rules:

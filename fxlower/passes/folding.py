@@ -12,7 +12,7 @@ MOST_ELEMENTS = 4096
 
 
 def fold(node: Node) -> ops.Constant | None:
-    out = node.output.type
+    out = node.outputs[0].type
     if isinstance(node.op, ops.Constant | ops.Composite) or not (out.is_static and out.ranked):
         return None
     if out.numel == 0:

@@ -12,6 +12,8 @@ from fxlower.ir import Array, Builder, Graph, Node, Value
 from fxlower.passes.dead_code import without_dead_nodes
 from fxlower.passes.folding import MOST_ELEMENTS
 
+Evaluate = Callable[[Node, Sequence[Array]], Sequence[Array]]
+
 
 class Keep(Enum):
     """What becomes of a weight that is used as it is."""
@@ -24,15 +26,13 @@ class Keep(Enum):
     """Everything reads a constant, which shares the weight's memory."""
 
 
-def prepare(graph: Graph, weights: Mapping[int, Array], keep: Keep) -> Graph:
+def prepare(graph: Graph, weights: Mapping[int, Array], keep: Keep, evaluate: Evaluate = ops.evaluate_fully) -> Graph:
     """`weights` are the values of some inputs, by position. They are the caller's, and may change later."""
     if not (weights or any(node.op.is_preparation for node in graph.nodes)):
         return graph
     given = {graph.inputs[at]: array for at, array in weights.items()}
     known = set(given)
-    for node in graph.nodes:
-        if known.issuperset(node.inputs) and _is_worth_evaluating(node):
-            known.update(node.outputs)
+    extend_known(known, graph.nodes)
     users = graph.users()
     readers = {value: [node for node in users[value] if known.isdisjoint(node.outputs)] for value in known}
     if keep is not Keep.BORROW:
@@ -40,7 +40,7 @@ def prepare(graph: Graph, weights: Mapping[int, Array], keep: Keep) -> Graph:
     returned = {value for value in graph.outputs if value in known and (value.node or keep is Keep.BORROW)}
     wanted = {value for value in known if readers[value] or value in returned}
 
-    constants = _Evaluation(given, keep).run(
+    constants = _Evaluation(given, keep, evaluate).run(
         [node for node in graph.nodes if known.issuperset(node.outputs) and node.outputs], wanted
     )
     builder = Builder(graph.sizes)
@@ -54,6 +54,13 @@ def prepare(graph: Graph, weights: Mapping[int, Array], keep: Keep) -> Graph:
         builder.nodes.append(copy)
     outputs = (made[value] if value in made and value in returned else new[value] for value in graph.outputs)
     return without_dead_nodes(builder.finish(outputs))
+
+
+def extend_known(known: set[Value], nodes: Sequence[Node]) -> None:
+    """Add the results that `prepare` would compute from the known values."""
+    for node in nodes:
+        if known.issuperset(node.inputs) and _is_worth_evaluating(node):
+            known.update(node.outputs)
 
 
 def _is_worth_evaluating(node: Node) -> bool:
@@ -72,8 +79,8 @@ def _bytes(value: Value) -> int:
 
 
 class _Evaluation:
-    def __init__(self, given: Mapping[Value, Array], keep: Keep) -> None:
-        self._given, self._keep = given, keep
+    def __init__(self, given: Mapping[Value, Array], keep: Keep, evaluate: Evaluate) -> None:
+        self._given, self._keep, self._evaluate = given, keep, evaluate
         self._copy_of: Callable[[Value], Array] = functools.cache(lambda value: owned(given[value]))
 
     def run(self, nodes: Sequence[Node], wanted: set[Value]) -> dict[Value, Array]:
@@ -82,7 +89,7 @@ class _Evaluation:
         unread = collections.Counter(value for node in nodes for value in node.inputs)
         for node in nodes:
             arrays.update(
-                zip(node.outputs, ops.evaluate_fully(node, [arrays[value] for value in node.inputs]), strict=True)
+                zip(node.outputs, self._evaluate(node, [arrays[value] for value in node.inputs]), strict=True)
             )
             if not isinstance(node.op, ops.Constant):
                 found.update((value, arrays[value]) for value in node.outputs if value in wanted)

@@ -1,7 +1,8 @@
 """The way from an FX graph to a function."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,6 +23,7 @@ from fxlower.ir.interface import Caller
 from fxlower.options import Options
 from fxlower.pipeline.admission import admit_backward, admit_forward
 from fxlower.pipeline.fallbacks import report_fallbacks, report_refusal
+from fxlower.pipeline.layers import all_but, layer_names, require_matches
 from fxlower.pipeline.observer import Observer
 from fxlower.pipeline.stages import PORTABLE, SPECIFIC, Settings, run_stages
 from fxlower.planning.plans import Planned, plan_function
@@ -43,7 +45,9 @@ class Compiled:
     def frozen_positions(self) -> list[int]:
         """The arguments that `freeze` turns into constants."""
         interface = self.lowered.interface
-        unwritten = interface.weights - {each.argument for each in interface.write_backs} if self.options.freeze else ()
+        if self.options.is_exact and not self.options.freeze:
+            return []
+        unwritten = interface.weights - {each.argument for each in interface.write_backs}
         types = {at: interface.arguments[at].type for at in sorted(unwritten)}
         return [at for at, each in types.items() if each and each.is_static and each.dtype is not DType.OPAQUE]
 
@@ -70,13 +74,20 @@ class Compiled:
         """`weights` are the frozen ones, by their position among the arguments."""
         interface = self.lowered.interface
         graph, spanned = reading_strides(self.graph, interface, layouts)
-        graph = run_stages(graph, Settings(self.executor, self.observer, self.as_inputs(weights)), SPECIFIC)
+        graph = run_stages(graph, self.settings(weights), SPECIFIC)
         with self.observer.stage("generate"):
             planned = plan_function(graph, interface, self.executor, self.observer.dump, starts_step, spanned)
         self.observer.steps = [step.name for step in planned.artifact.plan.steps]
         return planned
 
-    def as_inputs(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
+    def settings(self, weights: Mapping[int, torch.Tensor]) -> Settings:
+        settings = Settings(self.executor, self.observer, self._as_inputs(weights), self.options.precision)
+        settings.threads = torch.get_num_threads()
+        if self.options.keep_exact:
+            settings.choose = all_but(self.options.keep_exact, layer_names(self.lowered, weights))
+        return settings
+
+    def _as_inputs(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
         """The weights as the graph's inputs hold them."""
         arguments = self.lowered.interface.arguments
         inputs = {at: slot for slot, at in enumerate(self.lowered.interface.input_positions)}
@@ -99,8 +110,15 @@ def compile_captured(
         listen(refusal)
         report_refusal(refusal, allowed=options.fallback)
 
-    def compile(aten: GraphModule, inputs: Sequence[Any], weights: frozenset[int], caller: Caller) -> Function:
-        function = finish(compile_graph(lambda: lower_captured(aten, inputs, weights, caller), options))
+    def compile(aten: GraphModule, inputs: Sequence[Any], weights: frozenset[int] | None, caller: Caller) -> Function:
+        if weights is None and caller is Caller.DYNAMO and not options.is_exact:
+            warnings.warn(
+                f"precision={options.precision!r} is not applied to a graph that needs gradients, which stays exact. "
+                "For inference, call the model under torch.no_grad() or torch.inference_mode().",
+                stacklevel=1,
+            )
+        chosen = replace(options, precision="exact") if weights is None else options
+        function = finish(compile_graph(lambda: lower_captured(aten, inputs, weights or frozenset(), caller), chosen))
         return admit_backward(aten, function, refuse) if caller is Caller.AUTOGRAD else function
 
     return admit_forward(module, lambda: capture(module, examples, compile), refuse)
@@ -110,6 +128,8 @@ def compile_graph(lower: Callable[[], Lowered], options: Options) -> Compiled:
     observer, executor = Observer(), executor_named(options.executor)
     with observer.stage("interpret"):
         lowered = lower()
+    if not options.is_exact:
+        require_matches(options.keep_exact, lowered)
     if observer.dump:
         observer.dump("aten.py", lowered.module.print_readable(print_output=False))
     graph = run_stages(observer.graph_after("interpret", lowered.graph), Settings(executor, observer), PORTABLE)

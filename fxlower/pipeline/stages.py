@@ -1,14 +1,20 @@
 """The one list of stages between a lowered graph and its plan."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fxlower import passes
 from fxlower.executors.protocol import Executor
-from fxlower.ir import Array, Graph, verify
-from fxlower.passes.preparation import Keep, prepare
+from fxlower.ir import Array, Builder, DType, Graph, Node, Op, TensorType, verify
+from fxlower.ops import Composite, Tensor, evaluate_fully
+from fxlower.passes.precision import Choose, narrow
+from fxlower.passes.preparation import Evaluate, Keep, prepare
 from fxlower.pipeline.observer import Observer
+from fxlower.planning.plans import Planner
+from fxlower.runtime.arrays import Arrays
+from fxlower.runtime.steps import LoadedPlan, Surroundings
 
 
 @dataclass
@@ -19,6 +25,11 @@ class Settings:
     observer: Observer = field(default_factory=lambda: Observer(dump=None))
     weights: Mapping[int, Array] = field(default_factory=dict)
     """The frozen ones, by their position among the graph's inputs."""
+    precision: str = "exact"
+    choose: Choose = lambda layer, weight, narrowed: narrowed()
+    """Which layers get that precision."""
+    threads: int = 1
+    """For preparing weights."""
     is_standalone: bool = False
     """The graph will outlive the model, so all its weights become constants."""
     fuel: float = float("inf")
@@ -37,20 +48,54 @@ class Stage(NamedTuple):
     run: Callable[[Graph, Settings], Graph]
 
 
+def _narrow(graph: Graph, settings: Settings) -> Graph:
+    if settings.precision == "exact":
+        return graph
+    return _merged(narrow(graph, settings.weights.keys(), settings.precision, settings.choose))
+
+
+def _merged(graph: Graph) -> Graph:
+    """So that an operand is quantised or packed once for all its readers."""
+    return passes.Driver(fuel=0).run(graph) if any(node.op.is_preparation for node in graph.nodes) else graph
+
+
 def _prepare(graph: Graph, settings: Settings) -> Graph:
     keep = Keep.COPY if settings.executor.wants_constant_weights else Keep.IN_PLACE
-    return prepare(graph, settings.weights, Keep.BORROW if settings.is_standalone else keep)
+    return prepare(graph, settings.weights, Keep.BORROW if settings.is_standalone else keep, _evaluator(settings))
+
+
+def _evaluator(settings: Settings) -> Evaluate:
+    """Quantising weights takes numpy seconds, so the executor does it."""
+
+    @functools.cache
+    def compiled(op: Op, type: TensorType, is_transposed: bool) -> LoadedPlan:
+        builder = Builder()
+        x = Tensor(builder, builder.input(type))
+        graph = builder.finish(each.value for each in (x.swap_axes(0, 1) if is_transposed else x).apply_for_all(op))
+        graph = run_stages(graph, Settings(settings.executor), SPECIFIC)
+        return LoadedPlan(Planner(settings.executor).plan(graph), Surroundings(Arrays(settings.threads), ()))
+
+    def evaluate(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+        if not (node.op.is_preparation and isinstance(node.op, Composite)):
+            return evaluate_fully(node, operands)
+        (x,) = operands
+        is_transposed = x.ndim == 2 and x.flags.fnc
+        x = x.T if is_transposed else x
+        return compiled(node.op, TensorType(DType.of(x), x.shape), is_transposed)([x], {})
+
+    return evaluate
 
 
 def _lower(graph: Graph, settings: Settings) -> Graph:
     for lowering in settings.executor.lowering_passes():
         graph = lowering(graph, settings.weights.keys())
-    return graph
+    return _merged(graph)
 
 
 STAGES = [
     Stage("refine", lambda graph, settings: settings.rewritten(graph, passes.REFINE)),
     Stage("simplify", lambda graph, settings: settings.rewritten(graph, passes.SIMPLIFY)),
+    Stage("precision", _narrow),
     Stage("prepare", _prepare),
     Stage("legalise", lambda graph, settings: settings.rewritten(graph, passes.SIMPLIFY, expanding=True)),
     Stage("lower", _lower),

@@ -9,13 +9,14 @@ from fxlower import ops
 from fxlower.executors.protocol import Dump, Executor
 from fxlower.ir import CompilerBug, DType, Graph, Node, Op, Shape, SizeCheck, Value, dims
 from fxlower.ir.interface import Interface
+from fxlower.passes.lowering import PrepackedMatmul
 from fxlower.planning.runs import Run, split_into_steps
 from fxlower.planning.signatures import signature_of
 from fxlower.runtime import artifact
 from fxlower.runtime.errors import Failure
 from fxlower.runtime.steps import Foreign
 
-HEAVY = (ops.Matmul, ops.Conv, ops.Attention, ops.Pool)
+HEAVY = (ops.Matmul, ops.IntMatmul, ops.Int4Matmul, PrepackedMatmul, ops.Conv, ops.Attention, ops.Pool)
 
 
 class Planned(NamedTuple):

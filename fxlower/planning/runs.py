@@ -95,8 +95,9 @@ def _postpone(graph: Graph, times: dict[Node, int]) -> None:
     runs = sorted({time for time in times.values() if time % _LANES == _CHOSEN})
     first_uses: dict[Value, int] = {}
     for node in reversed(graph.nodes):
-        if times[node] % _LANES == _CHOSEN and node.op.is_pure and node.outputs and node.output in first_uses:
-            times[node] = runs[bisect.bisect_right(runs, first_uses[node.output]) - 1]
+        uses = [first_uses[value] for value in node.outputs if value in first_uses]
+        if times[node] % _LANES == _CHOSEN and node.op.is_pure and uses:
+            times[node] = runs[bisect.bisect_right(runs, min(uses)) - 1]
         for value in node.inputs:
             first_uses[value] = min(times[node], first_uses.get(value, times[node]))
 

@@ -9,6 +9,7 @@ from fxlower.executors.native.compile.assembly import assemble
 from fxlower.executors.native.compile.listing import format_llvm, format_schedule
 from fxlower.executors.native.expr.definitions import is_defined
 from fxlower.executors.native.loader.artifact import NativeArtifact
+from fxlower.executors.native.micro.table import for_weights
 from fxlower.executors.native.schedule.fusion import schedule
 from fxlower.executors.native.schedule.templates import own_kernels
 from fxlower.executors.protocol import Dump
@@ -39,10 +40,22 @@ class NativeExecutor:
             return op.axis == node.output.type.rank - 1
         if isinstance(op, ops.Gelu | ops.Attention):
             return node.output.type.dtype is DType.F32
-        return is_defined(op) or type(op) in own_kernels.registry or isinstance(op, ops.Constant | ops.Check)
+        if isinstance(op, ops.IntMatmul):
+            return (
+                node.inputs[1].type.dtype is not DType.U8
+                and len({each.type.dtype.itemsize for each in node.inputs}) == 1
+            )
+        if isinstance(op, ops.Int4Matmul):
+            return ops.constant_of(node.inputs[1]) is not None
+        is_special = isinstance(op, ops.Constant | ops.Check | ops.Quantize | lowering.PrepackedMatmul)
+        return is_special or is_defined(op) or type(op) in own_kernels.registry
 
     def lowering_passes(self) -> Sequence[lowering.Pass]:
-        return lowering.transposed_convolutions, lowering.long_reductions, lowering.weights_by_columns
+        return lowering.transposed_convolutions, lowering.long_reductions, lowering.for_microkernels(self._format)
+
+    def _format(self, stored: DType) -> lowering.Format:
+        micro = for_weights(self.isa, stored)
+        return lowering.Format(self.isa.lanes, micro.depth, micro.broadcast, micro.packed)
 
     def compile(self, graph: Graph, dump: Dump | None) -> NativeArtifact:
         scheduled = schedule(graph, self.isa)

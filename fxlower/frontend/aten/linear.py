@@ -123,8 +123,11 @@ def cross(ctx: Context, a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
 
 @lowers(aten._int_mm.default)
 def int_mm(ctx: Context, a: Tensor, b: Tensor) -> Tensor:
-    same_dtype(a, b, accepted=[DType.I8])
-    return _strict_product(ctx, a.cast(DType.I32), b.cast(DType.I32), (2, 2))
+    accept(a.dtype, [DType.I8, DType.U8])
+    accept(b.dtype, [DType.I8])
+    for factor in (a, b):
+        require_rank(factor, "a factor", 2)
+    return a.apply(ops.IntMatmul(), b.swap_axes(0, 1))
 
 
 def _attention(

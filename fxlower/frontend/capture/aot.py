@@ -16,8 +16,8 @@ from fxlower.frontend.capture.writes import keep_layouts_of_destinations
 from fxlower.frontend.interpret.origins import name_inputs
 from fxlower.ir.interface import Caller
 
-Compile = Callable[[GraphModule, Sequence[Any], frozenset[int], Caller], Callable[[list[Any]], Any]]
-"""Takes an aten graph, its example inputs, the positions of those that may be frozen, and who will call it."""
+Compile = Callable[[GraphModule, Sequence[Any], frozenset[int] | None, Caller], Callable[[list[Any]], Any]]
+"""Takes an aten graph, its example inputs, which of them are weights (None in training), and who will call it."""
 
 
 def capture(module: GraphModule, examples: Sequence[Any], compile: Compile) -> Callable[..., Any]:
@@ -32,7 +32,7 @@ def capture(module: GraphModule, examples: Sequence[Any], compile: Compile) -> C
     is_flat = torch_private.is_flat(examples)
     names = [torch_private.source_text(node) for node in module.graph.find_nodes(op="placeholder")]
 
-    def forward(aten: GraphModule, inputs: Sequence[Any], weights: frozenset[int] = frozenset()) -> Callable[..., Any]:
+    def forward(aten: GraphModule, inputs: Sequence[Any], weights: frozenset[int] | None = None) -> Callable[..., Any]:
         if is_flat:
             name_inputs(aten, names)
         aliasing = torch_private.aliasing_of(aten.graph)
@@ -46,7 +46,7 @@ def capture(module: GraphModule, examples: Sequence[Any], compile: Compile) -> C
     def backward(aten: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if is_flat:
             name_inputs(aten, names)
-        return torch_private.boxed(compile(aten, inputs, frozenset(), Caller.AUTOGRAD))
+        return torch_private.boxed(compile(aten, inputs, None, Caller.AUTOGRAD))
 
     with torch_private.python_kernels_replaced(EAGER_KERNELS):
         return torch_private.functionalize_and_compile(

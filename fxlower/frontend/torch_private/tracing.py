@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -138,6 +139,16 @@ def dynamo_example(node: torch.fx.Node) -> Any:
 def is_traced_plainly(tensor: torch.Tensor) -> bool:
     """During capture: whether every aten op is defined on it, as need not be so for a subclass."""
     return isinstance(tensor, FunctionalTensor) and tensor.layout is torch.strided
+
+
+def compiled_module() -> torch.nn.Module | None:
+    """The module, or the owner of the method, that was given to the `torch.compile` that this thread is inside."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "compile_wrapper" and frame.f_globals is vars(torch._dynamo.eval_frame):
+            function = frame.f_locals["fn"]
+            candidates = function, getattr(function, "__self__", None), getattr(function, "__wrapped__", None)
+            return next((each for each in candidates if isinstance(each, torch.nn.Module)), None)
+    return None
 
 
 def keep_order_of_graphs() -> None:

@@ -3,6 +3,14 @@
 from fxlower.passes.lowering.convolutions import Overlap, transposed_convolutions
 from fxlower.passes.lowering.once import Pass
 from fxlower.passes.lowering.reductions import long_reductions
-from fxlower.passes.lowering.weights import weights_by_columns
+from fxlower.passes.lowering.weights import Format, PrepackedMatmul, for_microkernels
 
-__all__ = ["Overlap", "Pass", "long_reductions", "transposed_convolutions", "weights_by_columns"]
+__all__ = [
+    "Format",
+    "Overlap",
+    "Pass",
+    "PrepackedMatmul",
+    "for_microkernels",
+    "long_reductions",
+    "transposed_convolutions",
+]

@@ -5,32 +5,36 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from fxlower.ir import Builder, CompilerBug, Graph, Node, Op, Value
-from fxlower.ops import Constant, Tensor
+from fxlower.ops import Tensor
+from fxlower.passes.preparation import extend_known
 
 Pass = Callable[[Graph, Collection[int]], Graph]
 """Also takes the positions of the inputs that are frozen."""
 IsFrozen = Callable[[Tensor], bool]
-"""Whether a value is a constant or a frozen input, so that what depends on it alone is computed only once."""
+"""Whether a value comes from constants and frozen inputs alone, so that `prepare` can compute it once."""
 
 
-def one_shot(op_type: type[Op]) -> Callable[[Callable[..., Tensor | None]], Pass]:
+def one_shot(*op_types: type[Op]) -> Callable[[Callable[..., Tensor | None]], Pass]:
     """`rule(op, is_frozen, *operands)` builds a replacement, or returns None."""
 
     def make(rule: Callable[..., Tensor | None]) -> Pass:
         def run(graph: Graph, frozen: Collection[int]) -> Graph:
-            if not any(isinstance(node.op, op_type) for node in graph.walk()):
+            if not any(isinstance(node.op, op_types) for node in graph.walk()):
                 return graph
             builder = Builder(graph.sizes)
             new = {value: builder.input(value.type, value.name) for value in graph.inputs}
-            weights = {builder.inputs[at] for at in frozen}
+            known, examined = {builder.inputs[at] for at in frozen}, 0
 
             def is_frozen(x: Tensor) -> bool:
-                return x.value in weights or (x.value.node is not None and isinstance(x.value.node.op, Constant))
+                nonlocal examined
+                extend_known(known, builder.nodes[examined:])
+                examined = len(builder.nodes)
+                return x.value in known
 
             for node in graph.nodes:
                 inputs, builder.origin = [new[value] for value in node.inputs], node.origin
                 tensors = (Tensor(builder, value) for value in inputs)
-                if isinstance(node.op, op_type) and (replacement := rule(node.op, is_frozen, *tensors)) is not None:
+                if isinstance(node.op, op_types) and (replacement := rule(node.op, is_frozen, *tensors)) is not None:
                     if not replacement.type.is_same(graph.sizes, node.output.type):
                         raise CompilerBug(f"{rule.__name__} replaced {node.output.type} by {replacement.type}")
                     new[node.output] = replacement.value

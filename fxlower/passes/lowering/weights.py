@@ -1,29 +1,114 @@
-"""Frozen weights in the order that products read best."""
+"""Puts the operands of matrix products in the forms that an executor's microkernels read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from fxlower import ops
-from fxlower.ir import Array, Concrete, Op, Sizes, TensorType
+from fxlower.ir import Array, Concrete, Dim, DType, Op, Sizes, TensorType, dims
 from fxlower.ops import Tensor
-from fxlower.passes.lowering.once import IsFrozen, one_shot
+from fxlower.ops.quantized import BIAS, flip_sign_bit
+from fxlower.passes.lowering.once import IsFrozen, Pass, one_shot
+
+_ALIGNMENT = 64
+
+
+class Format(NamedTuple):
+    """What the microkernel for one dtype of weights takes."""
+
+    lanes: int
+    depth: int
+    """The neighbours along the depth that one instruction sums."""
+    broadcast: DType
+    packed: DType
 
 
 @dataclass(frozen=True)
-class StoreTransposed(Op):
-    """A matrix's transpose in memory of its own. Only `prepare` meets it."""
+class Prepack(Op):
+    """[N, K] as strips of columns: [N / lanes, K / depth, lanes, depth], padded with zeros. Only `prepare` meets it."""
 
+    lanes: int
+    depth: int
     is_preparation = True
 
     def infer(self, sizes: Sizes, x: TensorType) -> TensorType:
-        return x.with_shape(x.shape[::-1])
+        strips, words = dims.ceil_div(x.shape[0], self.lanes), dims.ceil_div(x.shape[1], self.depth)
+        return x.with_shape((strips, words, self.lanes, self.depth))
 
     def compute(self, out: Concrete, x: Array) -> Array:
-        return np.array(x.T, order="C")
+        strips, words, lanes, depth = out.shape
+        if x.shape != (strips * lanes, words * depth):
+            x = np.pad(x, ((0, strips * lanes - x.shape[0]), (0, words * depth - x.shape[1])))
+        memory = np.empty(x.nbytes + _ALIGNMENT, np.uint8)
+        packed = memory[-memory.ctypes.data % _ALIGNMENT :][: x.nbytes].view(f"u{depth * x.itemsize}")
+        source = (x if depth == 1 else np.ascontiguousarray(x)).view(packed.dtype)
+        packed.reshape(strips, words, lanes)[...] = source.reshape(strips, lanes, words).swapaxes(1, 2)
+        return packed.view(out.dtype).reshape(out.shape)
 
 
-@one_shot(ops.Matmul)
-def weights_by_columns(op: ops.Matmul, is_frozen: IsFrozen, x: Tensor, weight: Tensor) -> Tensor | None:
-    """As a linear layer's is stored: products then stream it without packing."""
-    return x @ weight.apply(StoreTransposed()).swap_axes(0, 1) if weight.rank == 2 and is_frozen(weight) else None
+@dataclass(frozen=True)
+class PrepackedMatmul(Op):
+    """x [..., K] times the transpose of a matrix that `Prepack` has made strips of."""
+
+    columns: int
+    is_compressed: bool = False
+    """Its rows were 4-bit blocks, and stand for biased u8."""
+
+    def infer(self, sizes: Sizes, x: TensorType, strips: TensorType) -> TensorType:
+        return TensorType(DType.F32 if x.dtype.is_float else DType.I32, (*x.shape[:-1], self.columns))
+
+
+def as_matrix(x: Tensor, factor: Tensor) -> Tensor | None:
+    """The right factor of a product as one matrix of known size, if it is the same for all of x's batch."""
+    node = factor.value.node
+    if node and isinstance(node.op, ops.Broadcast | ops.Reshape) and factor.shape[:-2] == x.shape[:-2] != ():
+        source = Tensor(x.builder, node.inputs[0])
+        factor = source if source.type.ranked and source.shape == factor.shape[-2:] else factor
+    return factor if factor.rank == 2 and factor.type.is_static and factor.numel > 0 else None
+
+
+def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:
+    """Frozen weights are prepacked. Other integer operands get the dtypes and whole words that they need."""
+
+    @one_shot(ops.Matmul, ops.IntMatmul, ops.Int4Matmul)
+    def fit_product(op: Op, is_frozen: IsFrozen, x: Tensor, factor: Tensor) -> Tensor | None:
+        if isinstance(op, ops.Matmul):
+            matrix = as_matrix(x, factor)
+            if matrix is None or x.dtype.widened is not DType.F32 or not is_frozen(matrix) or is_frozen(x):
+                return None
+            return _prepacked(x, matrix.swap_axes(0, 1), format_of(x.dtype))
+        integers = format_of(DType.U8)
+        if isinstance(op, ops.Int4Matmul):
+            return _prepacked(x, factor, integers, is_compressed=True) - _bias_times_sums(x)
+        if x.dtype is factor.dtype is DType.I8 and is_frozen(factor) and factor.numel > 0 and not is_frozen(x):
+            return _prepacked(x, flip_sign_bit(factor), integers) - _bias_times_sums(x)
+        return _in_place(x, factor, integers)
+
+    return fit_product
+
+
+def _prepacked(x: Tensor, weight: Tensor, form: Format, *, is_compressed: bool = False) -> Tensor:
+    strips = weight.apply(Prepack(form.lanes, form.depth))
+    return _in_whole_words(x.cast(form.broadcast), form).apply(PrepackedMatmul(weight.shape[0], is_compressed), strips)
+
+
+def _in_place(x: Tensor, weight: Tensor, form: Format) -> Tensor:
+    def product(packed: Tensor) -> Tensor:
+        left, right = (_in_whole_words(each, form) for each in (packed.cast(form.packed), weight.cast(form.broadcast)))
+        return left.apply(ops.IntMatmul(), right)
+
+    if x.dtype is DType.I8 and form.packed is DType.U8:
+        return product(flip_sign_bit(x)) - _bias_times_sums(weight).swap_axes(0, 1)
+    return product(x)
+
+
+def _bias_times_sums(x: Tensor) -> Tensor:
+    """What each row adds to a product because the other operand is biased."""
+    return x.cast(DType.I32).reduce("sum", [x.rank - 1]) * BIAS
+
+
+def _in_whole_words(x: Tensor, form: Format) -> Tensor:
+    depth: Dim = x.shape[-1]
+    return x.pad([*[(0, 0)] * (x.rank - 1), (0, dims.normal(dims.ceil_div(depth, form.depth) * form.depth - depth))])

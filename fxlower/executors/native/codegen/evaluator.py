@@ -147,7 +147,7 @@ class Evaluator:
 
     def finish(self, place: Load, epilogue: Expr, sums: Register) -> None:
         """Store an epilogue's value for these results of its product."""
-        with self.bind(dict.fromkeys(find(Accumulator, [epilogue]), sums)):
+        with self.bind({each: sums.bitcast(REGISTER[each.dtype]) for each in find(Accumulator, [epilogue])}):
             self.store(place, self(epilogue))
 
     def write(self, address: Pointer, value: Register) -> None:

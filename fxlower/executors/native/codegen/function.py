@@ -84,6 +84,8 @@ class Register:
         return self.fn.define(f"{opcode} {self} to {spell(element, self.lanes)}", element, self.lanes)
 
     def bitcast(self, element: str) -> Register:
+        if element == self.element:
+            return self
         lanes = self.lanes * BITS[self.element] // BITS[element]
         return self.fn.define(f"bitcast {self} to {spell(element, lanes)}", element, lanes)
 

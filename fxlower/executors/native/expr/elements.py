@@ -189,6 +189,10 @@ class CachedRow(Term):
     def rebuild(self, parts: Sequence[Any]) -> CachedRow:
         return CachedRow(parts[1], parts[0])
 
+    @property
+    def bytes(self) -> Index:
+        return self.axis.extent * self.body.dtype.itemsize
+
     def __getitem__(self, index: Index) -> Expr:
         return substitute(self.body, self.axis, index) if isinstance(self.body, Load) else Recall(self, index)
 
@@ -209,16 +213,15 @@ class Recall(Expr):
 class Accumulator(Expr):
     """In an epilogue, the product's element. It lists the variables of its place so that it is not hoisted."""
 
-    dtype = DType.F32
-
-    def __init__(self, place: Index) -> None:
+    def __init__(self, place: Index, dtype: DType = DType.F32) -> None:
+        self.dtype = dtype
         self._identify([place])
 
     def spell(self, parts: Sequence[str]) -> str:
-        return f"product{parts[0]}"
+        return f"product:{self.dtype}{parts[0]}"
 
     def rebuild(self, parts: Sequence[Index]) -> Expr:
-        return Accumulator(parts[0])
+        return Accumulator(parts[0], self.dtype)
 
 
 def substitute(term: T, var: Var, index: Index) -> T:

@@ -79,5 +79,6 @@ class Avx512(X86):
 
 HASWELL = Avx2("haswell", Avx2.required)
 """The least that is supported."""
+ALDER_LAKE = Avx2("alderlake", (*Avx2.required, "avxvnni"), l2_bytes=1 << 20)
 SKYLAKE = Avx512("skylake-avx512", Avx512.required, l2_bytes=1 << 20)
 COOPER_LAKE = Avx512("cooperlake", (*Avx512.required, "avx512vnni", "avx512bf16"), l2_bytes=1 << 20)

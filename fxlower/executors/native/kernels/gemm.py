@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fxlower.executors.native.codegen.evaluator import Evaluator
@@ -24,7 +24,7 @@ from fxlower.executors.native.expr.index import Index, Var, number
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.gemv import Gemv
 from fxlower.executors.native.kernels.kernel import Choice, Kernel
-from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer, Panels
+from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer, Panels, Staged
 from fxlower.executors.native.kernels.tasks import (
     Block,
     Blocks,
@@ -37,7 +37,7 @@ from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.gemm import MultiplyBlock
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS, RemainderColumns
 from fxlower.executors.native.micro.operands import Columns, Sums, Unit
-from fxlower.executors.native.micro.table import microkernels
+from fxlower.executors.native.micro.table import microkernels, widening
 from fxlower.ir import CompilerBug
 
 
@@ -50,15 +50,16 @@ class Factors:
     column: Var
     depth: Var
     broadcast: Expr
-    """Read in place, so it is a load once the schedule is finished."""
+    """Read in place if it is a load once the schedule is finished."""
     packed: Expr
     transposed: bool = False
     """The result is consecutive in memory along the rows."""
 
     @property
-    def matrix(self) -> Matrix:
-        assert isinstance(self.broadcast, Load)
-        return Matrix.of(self.broadcast, self.row, self.depth)
+    def matrix(self) -> Matrix | Staged:
+        if isinstance(self.broadcast, Load):
+            return Matrix.of(self.broadcast, self.row, self.depth)
+        return Staged(Packer.of(self.broadcast, self.depth, self.row, along_depth=True))
 
     @property
     def work(self) -> Index:
@@ -79,21 +80,24 @@ def product_kernel(isa: Isa, forms: Forms, out: Load, value: Expr) -> Kernel:
         factors = general or few
         assert factors is not None
         return Gemm.of(isa, factors, out, value)
-    micro, packer = _microkernel(isa, few, Packer.of(few.packed, few.depth, few.column, along_depth=True))
+    micro, matrix, packer = _microkernel(isa, few, Packer.of(few.packed, few.depth, few.column, along_depth=True))
     epilogue = Epilogue.of(out, value, few.row, few.column, transposed=True)
     extents = few.row.extent, few.column.extent, few.depth.extent
-    gemv = Gemv(few.batch, *extents, few.matrix, packer, epilogue, micro, few.work)
+    gemv = Gemv(few.batch, *extents, matrix, packer, epilogue, micro, few.work)
     return gemv if general is None else Choice(few.column.extent, MOST_COLUMNS, gemv, Gemm.of(isa, general, out, value))
 
 
-def _microkernel(isa: Isa, factors: Factors, packer: Packer) -> tuple[Microkernel, Packer]:
+def _microkernel(isa: Isa, factors: Factors, packer: Packer) -> tuple[Microkernel, Matrix | Staged, Packer]:
     """The fastest whose words the operands can be read in."""
     matrix = factors.matrix
-    for micro in microkernels(isa, matrix.first.dtype):
-        is_whole = all(each.exact_quotient(number(micro.depth)) for each in (factors.depth.extent, matrix.row_stride))
+    lengths = [factors.depth.extent, *([matrix.row_stride] if isinstance(matrix, Matrix) else [])]
+    for micro in microkernels(isa, matrix.dtype):
+        is_whole = all(each.exact_quotient(number(micro.depth)) is not None for each in lengths)
         if (micro.depth == 1 or (is_whole and matrix.unit is Unit.DEPTH)) and (fitted := packer.in_words(micro)):
-            return micro, fitted
-    raise CompilerBug(f"{isa.name} has no microkernel for {matrix.first.dtype}")
+            if isinstance(matrix, Staged) and micro.depth == 1:  # It may as well be widened on the way.
+                micro, matrix = widening(isa), Staged(replace(matrix.packer, value=matrix.packer.value.widened()))
+            return micro, matrix, fitted
+    raise CompilerBug(f"{isa.name} has no microkernel for {matrix.dtype}")
 
 
 class _Shape(NamedTuple):
@@ -118,7 +122,7 @@ class Gemm(Kernel):
     rows: Index
     columns: Index
     depth: Index
-    matrix: Matrix
+    matrix: Matrix | Staged
     packer: Packer
     epilogue: Epilogue
     micro: Microkernel
@@ -127,10 +131,10 @@ class Gemm(Kernel):
     @staticmethod
     def of(isa: Isa, factors: Factors, out: Load, value: Expr) -> Gemm:
         row, column, depth = factors.row, factors.column, factors.depth
-        micro, packer = _microkernel(isa, factors, Packer.of(factors.packed, depth, column))
+        micro, matrix, packer = _microkernel(isa, factors, Packer.of(factors.packed, depth, column))
         epilogue = Epilogue.of(out, value, row, column, transposed=factors.transposed)
         extents = row.extent, column.extent, depth.extent
-        return Gemm(factors.batch, *extents, factors.matrix, packer, epilogue, micro, factors.work)
+        return Gemm(factors.batch, *extents, matrix, packer, epilogue, micro, factors.work)
 
     @property
     def work(self) -> Index:
@@ -139,7 +143,8 @@ class Gemm(Kernel):
     @property
     def scratch_bytes(self) -> Sequence[Index]:
         sums = (tuning.MOST_PENDING_ROWS + MOST_LANES) * (tuning.MOST_BLOCK_COLUMNS + MOST_LANES)
-        return self.shared_bytes, number(4 * sums)
+        staged = [number(4 * tuning.CHUNK_ROWS * tuning.DEEPEST_STAGED_BLOCK)] * isinstance(self.matrix, Staged)
+        return self.shared_bytes, number(4 * sums), *staged
 
     @property
     def shared_bytes(self) -> Index:
@@ -160,7 +165,7 @@ class Gemm(Kernel):
             words=ev.index(self.shared_bytes) >> 2,
             can_be_kept=shape.depth <= tuning.MOST_KEPT_DEPTH,
         )
-        panels, sums = worker.scratch
+        panels, *memory = worker.scratch
         with packed_blocks(worker, blocks, panels) as task, ev.bind({self.batch: task.number // shape.blocks}):
             vectors = equal_part(shape.vectors, task.number % shape.blocks, shape.blocks)
             is_last = vectors.stop.eq(shape.vectors)
@@ -170,7 +175,9 @@ class Gemm(Kernel):
                 to_pack=task.to_pack.scaled(piece, shape.depth),
                 to_compute=task.to_compute.scaled(tuning.TASK_ROWS, rows),
             )
-            self._emit_block(ev, task, columns, shape._replace(remainder=fn.select(is_last, shape.remainder, 0)), sums)
+            self._emit_block(
+                ev, task, columns, shape._replace(remainder=fn.select(is_last, shape.remainder, 0)), *memory
+            )
 
     def _shape(self, ev: Evaluator) -> _Shape:
         fn, isa, micro = ev.fn, ev.fn.isa, self.micro
@@ -181,7 +188,8 @@ class Gemm(Kernel):
         deepest = room // columns.max(1).round_up(isa.lanes).min(tuning.MOST_BLOCK_COLUMNS)
         if self.packer.reads_rows:  # Few rows give little time to fetch the next block, so it had better be small.
             deepest = deepest.min(ev.index(self.rows).max(tuning.SHALLOWEST_BLOCK))
-        step = depth.ceil_div(depth.ceil_div(deepest.min(tuning.MOST_KEPT_DEPTH)).max(1)).max(1)
+        limit = tuning.DEEPEST_STAGED_BLOCK if isinstance(self.matrix, Staged) else tuning.MOST_KEPT_DEPTH
+        step = depth.ceil_div(depth.ceil_div(deepest.min(limit)).max(1)).max(1)
         step = step.round_up(self.packer.depth_granule)
         widest = ((room // (step * micro.columns)).max(1) * micro.columns).min(tuning.MOST_BLOCK_COLUMNS)
 
@@ -200,7 +208,9 @@ class Gemm(Kernel):
         )
         return is_possible and self.matrix.unit is Unit.DEPTH
 
-    def _emit_block(self, ev: Evaluator, task: BlockTask, columns: Block, shape: _Shape, sums: Pointer) -> None:
+    def _emit_block(
+        self, ev: Evaluator, task: BlockTask, columns: Block, shape: _Shape, sums: Pointer, *staging: Pointer
+    ) -> None:
         fn, micro, rows = ev.fn, self.micro, task.to_compute
         pitch, tiled = columns.length.round_up(fn.isa.lanes), columns.length - shape.remainder
         packed_columns = pitch.round_up(pitch.min(micro.columns))
@@ -222,8 +232,13 @@ class Gemm(Kernel):
                     Block(row, height),
                     sums + fn.select(shape.depth > shape.step, row - rows.start, 0) * pitch,
                 )
-                left, out = self.matrix.rows(ev, micro, chunk, k), Sums(start.to(micro.sum_word), pitch, k)
-                ahead = Lookahead(fn)
+                out, ahead = Sums(start.to(micro.sum_word), pitch, k), Lookahead(fn)
+                if isinstance(self.matrix, Staged):
+                    left = self.matrix.stage(ev, micro, chunk, depth, *staging)
+                    elements = depth.scaled(micro.depth, ev.index(self.depth))
+                    self.matrix.packer.announce_columns(ev, ahead, elements, Block(chunk.stop, height))
+                else:
+                    left = self.matrix.rows(ev, micro, chunk, k)
                 with fn.when(is_last):
                     self.epilogue.announce(ev, ahead, chunk, columns)
                 with fn.when(missing.length > 0):

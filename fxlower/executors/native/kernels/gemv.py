@@ -11,14 +11,14 @@ from fxlower.executors.native.codegen.isa import MOST_LANES
 from fxlower.executors.native.expr.index import Index, Var, number
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
-from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer
+from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer, Staged
 from fxlower.executors.native.kernels.tasks import (
     Block,
     Worker,
     even_blocks,
 )
 from fxlower.executors.native.micro.descriptor import Microkernel
-from fxlower.executors.native.micro.gemv import MOST_COLUMNS, DotProducts, WeightedSums
+from fxlower.executors.native.micro.gemv import MOST_COLUMNS, ROWS_AT_ONCE, DotProducts, WeightedSums
 from fxlower.executors.native.micro.operands import Columns, Sums, Unit
 
 _PITCH = tuning.GEMV_ROWS + MOST_LANES
@@ -32,7 +32,7 @@ class Gemv(Kernel):
     rows: Index
     columns: Index
     depth: Index
-    matrix: Matrix
+    matrix: Matrix | Staged
     packer: Packer
     epilogue: Epilogue
     micro: Microkernel
@@ -45,10 +45,11 @@ class Gemv(Kernel):
     @property
     def scratch_bytes(self) -> Sequence[Index]:
         count = self.columns.constant or MOST_COLUMNS
-        return self.depth * (count * self.micro.packed.itemsize), number(4 * count * _PITCH)
+        staged = [self.depth * (ROWS_AT_ONCE * self.matrix.dtype.itemsize)] * isinstance(self.matrix, Staged)
+        return self.depth * (count * self.micro.packed.itemsize), number(4 * count * _PITCH), *staged
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
-        fn, micro, (packed, sums) = ev.fn, self.micro, worker.scratch
+        fn, micro, (packed, sums, *staging) = ev.fn, self.micro, worker.scratch
         rows, depth = ev.index(self.rows), ev.index(self.depth) // micro.depth
         columns, units = Block(fn.integer(0), ev.index(self.columns)), rows.ceil_div(tuning.TASK_ROWS)
         by_rows = self.matrix.unit is Unit.DEPTH
@@ -64,10 +65,14 @@ class Gemv(Kernel):
                 self.packer.copy_columns(ev, Block(fn.integer(0), depth), columns, packed, depth)
                 held.set(batch)
             own = own.scaled(tuning.TASK_ROWS, rows)
-            (DotProducts if by_rows else WeightedSums)(micro).call(
-                fn,
-                self.matrix.rows(ev, micro, own, 0),
-                Columns(packed.to(micro.packed_word), depth, columns.length, depth),
-                Sums(sums.to(micro.sum_word), fn.integer(_PITCH), fn.integer(0)),
-            )
+            right = Columns(packed.to(micro.packed_word), depth, columns.length, depth)
+            out = Sums(sums.to(micro.sum_word), fn.integer(_PITCH), fn.integer(0))
+            if isinstance(self.matrix, Staged):
+                with fn.blocks(own.start, own.stop, ROWS_AT_ONCE) as (row, height):
+                    left = self.matrix.stage(ev, micro, Block(row, height), Block(fn.integer(0), depth), *staging)
+                    DotProducts(micro).call(fn, left, right, out._replace(start=out.start + (row - own.start)))
+            else:
+                (DotProducts if by_rows else WeightedSums)(micro).call(
+                    fn, self.matrix.rows(ev, micro, own, 0), right, out
+                )
             self.epilogue.store_lines(ev, columns, own, sums, _PITCH)

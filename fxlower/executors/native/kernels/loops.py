@@ -48,7 +48,7 @@ class Loop(Kernel):
 
     @property
     def work(self) -> Index:
-        return _work(self._points, self.value)
+        return loop_work(self._points, self.value)
 
     @property
     def is_ordered(self) -> bool:
@@ -56,7 +56,7 @@ class Loop(Kernel):
 
     @property
     def scratch_bytes(self) -> Sequence[Index]:
-        return [row.axis.extent * row.body.dtype.itemsize for row in find(CachedRow, [self.value])]
+        return [row.bytes for row in find(CachedRow, [self.value])]
 
     @property
     def _points(self) -> Index:
@@ -100,7 +100,7 @@ class InterleavingLoop(Kernel):
 
     @property
     def work(self) -> Index:
-        return _work(product(axis.extent for axis in self.axes) * len(self.values), self.values[0])
+        return loop_work(product(axis.extent for axis in self.axes) * len(self.values), self.values[0])
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
         count, points = len(self.values), ev.index(product(axis.extent for axis in self.axes))
@@ -129,7 +129,7 @@ class TransposingLoop(Kernel):
 
     @property
     def work(self) -> Index:
-        return _work(product(axis.extent for axis in (*self.outer, self.across, self.inner)), self.value)
+        return loop_work(product(axis.extent for axis in (*self.outer, self.across, self.inner)), self.value)
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
         fn, lanes = ev.fn, ev.fn.isa.lanes
@@ -248,7 +248,7 @@ class RunningTotal(Kernel):
 
     @property
     def work(self) -> Index:
-        return _work(self.line.extent * self.step.extent, self.value)
+        return loop_work(self.line.extent * self.step.extent, self.value)
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
         dtype = DType.F64 if self.value.dtype.is_float else self.value.dtype
@@ -264,7 +264,7 @@ class RunningTotal(Kernel):
                 ev.store(self.out, arithmetic.cast(running.get(), dtype, self.out.dtype))
 
 
-def _work(points: Index, value: Term) -> Index:
+def loop_work(points: Index, value: Term) -> Index:
     folds = [fold for fold in find(Fold, [value]) if len(fold.variables) == len(value.variables)]
     repeats = (product(axis.extent for axis in fold.axes) for fold in folds if not find(CachedRow, [value]))
     return points * total([ONE, *repeats]) * (tuning.ELEMENT_WORK * sum(isinstance(each, Expr) for each in walk(value)))

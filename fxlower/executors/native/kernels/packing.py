@@ -49,6 +49,27 @@ class Matrix:
         start = ev.address(self.first).to(micro.broadcast_word) + rows.start * stride + depth_stride * word
         return Rows(start, stride, depth_stride, rows.length)
 
+    @property
+    def dtype(self) -> DType:
+        return self.first.dtype
+
+
+@dataclass(frozen=True)
+class Staged:
+    """An operand that is an expression, such as a weight to dequantise. A few rows at a time are evaluated in cache."""
+
+    packer: Packer
+    """Its columns are the rows."""
+    unit = Unit.DEPTH
+
+    @property
+    def dtype(self) -> DType:
+        return self.packer.value.dtype
+
+    def stage(self, ev: Evaluator, micro: Microkernel, rows: Block, depth: Block, memory: Pointer) -> Rows:
+        self.packer.copy_columns(ev, depth, rows, memory, depth.length, ahead=tuning.ROWS_AHEAD)
+        return Rows(memory.to(micro.broadcast_word), depth.length, ev.fn.integer(1), rows.length)
+
 
 @dataclass(frozen=True)
 class Panels:
@@ -200,8 +221,10 @@ class Packer:
             for row in self.column_axes[-2:-1]:
                 ev.prefetch(substitute(self.value, row, row.index + tuning.IMAGE_ROWS_AHEAD))
 
-    def copy_columns(self, ev: Evaluator, depth: Block, columns: Block, out: Pointer, pitch: Integer) -> None:
-        """For an operand that is read along the depth: each column as a row of words."""
+    def copy_columns(
+        self, ev: Evaluator, depth: Block, columns: Block, out: Pointer, pitch: Integer, ahead: int = 0
+    ) -> None:
+        """For an operand that is read along the depth: each column as a row of words. It can fetch a later column."""
         per_word = 4 // self.value.dtype.itemsize
         with (
             ev.fn.loop(0, columns.length) as n,
@@ -211,6 +234,8 @@ class Packer:
         ):
             value = ev(self.value)
             ev.write((out + n * pitch).to(value.element) + (position - depth.start * per_word), value)
+            if ahead:
+                ev.prefetch(substitute(self.value, self.column_axes[0], self.column_axes[0].index + ahead))
 
     def _pack_transposed(self, ev: Evaluator, depth: Block, columns: Block, panels: Panels) -> None:
         fn, lanes = ev.fn, ev.fn.isa.lanes

@@ -53,7 +53,14 @@ FEWEST_STREAMED_ROWS = 12
 STAGED_WORDS = 256
 LONGEST_PACKED_WINDOW = 512
 ROWS_AHEAD = 8
+DEEPEST_STAGED_BLOCK = 512
 IMAGE_ROWS_AHEAD = 2
+
+# Products with prepacked weights.
+PREPACKED_ROWS = 6 * CHUNK_ROWS
+PREPACKED_COLUMNS = 64
+DEEPEST_PREPACKED_BLOCK = 1024
+STREAMED_COLUMNS = 256
 
 
 def panel_words(isa: Isa) -> int:
@@ -92,6 +99,8 @@ TALLEST_POOLED_WINDOW = 16
 # Fusion.
 MOST_REPEATED_COST = 1
 """Operations that are computed again at each read rather than stored."""
+MOST_FORMULA_COST = 8
+"""Operations on a weight that a product does on the way, rather than have it stored."""
 MOST_FUSED_PARTS = 12
 """A longer concatenation takes a kernel for each part, which equal parts share."""
 DEEPEST_FUSION = 32

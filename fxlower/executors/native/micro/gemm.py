@@ -31,6 +31,8 @@ class MultiplyBlock(Routine):
 
     micro: Microkernel
     unit: Unit
+    in_strips: bool = False
+    """The block's panels are one vector wide."""
 
     def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
         return *_operands(fn, self.micro), Wanted.declare(fn)
@@ -56,7 +58,7 @@ class MultiplyBlock(Routine):
                     out = sums._replace(start=sums.start + row * sums.pitch + n * micro.columns)
                     upcoming = rows.start + (row + tallest + n * share) * rows.stride
                     ahead = _Prefetches(wanted.entries, fetched.get(), pace, upcoming, share.min(tallest - n * share))
-                    Tile(micro, self.unit, even_height, width).call(fn, own, panel, out, ahead)
+                    Tile(micro, self.unit, self.in_strips, even_height, width).call(fn, own, panel, out, ahead)
                     fetched.set(fetched.get() + block.depth * pace)
             position.set(row + height)
 
@@ -67,6 +69,7 @@ class Tile(Routine):
 
     micro: Microkernel
     unit: Unit
+    in_strips: bool
     height: int
     width: int
 
@@ -84,14 +87,18 @@ class Tile(Routine):
         depth_stride = fn.integer(1) if is_dense else rows.depth_stride
         row_stride = fn.integer(1) if self.unit is Unit.ROWS else rows.stride
         pitch = fn.integer(micro.columns) if self.width == micro.vectors else panel.pitch
+        pitch, spacing = (
+            (fn.integer(lanes), panel.panel_depth * lanes) if self.in_strips else (pitch, fn.integer(lanes))
+        )
         row_numbers = [*map(fn.integer, range(self.height - 1)), rows.length - 1]
         starts = [rows.start + row * row_stride for row in row_numbers]
         totals = [[Variable(fn.constant(0, micro.sum_word, lanes)) for _ in range(self.width)] for _ in starts]
 
         def steps(k: Register, count: int) -> None:
-            right, lefts = panel.start + k * pitch, [start + k * depth_stride for start in starts]
+            rights = [panel.start + spacing * n + k * pitch for n in range(self.width)]
+            lefts = [start + k * depth_stride for start in starts]
             for step in range(count):
-                vectors = [(right + pitch * step + n * lanes).load(lanes) for n in range(self.width)]
+                vectors = [(right + pitch * step).load(lanes) for right in rights]
                 for left, row_totals in zip(lefts, totals, strict=True):
                     word = micro.widened((left + depth_stride * step).load().splat(lanes))
                     for vector, total in zip(vectors, row_totals, strict=True):

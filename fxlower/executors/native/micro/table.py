@@ -16,3 +16,10 @@ def microkernels(isa: Isa, broadcast: DType) -> list[Microkernel]:
 def widening(isa: Isa, broadcast: DType = DType.F32) -> Microkernel:
     """The one whose panels are f32. Every instruction set has one for each float of up to 32 bits."""
     return next(each for each in microkernels(isa, broadcast) if each.packed is DType.F32)
+
+
+def for_weights(isa: Isa, stored: DType) -> Microkernel:
+    """The fastest whose panels can be made from prepacked weights of this dtype. Integers are stored as biased u8."""
+    if stored.is_integer:
+        return next(each for each in MICROKERNELS if each.accumulator is DType.I32 and each.runs_on(isa))
+    return next((each for each in microkernels(isa, stored) if each.packed is stored), widening(isa))

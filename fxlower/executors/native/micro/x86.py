@@ -1,18 +1,30 @@
 """The microkernels for AVX2 and AVX-512. Six rows leave just enough registers for the operands."""
 
 from dataclasses import replace
+from typing import Any
 
 from fxlower.executors.native.codegen.function import Register
 from fxlower.executors.native.isa.x86 import Avx2, Avx512
 from fxlower.executors.native.micro.descriptor import Microkernel, Unrolling
 from fxlower.ir import DType
 
-F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
+U8, I8, I16, I32, F16, BF16, F32 = DType.U8, DType.I8, DType.I16, DType.I32, DType.F16, DType.BF16, DType.F32
 
 
 def _dot_bf16(broadcast: Register, packed: Register, total: Register) -> Register:
     pairs = [x.bitcast("bfloat") for x in (packed, broadcast)]
     return total.fn.call("llvm.x86.avx512bf16.dpbf16ps.512", "float", [total, *pairs], total.lanes)
+
+
+def _dot_bytes(broadcast: Register, packed: Register, total: Register) -> Register:
+    operands = [total, packed.bitcast("i8"), broadcast.bitcast("i8")]
+    return total.fn.call(f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}", "i32", operands, total.lanes)
+
+
+def _dot_pairs(broadcast: Register, packed: Register, total: Register) -> Register:
+    """Without VNNI, the instruction for bytes saturates. Making it exact would leave it no faster than this one."""
+    name = "llvm.x86.avx2.pmadd.wd" if total.lanes == Avx2.lanes else "llvm.x86.avx512.pmaddw.d.512"
+    return total + total.fn.call(name, "i32", [packed.bitcast("i16"), broadcast.bitcast("i16")], total.lanes)
 
 
 _AVX2 = Microkernel(
@@ -22,7 +34,14 @@ _AVX512 = Microkernel(
     "f32_6x64_avx512", Avx512, (), F32, F32, F32, 6, 4, Unrolling((8, 4, 2, 2), (8, 4, 2, 2), True), Register.fma
 )
 
+_BYTES: dict[str, Any] = {"broadcast": I8, "packed": U8, "accumulator": I32, "multiply_add": _dot_bytes}
+_PAIRS: dict[str, Any] = {"broadcast": I16, "packed": I16, "accumulator": I32, "multiply_add": _dot_pairs}
+
 MICROKERNELS = [
+    replace(_AVX512, name="i8_6x64x4_avx512", features=("avx512vnni",), **_BYTES),
+    replace(_AVX512, name="i16_6x64x2_avx512", **_PAIRS),
+    replace(_AVX2, name="i8_6x16x4_avx2", features=("avxvnni",), **_BYTES),
+    replace(_AVX2, name="i16_6x16x2_avx2", **_PAIRS),
     replace(
         _AVX512,
         name="bf16_6x64x2_avx512",

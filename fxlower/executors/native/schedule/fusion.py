@@ -24,6 +24,7 @@ from fxlower.executors.native.expr.terms import Rewriter, Term, find, terms_in
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.loops import loop_over
+from fxlower.executors.native.kernels.quantize import QuantizeRows
 from fxlower.executors.native.schedule import chains, convolutions, templates
 from fxlower.executors.native.schedule.templates import Contraction, Sketch
 from fxlower.ir import Array, Dim, DType, Graph, Node, Value, dims
@@ -31,9 +32,19 @@ from fxlower.passes import lowering
 
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.AsStrided)
 _ROW_OPS = (ops.Softmax, ops.LayerNorm, ops.RmsNorm)
-_FOLDING_OPS = (ops.Reduce, ops.ArgReduce, ops.Pool, ops.Conv, ops.Matmul, lowering.Overlap)
+_FOLDING_OPS = (
+    ops.Reduce,
+    ops.ArgReduce,
+    ops.Pool,
+    ops.Conv,
+    ops.Matmul,
+    ops.IntMatmul,
+    lowering.Overlap,
+    lowering.PrepackedMatmul,
+)
 _CHEAP_FUNCTIONS = {
     "neg", "abs", "not", "add", "sub", "mul", "maximum", "minimum", "and", "or", "xor", "eq", "lt", "le", "where",
+    "shift_right",
 }  # fmt: skip
 
 
@@ -105,11 +116,16 @@ class _Scheduler:
         self._uses: dict[Value, dict[tuple[_Group, Read], _Use]] = defaultdict(dict)
         self._stored: set[Value] = set()
         self._groups: list[_Group] = []
+        self._formulas = set(graph.inputs)
+        """Values that are a little arithmetic on inputs and constants."""
+        self._normalised: set[Value] = set()
+        """Values that are arithmetic on the result of a norm or a softmax."""
 
     def run(self) -> Schedule:
         nodes = self._graph.nodes
         for node in nodes:
             self._costs.update(dict.fromkeys(node.outputs, self._cost(node)))
+            self._classify(node)
         outputs = self._place_outputs()
         for node in reversed(nodes):
             self._visit(node)
@@ -126,17 +142,42 @@ class _Scheduler:
         value = self._values[source.value]
         return value.node is None or value in self._stored or ops.constant_of(value) is not None
 
+    def as_formula(self, element: Expr) -> Expr | None:
+        def expanded(term: Term) -> Term | None:
+            value = self._values[term.value] if isinstance(term, Read) else None
+            if value is None or value.node is None or value in self._stored or ops.constant_of(value) is not None:
+                return None
+            assert isinstance(term, Read)
+            return expand(self._define(value.node, term))
+
+        if (
+            not isinstance(element, Read)
+            or self._values[element.value] not in self._formulas
+            or self.is_stored(element)
+        ):
+            return None
+        expand = Rewriter(expanded)
+        formula = expand(element)
+        return formula if find(Read, [formula]) else None
+
+    def leading_read(self, formula: Expr) -> Expr:
+        return max(find(Read, [formula]), key=lambda read: dims.typical(self._values[read.value].type.numel))
+
     def strides(self, element: Expr, *variables: Var) -> list[Index | None]:
         source = self._through_views(element)
         offset = self._offset(source) if isinstance(source, Read) else ZERO
         return [offset.stride(var) for var in variables]
 
-    def in_place(self, element: Expr, *variables: Var, unit: Var | None = None) -> Expr:
+    def in_place(self, element: Expr, *variables: Var, unit: Var | None = None, granule: int = 1) -> Expr:
         if not isinstance(element, Read):  # Empty, so never read.
             return templates.result(element.dtype, ZERO)
         source = self._through_views(element)
         strides = dict(zip(variables, self.strides(source, *variables), strict=True))
-        if not isinstance(source, Read) or None in strides.values() or (unit and strides[unit] != ONE):
+        is_regular = all(
+            each == ONE if var == unit else each is not None and each.exact_quotient(ix.number(granule)) is not None
+            for var, each in strides.items()
+        )
+        if not (isinstance(source, Read) and is_regular):
             source = element
         self._stored.add(self._values[source.value])
         return source
@@ -177,6 +218,14 @@ class _Scheduler:
         own = 0 if is_free else 1 if op.name in _CHEAP_FUNCTIONS else 4
         return own + sum(self._costs.get(value, 0) for value in node.inputs)
 
+    def _classify(self, node: Node) -> None:
+        is_arithmetic = isinstance(node.op, (*_VIEWS, ops.Pointwise))
+        if isinstance(node.op, _ROW_OPS) or (is_arithmetic and not self._normalised.isdisjoint(node.inputs)):
+            self._normalised.add(node.output)
+        is_cheap = is_arithmetic and self._costs[node.output] <= tuning.MOST_FORMULA_COST
+        if isinstance(node.op, ops.Constant) or (is_cheap and self._formulas.issuperset(node.inputs)):
+            self._formulas.add(node.output)
+
     def _place_outputs(self) -> list[Value]:
         """A result is computed straight into its output. Inputs, constants and repeats are copied."""
         outputs = []
@@ -200,7 +249,11 @@ class _Scheduler:
         if _has_own_kernels(node):
             results = [self._tensor(value) for value in node.outputs]
             is_used = any(self._uses[value] or value in self._stored for value in node.outputs)
-            if is_used and any(each.numel != ZERO for each in results):
+            if not is_used or all(each.numel == ZERO for each in results):
+                return
+            if isinstance(op, ops.Quantize):
+                self._start_quantize(node, *operands)
+            else:
                 for sketch in reversed(templates.own_kernels(op, self, *results, *operands)):
                     self._start(node, sketch)
             return
@@ -225,6 +278,13 @@ class _Scheduler:
         var, _, point = templates.all_points(source)
         self._groups.append(_Group((out,), [], var=var, element=source[point]))
         self._record(self._groups[-1], source[point], lambda _: _Use())
+
+    def _start_quantize(self, node: Node, x: Indexable) -> None:
+        """It is a loop over rows, so a norm can be computed in it. Anything else is best left to an epilogue."""
+        var, _, point = templates.all_points(x)
+        self._groups.append(_Group(node.outputs, [node], var=var, element=x[point], row=x.shape[-1], has_folds=True))
+        is_apart = node.inputs[0] not in self._normalised
+        self._record(self._groups[-1], x[point], lambda _: _Use(is_repeated=is_apart, is_nested=is_apart))
 
     def _record(self, group: _Group, terms: object, use_of: Callable[[Read], _Use]) -> None:
         for read in find(Read, terms_in(terms)):
@@ -341,6 +401,8 @@ class _Scheduler:
             assert group.element is not None
             out = templates.result(group.element.dtype, group.var.index)
             sketch = Sketch(loop_over, (group.var, out, group.element, None, group.row))
+            if group.nodes and isinstance(group.nodes[0].op, ops.Quantize):
+                sketch = Sketch(QuantizeRows.of, (group.var, group.element, group.row))
         kernel = _build(sketch.build, *rewrite.within(sketch.arguments))
         return Launch(kernel, group.written, tuple(buffers[len(group.written) :]), sizes, tuple(reversed(group.nodes)))
 
@@ -353,7 +415,8 @@ def _build(build: Callable[..., Kernel], *arguments: Any) -> Kernel:
 
 def _has_own_kernels(node: Node) -> bool:
     is_long = isinstance(node.op, ops.Concat) and len(node.inputs) > tuning.MOST_FUSED_PARTS
-    return is_long or (type(node.op) in templates.own_kernels.registry and not isinstance(node.op, ops.Concat))
+    is_registered = type(node.op) in templates.own_kernels.registry and not isinstance(node.op, ops.Concat)
+    return is_long or is_registered or isinstance(node.op, ops.Quantize)
 
 
 def _template(node: Node) -> convolutions.Template | None:
@@ -362,6 +425,10 @@ def _template(node: Node) -> convolutions.Template | None:
         return convolutions.template_for(node)
     if isinstance(node.op, ops.Pool):
         return convolutions.pooling_template_for(node)
+    if isinstance(node.op, ops.IntMatmul):
+        return templates.int_matmul
+    if isinstance(node.op, lowering.PrepackedMatmul):
+        return templates.prepacked_matmul
     return templates.matmul if isinstance(node.op, ops.Matmul) and node.output.type.dtype is DType.F32 else None
 
 

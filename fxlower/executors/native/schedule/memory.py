@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from fxlower.executors.native.kernels.loops import Copy
 from fxlower.executors.native.schedule.fusion import Launch
 from fxlower.ir import Dim, Value, dims
-
-_TYPICAL_SIZE = 64
-"""Stands for every symbol when slots are matched to values. Any other value only wastes some memory."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ def plan_arena(launches: Sequence[Launch], placed: Collection[Value]) -> ArenaPl
             if value in placed or value in slot_of:
                 continue
             need = dims.normal(value.type.numel * value.type.dtype.itemsize)
-            typical = _typical(need)
+            typical = dims.typical(need)
             # Among equal fits the slot that was freed last wins, since it is likeliest to be in cache.
             slot = min(reversed(free), key=lambda slot: _misfit(capacities[slot], typical), default=len(needs))
             if slot == len(needs):
@@ -56,13 +52,6 @@ def without_dominated(sizes: Collection[Dim]) -> tuple[Dim, ...]:
     """Fewer sizes with the same maximum."""
     largest = max((size for size in sizes if isinstance(size, int)), default=0)
     return (largest, *(size for size in sizes if not isinstance(size, int)))
-
-
-def _typical(size: Dim) -> int:
-    try:
-        return dims.evaluate(size, defaultdict(lambda: _TYPICAL_SIZE))
-    except ZeroDivisionError:  # The made-up sizes need not satisfy the graph's checks.
-        return 0
 
 
 def _misfit(capacity: int, need: int) -> tuple[bool, int]:

@@ -27,8 +27,10 @@ from fxlower.executors.native.kernels.gemm import Factors, Forms, product_kernel
 from fxlower.executors.native.kernels.kernel import Choice, Kernel
 from fxlower.executors.native.kernels.loops import Copy, Loop, RunningTotal, Verify, loop_over
 from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer
+from fxlower.executors.native.kernels.prepacked import PrepackedFactors, prepacked_kernel
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS
 from fxlower.ir import Dim, DType, Op, dims
+from fxlower.passes import lowering
 
 
 @dataclass(frozen=True)
@@ -48,11 +50,20 @@ class Memory(Protocol):
     def is_stored(self, element: Expr) -> bool:
         """Whether it lies in memory in any case, looking through views."""
 
+    def as_formula(self, element: Expr) -> Expr | None:
+        """In terms of the graph's inputs, if it is a little arithmetic on those alone, as a dequantised weight is."""
+
+    def leading_read(self, formula: Expr) -> Expr:
+        """Its read of the largest tensor."""
+
     def strides(self, element: Expr, *variables: Var) -> list[Index | None]:
         """How far apart in memory the element's steps along each variable lie, looking through views."""
 
-    def in_place(self, element: Expr, *variables: Var, unit: Var | None = None) -> Expr:
-        """Arrange that the element is a load with fixed strides along the variables, and stride 1 along `unit`."""
+    def in_place(self, element: Expr, *variables: Var, unit: Var | None = None, granule: int = 1) -> Expr:
+        """Arrange that the element is a load with fixed strides along the variables.
+
+        That along `unit` is 1, and the others are multiples of `granule`.
+        """
 
     def in_place_if_strided(self, element: Expr, var: Var) -> None:
         """Have the element's tensor stored, unless its steps along the variable are consecutive already."""
@@ -89,10 +100,10 @@ class Contraction(Generic[Operands]):
         return self.build(isa, self.operands, result(epilogue.dtype, self.offset), value)
 
 
-def product(forms: Forms, offset: Index) -> Contraction[Forms]:
+def product(forms: Forms, offset: Index, dtype: DType = DType.F32) -> Contraction[Forms]:
     factors = forms.general or forms.few_columns
     assert factors is not None
-    return Contraction(product_kernel, forms, offset, Accumulator(factors.row.index + factors.column.index))
+    return Contraction(product_kernel, forms, offset, Accumulator(factors.row.index + factors.column.index, dtype))
 
 
 def matmul(op: ops.Matmul, memory: Memory, out: Indexable, a: Indexable, b: Indexable) -> Contraction[Forms]:
@@ -104,27 +115,59 @@ def matmul(op: ops.Matmul, memory: Memory, out: Indexable, a: Indexable, b: Inde
     point = ix.unflatten(batches, batch_shape) + ix.unflatten(m, left_shape)
     from_a, from_b = a[(*point, k)], b[(*point[:-1], k, n)]
     offset = (batches * left.extent + m) * right.extent + n
+    formula = None if batch_rank else memory.as_formula(from_b)
+    strides = memory.strides(from_b if formula is None else memory.leading_read(formula), depth, right)
 
     def streaming_b() -> Factors:
-        return Factors(batch, right, left, depth, memory.in_place(from_b, right, depth), from_a, transposed=True)
+        broadcast = formula or memory.in_place(from_b, right, depth)
+        return Factors(batch, right, left, depth, broadcast, from_a, transposed=True)
 
     def streaming_a() -> Factors:
         broadcast = memory.in_place(from_a, left, depth)
-        return Factors(batch, left, right, depth, broadcast, from_b, transposed=right.extent == ONE)
+        return Factors(batch, left, right, depth, broadcast, formula or from_b, transposed=right.extent == ONE)
 
+    if formula is not None and strides[0] != ONE:
+        return product(Forms(streaming_a(), None), offset)
     if _is_at_most(left.extent, MOST_COLUMNS):
         return product(Forms(None, streaming_b()), offset)
     if right.extent == ONE:
         return product(Forms(None, streaming_a()), offset)
     # The operand whose rows are consecutive along the depth streams best, and a linear layer's weight is such.
-    strides = memory.strides(from_b, depth, right)
     general = (
         streaming_b()
         if strides[0] == ONE and not _is_at_most(right.extent, tuning.FEWEST_STREAMED_ROWS - 1)
         else streaming_a()
     )
-    may_be_few = left.extent.constant is None and ONE in strides and None not in strides and memory.is_stored(from_b)
-    return product(Forms(general, streaming_b() if may_be_few else None), offset)
+    is_streamable = formula is not None or (ONE in strides and None not in strides and memory.is_stored(from_b))
+    return product(Forms(general, streaming_b() if left.extent.constant is None and is_streamable else None), offset)
+
+
+def _linear_axes(out: Indexable, x: Indexable) -> tuple[Var, Var, Var, Expr, Index]:
+    """For rows times a matrix: the row, the column and the depth, x's element, and the result's offset."""
+    (row, m), (column, n) = ix.variable("m", ix.product(out.shape[:-1])), ix.variable("n", out.shape[-1])
+    depth, k = ix.variable("k", x.shape[-1])
+    return row, column, depth, x[(*ix.unflatten(m, out.shape[:-1]), k)], m * column.extent + n
+
+
+def int_matmul(op: ops.IntMatmul, memory: Memory, out: Indexable, a: Indexable, b: Indexable) -> Contraction[Forms]:
+    """The operands have a microkernel's dtypes and whole words, and `b` is the one to broadcast."""
+    left, right, depth, from_a, offset = _linear_axes(out, a)
+    from_b = b[[ix.ZERO if right.extent == ONE else right.index, depth.index]]
+    formula = memory.as_formula(from_b)
+    if formula is None or memory.strides(memory.leading_read(formula), depth) != [ONE]:
+        formula = memory.in_place(from_b, right, depth, unit=depth, granule=4 // b.dtype.itemsize)
+    factors = Factors(Var("b", ONE), right, left, depth, formula, from_a, transposed=True)
+    is_few, may_be_few = _is_at_most(left.extent, MOST_COLUMNS), left.extent.constant is None
+    return product(Forms(None if is_few else factors, factors if is_few or may_be_few else None), offset, out.dtype)
+
+
+def prepacked_matmul(
+    op: lowering.PrepackedMatmul, memory: Memory, out: Indexable, x: Indexable, strips: Indexable
+) -> Contraction[PrepackedFactors]:
+    row, column, depth, element, offset = _linear_axes(out, x)
+    left = memory.in_place(element, row, depth, unit=depth, granule=4 // x.dtype.itemsize)
+    factors = PrepackedFactors(row, column, depth, left, memory.in_place(strips[[ix.ZERO] * 4]), op.is_compressed)
+    return Contraction(prepacked_kernel, factors, offset, Accumulator(row.index + column.index, out.dtype))
 
 
 def _is_at_most(extent: Index, limit: int) -> bool:

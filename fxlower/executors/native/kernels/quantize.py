@@ -1,0 +1,103 @@
+"""`ops.Quantize`. A row is evaluated, through any norm that is fused in, and then rotated and rounded in cache."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fxlower.executors.native.codegen.evaluator import Evaluator, RowMemory, horizontal
+from fxlower.executors.native.codegen.function import Pointer, Register, Variable
+from fxlower.executors.native.expr.elements import CachedRow, Expr, Load, split_axis, split_folds, substitute
+from fxlower.executors.native.expr.index import Index, Var, number, variable
+from fxlower.executors.native.expr.terms import Term, find
+from fxlower.executors.native.kernels import tuning
+from fxlower.executors.native.kernels.kernel import Kernel
+from fxlower.executors.native.kernels.loops import loop_work
+from fxlower.executors.native.kernels.tasks import Worker
+from fxlower.ir import DType
+from fxlower.ops.quantized import BLOCK, LARGEST, LARGEST_FLOAT, SCALE_OF_PEAK
+
+_ROUNDER = 1.5 * 2**23
+"""Adding it leaves the nearest integer in a float's last bits."""
+_OPERATIONS = 16
+
+
+@dataclass(frozen=True)
+class QuantizeRows(Kernel):
+    row: Var
+    axes: tuple[Var, ...]
+    """Along a row."""
+    depth: int
+    value: Expr
+    codes: Load
+    scale: Load
+
+    @staticmethod
+    def of(var: Var, value: Expr, length: Index) -> QuantizeRows:
+        """`value` is the operand's element at each offset `var`."""
+        depth, count = length.constant, var.extent.exact_quotient(length)
+        assert depth is not None
+        assert count is not None
+        (row, line), (along, position) = variable("row", count), variable("k", length)
+        axes, (value,) = split_axis(along, [split_folds(substitute(value, var, line * length + position))])
+        codes, scale = Load(0, DType.I8, line * (depth + -depth % BLOCK)), Load(1, DType.F32, line)
+        return QuantizeRows(row, axes, depth, value.widened(), codes, scale)
+
+    @property
+    def _padded(self) -> int:
+        return self.depth + -self.depth % BLOCK
+
+    @property
+    def work(self) -> Index:
+        points = self.row.extent * self.depth
+        return loop_work(points, self.value) + points * (_OPERATIONS * tuning.ELEMENT_WORK)
+
+    @property
+    def scratch_bytes(self) -> Sequence[Index]:
+        return number(4 * self._padded), *(row.bytes for row in find(CachedRow, [self.value]))
+
+    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
+        fn, lanes, (staged, *cached) = ev.fn, ev.fn.isa.lanes, worker.scratch
+        buffers = zip(find(CachedRow, [self.value]), cached, strict=True)
+        memory: dict[Term, Register] = {RowMemory(row): buffer.address for row, buffer in buffers}
+        with (
+            worker.tasks(ev.index(self.row.extent)) as own,
+            ev.bind(memory),
+            fn.loop(own.start, own.stop) as row,
+            ev.bind({self.row: row}, [self.value]),
+        ):
+            with fn.loop(self.depth // lanes * lanes, self._padded, lanes) as k:
+                (staged + k).store(fn.constant(0, "float", lanes))
+            with ev.nest(self.axes, 0, self.depth, [self.value]) as span, ev.vectors(span) as k:
+                ev.write(staged + k, ev(self.value))
+            peak = self._rotate(staged)
+            ev.address(self.scale).store(peak * SCALE_OF_PEAK)
+            factor = (LARGEST / peak).min(LARGEST_FLOAT)
+            with fn.loop(0, self._padded, BLOCK) as k:
+                rounded = (staged + k).load(BLOCK) * factor + _ROUNDER
+                (ev.address(self.codes) + k).store(rounded.bitcast("i32").convert("trunc", "i8"))
+
+    def _rotate(self, row: Pointer) -> Register:
+        """In place. Returns the largest magnitude, which is taken of the bits, so that NaN wins."""
+        fn = row.address.fn
+        lanes, larger = fn.isa.lanes, functools.partial(fn.intrinsic, "umax")
+        peak = Variable(fn.constant(0, "i32", lanes))
+        with fn.loop(0, self._padded, BLOCK) as k:
+            places = [row + k + n for n in range(0, BLOCK, lanes)]
+            vectors = _hadamard([place.load(lanes) for place in places])
+            for place, vector in zip(places, vectors, strict=True):
+                place.store(vector)
+            peak.set(functools.reduce(larger, [each.bitcast("i32") & 0x7FFFFFFF for each in vectors], peak.get()))
+        return horizontal(peak.get(), larger).bitcast("float")
+
+
+def _hadamard(vectors: list[Register]) -> list[Register]:
+    """Butterflies: first between lanes, and then between vectors."""
+    lanes = vectors[0].lanes
+    for bit in (1 << n for n in range(lanes.bit_length() - 1)):
+        signs = vectors[0].fn.vector([-1 if lane & bit else 1 for lane in range(lanes)], "float")
+        vectors = [each.fma(signs, each.shuffle([lane ^ bit for lane in range(lanes)])) for each in vectors]
+    for bit in (1 << n for n in range(len(vectors).bit_length() - 1)):
+        vectors = [vectors[n ^ bit] - each if n & bit else each + vectors[n ^ bit] for n, each in enumerate(vectors)]
+    return vectors

@@ -1,0 +1,162 @@
+"""Microkernels for weights that were packed beforehand, in strips one vector wide: [strip][word of the depth][lane].
+
+A *storage* says how a strip's bytes become the vectors that a microkernel multiplies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from fxlower.executors.native.codegen import arithmetic
+from fxlower.executors.native.codegen.arithmetic import MEMORY
+from fxlower.executors.native.codegen.function import FunctionBuilder, Pointer, Register, Variable
+from fxlower.executors.native.codegen.isa import CACHE_LINE
+from fxlower.executors.native.codegen.routine import Routine
+from fxlower.executors.native.micro.descriptor import Microkernel
+from fxlower.executors.native.micro.gemv import MOST_COLUMNS
+from fxlower.executors.native.micro.operands import Rows, Sums
+from fxlower.ir import DType
+from fxlower.ops.quantized import BLOCK, BLOCK_BYTES, GROUP
+
+_LOOKAHEAD_BYTES = 4096
+_WORDS_AT_ONCE = 8
+_INDEPENDENT_SUMS = 8
+"""Enough to hide the latency of a multiply-add."""
+
+
+@dataclass(frozen=True)
+class Plain:
+    """Elements as they are, perhaps narrower than the microkernel's."""
+
+    micro: Microkernel
+    dtype: DType
+    words = 1
+    """Along the depth, that are decoded together."""
+
+    @property
+    def bytes(self) -> int:
+        """That those words of a strip take."""
+        return self.micro.isa.lanes * self.micro.depth * self.dtype.itemsize
+
+    @property
+    def is_ready(self) -> bool:
+        return self.dtype is self.micro.packed
+
+    def decode(self, place: Pointer) -> Iterator[tuple[int, Register]]:
+        """Each word's number and its vector."""
+        elements = place.to(MEMORY[self.dtype]).load(self.micro.isa.lanes * self.micro.depth)
+        yield 0, arithmetic.cast(elements, self.dtype, self.micro.packed).bitcast(self.micro.packed_word)
+
+
+@dataclass(frozen=True)
+class Compressed:
+    """The 4-bit blocks of `ops.quantized`, which give biased integers."""
+
+    micro: Microkernel
+    is_ready = False
+
+    @property
+    def words(self) -> int:
+        return BLOCK // self.micro.depth
+
+    @property
+    def bytes(self) -> int:
+        return self.micro.isa.lanes * BLOCK_BYTES
+
+    def decode(self, place: Pointer) -> Iterator[tuple[int, Register]]:
+        lanes, depth, packed = self.micro.isa.lanes, self.micro.depth, self.micro.packed
+        per_half = GROUP // 2 // depth
+
+        def word(number: int) -> Register:
+            return (place + number * lanes * depth).load(lanes * depth)
+
+        def parameter(byte: int, copies: int) -> Register:
+            return word(byte // depth).shuffle([n // copies * depth + byte % depth for n in range(lanes * copies)])
+
+        for group in range(BLOCK // GROUP):
+            # No product passes 255, so bytes can be multiplied in pairs.
+            step = parameter(GROUP + 2 * group, 2).convert("zext", "i16")
+            offset = arithmetic.cast(parameter(GROUP + 2 * group + 1, depth), DType.U8, packed)
+            for number in range(per_half):
+                pairs = arithmetic.cast(word(group * per_half + number), DType.U8, packed).bitcast("i16")
+                for half, shifted in enumerate((pairs, pairs.binary("lshr", 4))):
+                    scaled = ((shifted & 0x0F0F) * step).bitcast(offset.element)
+                    yield (2 * group + half) * per_half + number, (scaled + offset).bitcast("i32")
+
+
+Storage: TypeAlias = Plain | Compressed
+
+
+class Strips(NamedTuple):
+    start: Pointer
+    stride: Register
+    """In bytes."""
+    length: Register
+    depth: Register
+
+    @staticmethod
+    def declare(fn: FunctionBuilder) -> Strips:
+        return Strips(fn.pointer_parameter("i8"), *fn.integer_parameters(3))
+
+
+@dataclass(frozen=True)
+class DecodeStrips(Routine):
+    """Writes them as the microkernel reads them, one after another, for many rows to use."""
+
+    storage: Storage
+
+    def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
+        return Strips.declare(fn), fn.pointer_parameter(self.storage.micro.packed_word)
+
+    def emit(self, fn: FunctionBuilder, strips: Strips, out: Pointer) -> None:
+        storage, lanes = self.storage, fn.isa.lanes
+        with fn.loop(0, strips.length) as strip, fn.loop(0, strips.depth // storage.words) as block:
+            place = out + (strip * strips.depth + block * storage.words) * lanes
+            for word, vector in storage.decode(strips.start + strip * strips.stride + block * storage.bytes):
+                (place + word * lanes).store(vector)
+
+
+@dataclass(frozen=True)
+class StreamStrips(Routine):
+    """sums[row, column] = the product of a few rows and whole strips. Memory bounds it, so it reads in plain order."""
+
+    storage: Storage
+    height: int
+
+    def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
+        micro = self.storage.micro
+        return Rows.declare(fn, micro.broadcast_word), Strips.declare(fn), Sums.declare(fn, micro.sum_word)
+
+    def emit(self, fn: FunctionBuilder, rows: Rows, strips: Strips, sums: Sums) -> None:
+        assert self.height <= MOST_COLUMNS
+        storage, micro, lanes = self.storage, self.storage.micro, fn.isa.lanes
+        starts, chains = [rows.start + rows.stride * n for n in range(self.height)], _INDEPENDENT_SUMS // self.height
+        unrolled = max(_WORDS_AT_ONCE // storage.words, 1)
+        blocks, zero = strips.depth // storage.words, fn.constant(0, micro.sum_word, lanes)
+
+        def multiply(strip: Pointer, first: Register, count: int, totals: list[list[Variable]]) -> None:
+            source, lefts = strip + first * storage.bytes, [start + first * storage.words for start in starts]
+            for line in range(0, count * storage.bytes, CACHE_LINE):
+                (source + (_LOOKAHEAD_BYTES + line)).prefetch()
+            for block in range(count):
+                for word, vector in storage.decode(source + block * storage.bytes):
+                    k = block * storage.words + word
+                    for left, row_totals in zip(lefts, totals, strict=True):
+                        total = row_totals[k % chains]
+                        total.set(micro.accumulate((left + k).load().splat(lanes), vector, total.get()).pinned())
+
+        with fn.loop(0, strips.length) as number:
+            strip, totals = (
+                strips.start + number * strips.stride,
+                [[Variable(zero) for _ in range(chains)] for _ in starts],
+            )
+            whole = blocks // unrolled * unrolled
+            with fn.loop(0, whole, unrolled) as block:
+                multiply(strip, block, unrolled, totals)
+            if unrolled > 1:
+                with fn.loop(whole, blocks) as block:
+                    multiply(strip, block, 1, totals)
+            for row, (first, *others) in enumerate(totals):
+                (sums.start + sums.pitch * row + number * lanes).store(sum((x.get() for x in others), first.get()))

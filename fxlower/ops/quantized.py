@@ -1,0 +1,135 @@
+"""Integer matrix products, and the ops that make their operands.
+
+A 4-bit *block* is 36 bytes for 64 integers in two groups of 32. Each group has 16 bytes of codes, whose low halves are
+its first 16 and whose high halves its last. Then come the first group's step and offset, and the second's.
+A code stands for code * step + offset - 128, which is always an i8.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from fxlower.ir import Dim, DType, Sizes, TensorType, dims
+from fxlower.ops.casts import Bitcast
+from fxlower.ops.composites import Composite
+from fxlower.ops.tensor import Tensor, concat, constant
+
+BLOCK = 64
+GROUP = 32
+BLOCK_BYTES = BLOCK // 2 + 4
+LARGEST = 127
+SCALE_OF_PEAK = 1 / (LARGEST * BLOCK**0.5)
+"""The root undoes what the rotation adds to a vector's length."""
+LARGEST_FLOAT = float(np.finfo(np.float32).max)
+DEEPEST_SUM = 1 << 17
+"""Products of quantised numbers that always fit an i32 together."""
+BIAS = 128
+"""Between an i8 and the u8 that stands for it."""
+
+_COVERED_RANGE = 0.95
+"""Clipping a group's extremes a little costs less than the finer step gains."""
+_HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 6)
+
+
+def _regrouped(x: Tensor, *last: Dim, instead_of: int = 1) -> Tensor:
+    return x.reshape((*x.shape[:-instead_of], *last))
+
+
+@dataclass(frozen=True)
+class Quantize(Composite):
+    """Rows of floats as i8, and an f32 scale for each, such that scaled dot products of rows stay nearly the same.
+
+    A row is padded to whole blocks, and each block is multiplied by a Hadamard matrix. That rotation spreads a few
+    large elements, which would leave the others no bits. A row that is not finite gets a scale that is not.
+    """
+
+    is_preparation = True
+
+    def infer(self, sizes: Sizes, x: TensorType) -> tuple[TensorType, TensorType]:
+        self.expect(x.dtype.widened is DType.F32 and x.rank > 0, "the operand must be floats of up to 32 bits")
+        *rows, depth = x.shape
+        self.expect(isinstance(depth, int) and depth > 0, "a row must have a known length")
+        return TensorType(DType.I8, (*rows, depth + -depth % BLOCK)), TensorType(DType.F32, (*rows, 1))
+
+    def expand(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        padded = x.widened().pad([*[(0, 0)] * (x.rank - 1), (0, -x.shape[-1] % BLOCK)])
+        blocks = padded.reshape((dims.floor_div(padded.numel, BLOCK), BLOCK))
+        rotated = (blocks @ constant(x.builder, _HADAMARD)).reshape(padded.shape)
+        peak = rotated.map("abs").reduce("max", [x.rank - 1])
+        scaled = rotated * (LARGEST / peak).map("minimum", LARGEST_FLOAT)
+        return scaled.eq(scaled).where(scaled, 0).map("round").cast(DType.I8), peak * SCALE_OF_PEAK
+
+
+@dataclass(frozen=True)
+class IntMatmul(Composite):
+    """a [..., K] times the transpose of b [N, K], summed in i32, which wraps. Each is u8, i8 or i16."""
+
+    def infer(self, sizes: Sizes, a: TensorType, b: TensorType) -> TensorType:
+        self.expect({a.dtype, b.dtype} <= {DType.U8, DType.I8, DType.I16}, "bad dtypes")
+        self.expect(a.rank >= 2 == b.rank, "bad ranks")
+        sizes.require_equal(a.shape[-1], b.shape[1], f"shapes cannot be multiplied ({a} and the transpose of {b})")
+        return TensorType(DType.I32, (*a.shape[:-1], b.shape[0]))
+
+    def expand(self, a: Tensor, b: Tensor) -> Tensor:
+        """Float64 holds the sums exactly, and has fast libraries."""
+        return (a.cast(DType.F64) @ b.cast(DType.F64).swap_axes(0, 1)).cast(DType.I64).cast(DType.I32)
+
+
+@dataclass(frozen=True)
+class Compress(Composite):
+    """Rows of i8 as 4-bit blocks that come near them."""
+
+    is_preparation = True
+
+    def infer(self, sizes: Sizes, x: TensorType) -> TensorType:
+        self.expect(x.dtype is DType.I8 and x.rank == 2 and x.is_static, "the operand must be a known matrix of i8")
+        self.expect(x.shape[1] % BLOCK == 0, "a row must be whole blocks")
+        return TensorType(DType.U8, (x.shape[0], x.shape[1] // BLOCK * BLOCK_BYTES))
+
+    def expand(self, x: Tensor) -> Tensor:
+        blocks = x.shape[1] // BLOCK
+        groups = _regrouped(x, blocks, 2, GROUP).cast(DType.F32)
+        low, high = groups.reduce("min", [3]), groups.reduce("max", [3])
+        step = _clamped((high - low) * (_COVERED_RANGE / 15), 1, 16)
+
+        def fitted(offset: Tensor) -> tuple[Tensor, Tensor]:
+            offset = _clamped(offset, -LARGEST, LARGEST - step * 15)
+            return offset, _clamped((groups - offset) / step, 0, 15)
+
+        _, codes = fitted((low + high - step * 15) * 0.5)
+        offset, codes = fitted((groups - codes * step).mean([3]))
+        pairs = codes.slice(3, 0, GROUP // 2) + codes.slice(3, GROUP // 2, GROUP // 2) * 16
+        parts = (
+            _regrouped(each, each.shape[3] * 2, instead_of=2) for each in (pairs, concat([step, offset + BIAS], 3))
+        )
+        return _regrouped(concat([each.cast(DType.U8) for each in parts], 2), blocks * BLOCK_BYTES, instead_of=2)
+
+
+def _clamped(x: Tensor, low: int, high: Tensor | int) -> Tensor:
+    return x.map("round").map("maximum", low).map("minimum", high)
+
+
+@dataclass(frozen=True)
+class Int4Matmul(Composite):
+    """`IntMatmul` of i8 rows and a matrix of 4-bit blocks."""
+
+    def infer(self, sizes: Sizes, a: TensorType, b: TensorType) -> TensorType:
+        self.expect((a.dtype, b.dtype, b.rank) == (DType.I8, DType.U8, 2) and b.is_static, "bad operands")
+        self.expect(b.shape[1] % BLOCK_BYTES == 0, "a row must be whole blocks")
+        return IntMatmul().infer(sizes, a, TensorType(DType.I8, (b.shape[0], b.shape[1] // BLOCK_BYTES * BLOCK)))
+
+    def expand(self, a: Tensor, b: Tensor) -> Tensor:
+        count = b.shape[1] // BLOCK_BYTES
+        blocks = _regrouped(b, count, BLOCK_BYTES)
+        pairs = _regrouped(blocks.slice(2, 0, GROUP), 2, GROUP // 2)
+        step, offset = (_regrouped(blocks.slice(2, GROUP + at, 2, 2), 2, 1) for at in range(2))
+        biased = concat([pairs & 15, pairs.map("shift_right", 4)], 3) * step + offset
+        return a.apply(IntMatmul(), _regrouped(flip_sign_bit(biased), count * BLOCK, instead_of=3))
+
+
+def flip_sign_bit(x: Tensor) -> Tensor:
+    """An i8 plus `BIAS` as u8, or a u8 minus `BIAS` as i8."""
+    if x.dtype is DType.I8:
+        return x.apply(Bitcast(DType.U8)) ^ BIAS
+    return (x ^ BIAS).apply(Bitcast(DType.I8))

@@ -1,0 +1,80 @@
+"""Narrows the operands of linear layers. It is the only stage that may change the answer."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from fxlower import ops
+from fxlower.ir import DType, Graph, Origin
+from fxlower.ops import Tensor
+from fxlower.ops.quantized import BLOCK, DEEPEST_SUM
+from fxlower.passes.lowering.once import IsFrozen, one_shot
+from fxlower.passes.lowering.weights import as_matrix
+from fxlower.passes.rule import made_by
+
+FEWEST_INPUTS = BLOCK
+FEWEST_OUTPUTS = 16
+"""A smaller layer, such as a classifier's head or a router, would gain nothing."""
+INT4_OUTPUTS = range(256, 16384)
+"""Other layers get 8 bits. Narrow ones are cheap, and in a decoder these and the vocabulary's lose the most."""
+
+
+class Layer(NamedTuple):
+    """A product with a frozen matrix."""
+
+    origin: Origin
+    weight: int | None
+    """The input of the graph that the matrix is made from."""
+
+
+Choose = Callable[[Layer, Tensor, Callable[[], Tensor]], Tensor | None]
+"""Takes a layer that can be narrowed, its weight, and what builds its narrow product. None keeps it exact."""
+
+
+def narrow(graph: Graph, frozen: Collection[int], precision: str, choose: Choose) -> Graph:
+    @one_shot(ops.Matmul)
+    def narrow_layer(op: ops.Matmul, is_frozen: IsFrozen, x: Tensor, factor: Tensor) -> Tensor | None:
+        matrix = as_matrix(x, factor)
+        if matrix is None or x.dtype.widened is not DType.F32:
+            return None
+        if not is_frozen(matrix):
+            matrix = _before_widening(matrix)
+        if not is_frozen(matrix) or is_frozen(x) or matrix.shape[0] < FEWEST_INPUTS or matrix.shape[1] < FEWEST_OUTPUTS:
+            return None
+        layer = Layer(x.builder.origin, _source(matrix))
+        return choose(layer, matrix, lambda: _product(x, matrix.swap_axes(0, 1), precision))
+
+    return narrow_layer(graph, frozen)
+
+
+def _product(x: Tensor, weight: Tensor, precision: str) -> Tensor:
+    """The weight is [outputs, inputs]."""
+    if precision == "bfloat16":
+        return x.cast(DType.BF16) @ weight.cast(DType.BF16).swap_axes(0, 1)
+    outputs, depth = weight.shape
+    if depth > DEEPEST_SUM:
+        first, second = (
+            _product(x.slice(x.rank - 1, start, length), weight.slice(1, start, length), precision)
+            for start, length in ((0, DEEPEST_SUM), (DEEPEST_SUM, depth - DEEPEST_SUM))
+        )
+        return first + second
+    (rows, row_scales), (columns, column_scales) = (each.apply_for_all(ops.Quantize()) for each in (x, weight))
+    if precision == "int4" and outputs in INT4_OUTPUTS:
+        sums = rows.apply(ops.Int4Matmul(), columns.apply(ops.Compress()))
+    else:
+        sums = rows.apply(ops.IntMatmul(), columns)
+    return sums.cast(DType.F32) * column_scales.reshape([outputs]) * row_scales
+
+
+def _before_widening(matrix: Tensor) -> Tensor:
+    """A 16-bit weight that the model casts to f32, which is too large to count as frozen itself."""
+    if transposed := made_by(matrix, ops.Transpose):
+        return _before_widening(transposed[1][0]).apply(transposed[0])
+    cast = made_by(matrix, ops.Cast)
+    return cast[1][0] if cast and cast[1][0].dtype.is_half else matrix
+
+
+def _source(matrix: Tensor) -> int | None:
+    value = matrix.value
+    while value.node and value.node.inputs:
+        value = value.node.inputs[0]
+    return None if value.node else matrix.builder.inputs.index(value)

@@ -1,0 +1,71 @@
+"""Names the layers that `precision` can narrow, and holds `keep_exact`'s patterns against those names."""
+
+import collections
+import difflib
+import glob
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+import torch
+
+from fxlower.frontend import Lowered, torch_private
+from fxlower.ops import Tensor
+from fxlower.passes.precision import Choose, Layer
+
+NameOf = Callable[[Layer], str]
+
+
+def _root(lowered: Lowered) -> torch.nn.Module | None:
+    return torch_private.compiled_module() if lowered.interface.is_captured else None
+
+
+def layer_names(lowered: Lowered, weights: Mapping[int, torch.Tensor]) -> NameOf:
+    """A layer's path in the compiled module.
+
+    It is found by the layer's weight. A node's own path starts only at the function that Dynamo traced, and after a
+    graph break several modules can share one graph.
+    """
+    owners, root, positions = collections.defaultdict(list), _root(lowered), lowered.interface.input_positions
+    for path, module in root.named_modules(remove_duplicate=False) if root is not None else ():
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            owners[id(tensor)].append(path)
+    paths = {slot: owners[id(weights[at])] for slot, at in enumerate(positions) if at in weights}
+
+    def name_of(layer: Layer) -> str:
+        candidates, traced = paths.get(-1 if layer.weight is None else layer.weight, []), layer.origin.module
+        return max(candidates, key=lambda path: f".{path}".endswith(f".{traced}"), default=traced)
+
+    return name_of
+
+
+def all_but(patterns: Sequence[str], name_of: NameOf) -> Choose:
+    def choose(layer: Layer, weight: Tensor, narrowed: Callable[[], Tensor]) -> Tensor | None:
+        paths = _with_parents(name_of(layer))
+        return None if any(_matches(path, pattern) for path in paths for pattern in patterns) else narrowed()
+
+    return choose
+
+
+def require_matches(patterns: Sequence[str], lowered: Lowered) -> None:
+    if not patterns:
+        return
+    if (root := _root(lowered)) is not None:
+        paths = {path for path, _ in root.named_modules(remove_duplicate=False)}
+    else:
+        paths = {path for node in lowered.graph.walk() for path in _with_parents(node.origin.module)}
+    for pattern in patterns:
+        if not any(_matches(path, pattern) for path in paths):
+            near = sorted(path for path in paths if fnmatchcase(path, f"*{glob.escape(pattern)}*"))[:3]
+            near = near or difflib.get_close_matches(pattern, paths, cutoff=0)
+            raise ValueError(f"the keep_exact pattern {pattern!r} matches no module; there are paths such as {near}")
+
+
+def _matches(path: str, pattern: str) -> bool:
+    return path == pattern or fnmatchcase(path, pattern)
+
+
+def _with_parents(path: str) -> Iterator[str]:
+    while path:
+        yield path
+        path = path.rpartition(".")[0]
+    yield ""
