@@ -1,5 +1,6 @@
 """What a user would try instead of fxlower. Each takes a workload and returns a function of its arguments."""
 
+import copy
 import os
 import sys
 import tempfile
@@ -25,7 +26,10 @@ def exported_file(name: str, workload: Workload) -> Path:
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=cache))
-        torch.onnx.export(workload.model, workload.args, draft / "model.onnx", dynamo=True, verbose=False)
+        # A copy, since the exporter leaves numpy arrays on the weights, and fxlower would hash those in each call.
+        torch.onnx.export(
+            copy.deepcopy(workload.model), workload.args, draft / "model.onnx", dynamo=True, verbose=False
+        )
         draft.rename(folder)
     return folder / "model.onnx"
 

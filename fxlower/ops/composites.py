@@ -92,6 +92,8 @@ class Attention(Composite):
 
     scale: float
     causal: bool = False
+    may_round: bool = False
+    """An executor may round the operands of both products to bfloat16."""
 
     def infer(self, sizes: Sizes, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType) -> TensorType:
         self.expect(all(each.rank == 4 for each in (q, k, v, *mask)), "operands must have rank 4")

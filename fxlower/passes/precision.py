@@ -1,6 +1,7 @@
-"""Narrows the operands of linear layers. It is the only stage that may change the answer."""
+"""Narrows the operands of linear layers and attention. It is the only stage that may change the answer."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 from fxlower import ops
@@ -19,15 +20,15 @@ INT4_OUTPUTS = range(256, 16384)
 
 
 class Layer(NamedTuple):
-    """A product with a frozen matrix."""
+    """A product with a frozen matrix, or an attention."""
 
     origin: Origin
     weight: int | None
     """The input of the graph that the matrix is made from."""
 
 
-Choose = Callable[[Layer, Tensor, Callable[[], Tensor]], Tensor | None]
-"""Takes a layer that can be narrowed, its weight, and what builds its narrow product. None keeps it exact."""
+Choose = Callable[[Layer, Callable[[], Tensor], Callable[[], Tensor]], Tensor | None]
+"""Takes a layer that can be narrowed, and what builds its exact and its narrow result. None keeps it as it is."""
 
 
 def narrow(graph: Graph, frozen: Collection[int], precision: str, choose: Choose) -> Graph:
@@ -41,9 +42,17 @@ def narrow(graph: Graph, frozen: Collection[int], precision: str, choose: Choose
         if not is_frozen(matrix) or is_frozen(x) or matrix.shape[0] < FEWEST_INPUTS or matrix.shape[1] < FEWEST_OUTPUTS:
             return None
         layer = Layer(x.builder.origin, _source(matrix))
-        return choose(layer, matrix, lambda: _product(x, matrix.swap_axes(0, 1), precision))
+        return choose(layer, lambda: x @ factor, lambda: _product(x, matrix.swap_axes(0, 1), precision))
 
-    return narrow_layer(graph, frozen)
+    @one_shot(ops.Attention)
+    def narrow_attention(op: ops.Attention, is_frozen: IsFrozen, q: Tensor, *others: Tensor) -> Tensor | None:
+        if q.dtype.widened is not DType.F32:
+            return None
+        narrowed = replace(op, may_round=True)
+        return choose(Layer(q.builder.origin, None), lambda: q.apply(op, *others), lambda: q.apply(narrowed, *others))
+
+    graph = narrow_layer(graph, frozen)
+    return narrow_attention(graph, frozen) if precision == "bfloat16" else graph
 
 
 def _product(x: Tensor, weight: Tensor, precision: str) -> Tensor:

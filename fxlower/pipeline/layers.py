@@ -39,7 +39,7 @@ def layer_names(lowered: Lowered, weights: Mapping[int, torch.Tensor]) -> NameOf
 
 
 def all_but(patterns: Sequence[str], name_of: NameOf) -> Choose:
-    def choose(layer: Layer, weight: Tensor, narrowed: Callable[[], Tensor]) -> Tensor | None:
+    def choose(layer: Layer, exact: Callable[[], Tensor], narrowed: Callable[[], Tensor]) -> Tensor | None:
         paths = _with_parents(name_of(layer))
         return None if any(_matches(path, pattern) for path in paths for pattern in patterns) else narrowed()
 

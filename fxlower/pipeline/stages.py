@@ -26,7 +26,7 @@ class Settings:
     weights: Mapping[int, Array] = field(default_factory=dict)
     """The frozen ones, by their position among the graph's inputs."""
     precision: str = "exact"
-    choose: Choose = lambda layer, weight, narrowed: narrowed()
+    choose: Choose = lambda layer, exact, narrowed: narrowed()
     """Which layers get that precision."""
     threads: int = 1
     """For preparing weights."""

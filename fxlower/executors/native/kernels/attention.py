@@ -26,9 +26,10 @@ from fxlower.executors.native.kernels.tasks import (
     equal_part,
     even_blocks,
 )
+from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.gemm import MultiplyBlock
 from fxlower.executors.native.micro.gemv import DotProducts, WeightedSums
-from fxlower.executors.native.micro.operands import Columns, Sums
+from fxlower.executors.native.micro.operands import Columns, Rows, Sums, Unit
 from fxlower.executors.native.micro.table import widening
 
 _SOFTMAX_WORK = 32
@@ -65,6 +66,17 @@ class _Panel(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Narrowed:
+    """Keys and values as words of two 16-bit floats, which a thread makes once for each head that it meets."""
+
+    micro: Microkernel
+    keys: Packer
+    """A word holds two features of a key."""
+    values: Packer
+    """A word holds one feature of two keys."""
+
+
+@dataclass(frozen=True)
 class TiledAttention(Kernel):
     """Queries lie in the lanes, so softmax needs no work across them. Panels of queries share each block of keys."""
 
@@ -72,6 +84,7 @@ class TiledAttention(Kernel):
     query: Packer
     mask: Packer | None
     epilogue: Epilogue
+    narrowed: Narrowed | None = None
 
     @property
     def work(self) -> Index:
@@ -81,21 +94,37 @@ class TiledAttention(Kernel):
     def scratch_bytes(self) -> Sequence[Index]:
         """The scores, and for each query its peak, total, features and sums. Transposes take whole squares."""
         rows = number(tuning.KEY_BLOCK), ONE, ONE, self.heads.features, self.heads.value_features
-        return [(each + MOST_LANES * (each != ONE)) * (4 * tuning.QUERY_BLOCK) for each in rows]
+        copies = [(self.heads.keys + 1) * each * 2 for each in rows[-2:] if self.narrowed]
+        return *((each + MOST_LANES * (each != ONE)) * (4 * tuning.QUERY_BLOCK) for each in rows), *copies
+
+    @property
+    def _per_word(self) -> int:
+        return self.narrowed.micro.depth if self.narrowed else 1
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
         lanes, queries = ev.fn.isa.lanes, ev.index(self.heads.queries)
         vectors, together = queries.ceil_div(lanes), tuning.QUERY_BLOCK // lanes
+        held = Variable(ev.fn.integer(-1))
         with (
             worker.tasks(ev.index(self.heads.head.extent) * vectors, step=vectors.min(together).max(1)) as chunk,
             even_blocks(chunk, vectors, together) as (head, own),
             ev.bind({self.heads.head: head}),
         ):
+            if self.narrowed:
+                with ev.fn.when(held.get().ne(head)):
+                    self._narrow_head(ev, self.narrowed, *worker.scratch[-2:])
+                    held.set(head)
             self._emit_block(ev, worker.scratch, own.scaled(lanes, queries))
+
+    def _narrow_head(self, ev: Evaluator, narrowed: Narrowed, keys: Pointer, values: Pointer) -> None:
+        zero, count = ev.fn.integer(0), ev.index(self.heads.keys)
+        words, width = ev.index(self.heads.features) // self._per_word, ev.index(self.heads.value_features)
+        narrowed.keys.copy_columns(ev, Block(zero, words), Block(zero, count), keys, words)
+        narrowed.values.copy_columns(ev, Block(zero, width), Block(zero, count.ceil_div(self._per_word)), values, width)
 
     def _emit_block(self, ev: Evaluator, scratch: Sequence[Pointer], queries: Block) -> None:
         fn, lanes, heads = ev.fn, ev.fn.isa.lanes, self.heads
-        features, value_features = ev.index(heads.features), ev.index(heads.value_features)
+        features, value_features = ev.index(heads.features) // self._per_word, ev.index(heads.value_features)
         with self._panels(ev, scratch, queries) as panel:
             packed = Panels(widening(fn.isa), panel.packed, panel.pitch, features)
             self.query.pack(ev, Block(fn.integer(0), features), panel.queries, packed)
@@ -108,7 +137,7 @@ class TiledAttention(Kernel):
         ):
             keys = Block(key, (self._visible(ev, panel.queries) - key).min(tuning.KEY_BLOCK))
             with fn.when(key.eq(0) | (keys.length > 0)):  # Even without keys, the sums must be cleared.
-                self._attend(ev, panel, keys, scratch[0])
+                self._attend(ev, panel, keys, scratch)
         with self._panels(ev, scratch, queries) as (own, pitch, _, totals, _, sums):
             with fn.loop(0, pitch, lanes) as lane:
                 _scale_rows(sums + lane, pitch, value_features, _reciprocal((totals + lane).load(lanes)))
@@ -117,7 +146,7 @@ class TiledAttention(Kernel):
 
     @contextmanager
     def _panels(self, ev: Evaluator, scratch: Sequence[Pointer], queries: Block) -> Iterator[_Panel]:
-        isa, (_, peaks, totals, packed, sums) = ev.fn.isa, scratch
+        isa, (_, peaks, totals, packed, sums, *_) = ev.fn.isa, scratch
         with ev.fn.blocks(0, queries.length, widening(isa).columns) as (first, count):
             packed += first * (ev.index(self.heads.features) + MOST_LANES)
             sums += first * (ev.index(self.heads.value_features) + MOST_LANES)
@@ -129,27 +158,43 @@ class TiledAttention(Kernel):
         keys = ev.index(self.heads.keys)
         return keys.min(queries.stop) if self.heads.causal else keys
 
-    def _attend(self, ev: Evaluator, panel: _Panel, keys: Block, scores: Pointer) -> None:
+    def _attend(self, ev: Evaluator, panel: _Panel, keys: Block, scratch: Sequence[Pointer]) -> None:
         fn, lanes, heads, (queries, pitch, peaks, totals, packed, sums) = ev.fn, ev.fn.isa.lanes, self.heads, panel
-        features, value_features = ev.index(heads.features), ev.index(heads.value_features)
+        scores, (by_key, by_feature) = scratch[0], self._operands(ev, keys, scratch)
 
-        def multiply(matrix: Matrix, rows: Block, depth: Block, right: Pointer, out: Sums) -> None:
-            micro = widening(fn.isa, matrix.first.dtype)
-            block = Panels(micro, right, pitch, depth.length).block(pitch // lanes, depth.length)
-            left = matrix.rows(ev, micro, rows, depth.start)
-            MultiplyBlock(micro, matrix.unit).call(fn, left, block, out, Lookahead(fn).wanted())
+        def multiply(micro: Microkernel, unit: Unit, left: Rows, depth: Register, right: Pointer, out: Sums) -> None:
+            words = depth.ceil_div(micro.depth)
+            block = Panels(micro, right, pitch, words).block(pitch // lanes, words)
+            MultiplyBlock(micro, unit).call(fn, left, block, out, Lookahead(fn).wanted())
 
         if self.mask is not None:
             self.mask.pack(ev, keys, queries, Panels(widening(fn.isa), scores, pitch, keys.length))
-        zero, has_mask = fn.integer(0), fn.integer(self.mask is not None)
-        multiply(heads.key, keys, Block(zero, features), packed, Sums(scores, pitch, has_mask))
+        multiply(*by_key, ev.index(heads.features), packed, Sums(scores, pitch, fn.integer(self.mask is not None)))
         with fn.loop(0, pitch, lanes) as lane:
-            if self.heads.causal:
+            if heads.causal:
                 _hide_later_keys(scores + lane, pitch, keys, queries.start + lane)
-            correction = _advance_softmax(scores + lane, pitch, keys.length, peaks + lane, totals + lane)
+            places = scores + lane, peaks + lane, totals + lane
+            correction = _advance_softmax(*places, pitch, keys.length, in_pairs=self.narrowed is not None)
             with fn.when(keys.start > 0):
-                _scale_rows(sums + lane, pitch, value_features, correction)
-        multiply(heads.value, Block(zero, value_features), keys, scores, Sums(sums, pitch, keys.start))
+                _scale_rows(sums + lane, pitch, ev.index(heads.value_features), correction)
+        multiply(*by_feature, keys.length, scores, Sums(sums, pitch, keys.start))
+
+    def _operands(self, ev: Evaluator, keys: Block, scratch: Sequence[Pointer]) -> list[tuple[Microkernel, Unit, Rows]]:
+        """A block of keys, and the features of their values, as the rows that are broadcast."""
+        fn, heads, one = ev.fn, self.heads, ev.fn.integer(1)
+        features = Block(fn.integer(0), ev.index(heads.value_features))
+        if self.narrowed is None:
+            return [
+                (micro := widening(fn.isa, matrix.dtype), matrix.unit, matrix.rows(ev, micro, rows, start))
+                for matrix, rows, start in ((heads.key, keys, features.start), (heads.value, features, keys.start))
+            ]
+        micro, words = self.narrowed.micro, ev.index(heads.features) // self._per_word
+        key_copy, value_copy = (each.to(micro.broadcast_word) for each in scratch[-2:])
+        first_values = value_copy + keys.start // self._per_word * features.length
+        return [
+            (micro, Unit.DEPTH, Rows(key_copy + keys.start * words, words, one, keys.length)),
+            (micro, Unit.ROWS, Rows(first_values, one, features.length, features.length)),
+        ]
 
 
 def _hide_later_keys(scores: Pointer, pitch: Register, keys: Block, first_query: Register) -> None:
@@ -159,7 +204,9 @@ def _hide_later_keys(scores: Pointer, pitch: Register, keys: Block, first_query:
         place.store(fn.select(fn.first_lanes(key - first_query), -math.inf, place.load(lanes)))
 
 
-def _advance_softmax(scores: Pointer, pitch: Register, keys: Register, peak: Pointer, total: Pointer) -> Register:
+def _advance_softmax(
+    scores: Pointer, peak: Pointer, total: Pointer, pitch: Register, keys: Register, *, in_pairs: bool
+) -> Register:
     """Turn a block of scores into weights relative to the peak so far. Returns the factor for earlier weights."""
     fn, lanes = pitch.fn, pitch.fn.isa.lanes
     old_peak = peak.load(lanes)
@@ -178,12 +225,19 @@ def _advance_softmax(scores: Pointer, pitch: Register, keys: Register, peak: Poi
     added = Variable(fn.constant(0, "float", lanes))
     with fn.loop(0, keys, tuning.KEYS_AT_ONCE) as key:
         together = softmax_weight(concatenate([row.load(lanes) - shift for row in rows(key)]))
-        for n, row in enumerate(rows(key)):
-            weights = together.shuffle(range(n * lanes, (n + 1) * lanes))
-            row.store(weights)
-            added.set(added.get() + weights)
+        weights = [together.shuffle(range(start, start + lanes)) for start in range(0, together.lanes, lanes)]
+        added.set(sum(weights, added.get()))
+        words = list(map(_bfloat16_pair, weights[::2], weights[1::2])) if in_pairs else weights
+        for row, word in zip(rows(key >> int(in_pairs)), words, strict=False):
+            row.store(word)
     total.store(total.load(lanes).fma(correction, added.get()))
     return correction
+
+
+def _bfloat16_pair(low: Register, high: Register) -> Register:
+    """Ties round up, which is quicker. A NaN need not survive, since it is in the total too."""
+    low, high = (each.bitcast("i32") + 0x8000 for each in (low, high))
+    return (low.binary("lshr", 16) | high & -0x10000).bitcast("float")
 
 
 def _scale_rows(rows: Pointer, pitch: Register, count: Register, factor: Register) -> None:

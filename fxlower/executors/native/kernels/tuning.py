@@ -80,6 +80,8 @@ KEYS_AT_ONCE = 4
 """An exponential is one long chain of dependent steps, so several are interleaved."""
 MOST_SEPARATE_QUERIES = 3
 """Up to this many are quicker one by one than in the lanes of a vector."""
+MOST_WIDE_KEYS = 32
+"""With no more, rounding keys and values to bfloat16 costs what it saves."""
 FEWEST_SPLIT_KEYS = 256
 TASKS_FOR_EACH_THREAD = 4
 """Keys are split until there are this many."""

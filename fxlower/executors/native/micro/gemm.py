@@ -106,12 +106,12 @@ class Tile(Routine):
 
         unrolled = (micro.unrolling.dense if is_dense else micro.unrolling.strided)[self.width - 1]
         whole = panel.depth & -unrolled
+        streams_rows = is_dense and not self.in_strips  # They are then weights, which must come from memory in time.
         with fn.loop(0, whole, unrolled) as k:
-            # The next rows stream in behind the arithmetic.
-            if is_dense and micro.unrolling.fetches_every_row:
+            if streams_rows and micro.unrolling.fetches_every_row:
                 for n in range(unrolled // 2):
                     (rows.start + ((k >> 1 & 7) + (micro.rows + n)) * row_stride + k).prefetch(locality=2)
-            elif is_dense:  # If each narrow tile fetched every row, they would evict the rows in use.
+            elif streams_rows:  # If each narrow tile fetched every row, they would evict the rows in use.
                 with fn.loop(0, ahead.row_count) as row:
                     (ahead.rows + row * row_stride + k).prefetch(locality=2)
             entry = ahead.wanted + (ahead.fetched + k * ahead.pace >> _PACE_BITS)

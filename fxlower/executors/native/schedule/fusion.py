@@ -109,7 +109,7 @@ class _Use:
 
 class _Scheduler:
     def __init__(self, graph: Graph, isa: Isa) -> None:
-        self._graph, self._isa = graph, isa
+        self._graph, self.isa = graph, isa
         self._values: list[Value] = []
         self._tensors: dict[Value, Indexable] = {}
         self._costs: dict[Value, float] = {}
@@ -325,7 +325,7 @@ class _Scheduler:
             assert group.var is not None
             assert group.element is not None
             product = template(op, self, out, *map(self._tensor, node.inputs))
-            group.sketch = Sketch(Contraction.kernel, (product, self._isa, group.var, group.element))
+            group.sketch = Sketch(Contraction.kernel, (product, self.isa, group.var, group.element))
             group.inlined[read] = product.accumulator
             self._record(group, product, lambda _: _Use(is_repeated=True, is_nested=True))
             return

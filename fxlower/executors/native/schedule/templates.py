@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import singledispatch
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -13,22 +13,26 @@ from fxlower.executors.native.expr import index as ix
 from fxlower.executors.native.expr.definitions import Indexable, replaced
 from fxlower.executors.native.expr.elements import (
     Accumulator,
+    Apply,
     Expr,
     Fold,
     Load,
+    bounded,
     literal,
     split_folds,
     substitute,
 )
 from fxlower.executors.native.expr.index import ONE, Index, Lookup, Point, Var
 from fxlower.executors.native.kernels import tuning
-from fxlower.executors.native.kernels.attention import FewQueryAttention, Heads, TiledAttention
+from fxlower.executors.native.kernels.attention import FewQueryAttention, Heads, Narrowed, TiledAttention
 from fxlower.executors.native.kernels.gemm import Factors, Forms, product_kernel
 from fxlower.executors.native.kernels.kernel import Choice, Kernel
 from fxlower.executors.native.kernels.loops import Copy, Loop, RunningTotal, Verify, loop_over
 from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer
 from fxlower.executors.native.kernels.prepacked import PrepackedFactors, prepacked_kernel
+from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS
+from fxlower.executors.native.micro.table import for_weights
 from fxlower.ir import Dim, DType, Op, dims
 from fxlower.passes import lowering
 
@@ -43,6 +47,9 @@ class Sketch:
 
 class Memory(Protocol):
     """What the scheduler tells a template about its operands."""
+
+    @property
+    def isa(self) -> Isa: ...
 
     def is_input(self, tensor: Indexable) -> bool:
         """Whether its memory is the caller's."""
@@ -196,7 +203,7 @@ def _(
     bias = mask[0][image, query_head, i, j] if mask else None
     place = result(out.dtype, (heads * query.extent + i) * value_feature.extent + f)
     axes = head, query, key, feature, value_feature
-    return [Sketch(_attention, (*axes, scaled, keys, values, bias, place, op.causal))]
+    return [Sketch(_attention, (*axes, scaled, keys, values, bias, place, op, memory.isa))]
 
 
 def _attention(
@@ -210,10 +217,11 @@ def _attention(
     values: Load,
     bias: Expr | None,
     out: Load,
-    causal: bool,
+    op: ops.Attention,
+    isa: Isa,
 ) -> Kernel:
     matrices = Matrix.of(keys, key, feature), Matrix.of(values, value_feature, key)
-    heads = Heads(head, query.extent, key.extent, feature.extent, value_feature.extent, *matrices, causal)
+    heads = Heads(head, query.extent, key.extent, feature.extent, value_feature.extent, *matrices, op.causal)
     few = FewQueryAttention(heads, query, feature, scaled, key, bias or literal(0, DType.F32), value_feature, out)
     if _is_at_most(query.extent, tuning.MOST_SEPARATE_QUERIES):
         return few
@@ -221,8 +229,27 @@ def _attention(
     total = Accumulator(query.index + value_feature.index)
     epilogue = Epilogue.of(out, total, value_feature, query, transposed=True)
     tiled = TiledAttention(heads, Packer.of(scaled, feature, query), mask, epilogue)
+    narrow = for_weights(isa, DType.BF16)
+    pays = narrow.depth == 2 and not _is_at_most(key.extent, tuning.MOST_WIDE_KEYS)
+    if (
+        op.may_round
+        and pays
+        and feature.extent.exact_quotient(ix.number(2))
+        and (in_words := tiled.query.in_words(narrow))
+    ):
+        tiled = replace(tiled, query=in_words, narrowed=_narrowed(narrow, keys, values, key, feature, value_feature))
     may_be_few = query.extent.constant is None and heads.key.depth_stride == heads.value.row_stride == ONE
     return Choice(query.extent, tuning.MOST_SEPARATE_QUERIES, few, tiled) if may_be_few else tiled
+
+
+def _narrowed(micro: Microkernel, keys: Load, values: Load, key: Var, feature: Var, value_feature: Var) -> Narrowed:
+    pair, zero = Var("pair", key.extent), literal(0, values.dtype)
+    numbers = pair.index * 2, pair.index * 2 + 1
+    halves = [bounded([each], [key.extent], substitute(values, key, each), zero).cast(DType.BF16) for each in numbers]
+    by_key = Packer(keys.cast(DType.BF16), (feature,), (key,), along_depth=True)
+    return Narrowed(
+        micro, by_key, Packer(Apply("word", DType.I32, halves), (value_feature,), (pair,), along_depth=True)
+    )
 
 
 @own_kernels.register
