@@ -120,6 +120,7 @@ HELD_OUT: dict[str, Callable[[], Workload]] = {
     "minilm-3x37": partial(text_encoder, MINILM, 3, 37),
     "distilgpt2-2x45": partial(language_model, DISTILGPT2, 2, 45),
     "smollm2-1x256": partial(language_model, SMOLLM2, 1, 256),
+    "smollm2-1x1": partial(language_model, SMOLLM2, 1, 1),
     "dinov2-small": partial(image_model, "AutoModel", "facebook/dinov2-small", 182, 238),
     "swin-tiny": partial(untrained_image_model, "swin", 1, 3, 224, 224),
     "whisper-encoder": whisper_encoder,

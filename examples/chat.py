@@ -1,15 +1,20 @@
 """Chat with a small language model, its answers streamed as they are generated. End with Ctrl-D."""
 
+import argparse
 import sys
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--precision", choices=["exact", "bfloat16", "int8", "int4"], default="exact")
+precision = parser.parse_args().precision
+
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 model = AutoModelForCausalLM.from_pretrained(NAME)
 # In place, since `generate` calls the model itself. With dynamic=True no later prompt compiles again.
-model.compile(backend="fxlower", dynamic=True)
+model.compile(backend="fxlower", dynamic=True, options={"precision": precision})
 streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
 
 messages = []

@@ -10,13 +10,14 @@ NAME = "microsoft/resnet-50"
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("images", nargs="+", type=Image.open)
-images = parser.parse_args().images
+parser.add_argument("--precision", choices=["exact", "bfloat16", "int8", "int4"], default="exact")
+arguments = parser.parse_args()
 
 processor = AutoImageProcessor.from_pretrained(NAME)
 model = AutoModelForImageClassification.from_pretrained(NAME).eval()
-compiled = torch.compile(model, backend="fxlower")
+compiled = torch.compile(model, backend="fxlower", options={"precision": arguments.precision})
 
-for image in images:
+for image in arguments.images:
     with torch.no_grad():
         logits = compiled(**processor(image.convert("RGB"), return_tensors="pt")).logits
     print(image.filename)

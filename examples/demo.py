@@ -1,5 +1,6 @@
 """Run a pretrained model in eager PyTorch and through fxlower, and compare the times and the results."""
 
+import argparse
 import statistics
 import timeit
 
@@ -9,9 +10,13 @@ from transformers import AutoModel, AutoTokenizer
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["A compiler should change how long the answer takes, and nothing else. " * count for count in range(1, 9)]
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--precision", choices=["exact", "bfloat16", "int8", "int4"], default="exact")
+precision = parser.parse_args().precision
+
 model = AutoModel.from_pretrained(NAME).eval()
 inputs = AutoTokenizer.from_pretrained(NAME)(TEXTS, padding=True, return_tensors="pt")
-compiled = torch.compile(model, backend="fxlower")
+compiled = torch.compile(model, backend="fxlower", options={"precision": precision})
 
 
 def milliseconds(run: torch.nn.Module) -> float:

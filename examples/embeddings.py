@@ -13,12 +13,14 @@ SENTENCES = [
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("question", nargs="?", default="How do I make bread?")
-question = parser.parse_args().question
+parser.add_argument("--precision", choices=["exact", "bfloat16", "int8", "int4"], default="exact")
+arguments = parser.parse_args()
 
 model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
-model.compile(backend="fxlower", dynamic=True)  # In place, so that `encode` uses it.
+# In place, so that `encode` uses it.
+model.compile(backend="fxlower", dynamic=True, options={"precision": arguments.precision})
 
-embeddings = model.encode([question, *SENTENCES])
+embeddings = model.encode([arguments.question, *SENTENCES])
 scores = model.similarity(embeddings[:1], embeddings[1:])[0].tolist()
 for score, sentence in sorted(zip(scores, SENTENCES, strict=True), reverse=True):
     print(f"{score:5.2f}  {sentence}")

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fxlower.diagnostics.explain import explain
     from fxlower.diagnostics.export import ExportError, export
+    from fxlower.diagnostics.reference import VerificationError
     from fxlower.diagnostics.report import Report
-    from fxlower.diagnostics.verify import VerificationError
     from fxlower.pipeline.fallbacks import FallbackWarning
     from fxlower.program import Program, lower
 
@@ -18,7 +18,7 @@ _HOMES = {
     "FallbackWarning": "pipeline.fallbacks",
     "Program": "program",
     "Report": "diagnostics.report",
-    "VerificationError": "diagnostics.verify",
+    "VerificationError": "diagnostics.reference",
     "explain": "diagnostics.explain",
     "export": "diagnostics.export",
     "lower": "program",

@@ -7,6 +7,6 @@ from fxlower.runtime.function import Function
 def function_of(compiled: Compiled) -> Function:
     if not compiled.options.verify:
         return compiled.function()
-    from fxlower.diagnostics.verify import Verified
+    from fxlower.diagnostics.verify import verified
 
-    return Verified(compiled)
+    return verified(compiled)

@@ -1,6 +1,9 @@
 """One token through a decoder, compiled for just that size and for any number of tokens."""
 
+import statistics
+from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import torch
 import transformers
@@ -10,6 +13,7 @@ import fxlower
 from benchmarks import contenders, measure
 from benchmarks.report import Table, log
 from benchmarks.suites.generate import MODELS
+from fxlower.executors.native.loader.teams import Launcher
 
 CACHED_TOKENS = 256
 
@@ -33,6 +37,12 @@ def example(model: transformers.PreTrainedModel, tokens: int) -> tuple[torch.Ten
     return torch.randint(1000, (1, tokens)), *(torch.randn(shape, dtype=model.dtype) for _ in range(2))
 
 
+def timing_kernels(call: Callable[[], object], seconds: list[float]) -> None:
+    launch = Launcher.__call__
+    with mock.patch.object(Launcher, "__call__", lambda *args: seconds.append(measure.seconds(launch, *args))):
+        call()
+
+
 @torch.no_grad()
 def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]:
     table = Table(f"Median time of fxlower.lower's program for one token after {CACHED_TOKENS}")
@@ -51,7 +61,9 @@ def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]
                 log(f"{name}: preparing {contender}, {form}")
                 calls[contender, form] = partial(fxlower.lower(program, **contenders.options_of(contender)), *args)
         errors = {key: measure.relative_error(call()[0], step(*args)) for key, call in calls.items()}
-        medians = measure.interleave(calls, rounds)
+        kernel_seconds = {key: [] for key in calls}
+        timed = {key: partial(timing_kernels, call, kernel_seconds[key]) for key, call in calls.items()}
+        medians = measure.interleave(timed, rounds)
         for contender in names:
             static, symbolic = (medians[contender, form] for form in exported)
             table.rows.append(
@@ -61,6 +73,7 @@ def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]
                     "static ms": 1e3 * static,
                     "symbolic ms": 1e3 * symbolic,
                     "symbolic / static": symbolic / static,
+                    "static kernels ms": 1e3 * statistics.median(kernel_seconds[contender, "static"]),
                     "error": max(errors[contender, form] for form in exported),
                 }
             )

@@ -5,15 +5,16 @@ import dataclasses
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
 
+from fxlower.diagnostics.cost import assess
 from fxlower.diagnostics.dot import to_dot
 from fxlower.diagnostics.reference import Call
 from fxlower.diagnostics.report import FallbackReport, GraphBreak, GraphReport, Report, StepTime
-from fxlower.diagnostics.verify import Verified
+from fxlower.diagnostics.verify import verified
 from fxlower.frontend import Unfaithful, torch_private
 from fxlower.frontend.rules.calls import name_of
 from fxlower.ir import dims, format_graph
@@ -29,22 +30,27 @@ from fxlower.runtime.steps import Perform, SymbolValues
 _TIMED_CALLS = 3
 
 
+class _FirstCall(NamedTuple):
+    call: Call
+    root: torch.nn.Module | None
+
+
 def explain(fn: Callable[..., Any], **options: object) -> Callable[..., Report]:
     """`explain(fn)(*args)` calls `fn` once, compiled with the options of the backend, and reports on that."""
     chosen = Options.parse(options)
 
     def run(*args: Any, **kwargs: Any) -> Report:
         graphs: list[Compiled] = []
-        first_calls: dict[int, Call] = {}
+        first_calls: dict[int, _FirstCall] = {}
         refusals: list[Unfaithful] = []
 
         def finish(compiled: Compiled) -> Function:
-            number, function = len(graphs), Verified(compiled) if chosen.verify else compiled.function()
+            number, function = len(graphs), verified(compiled) if chosen.verify else compiled.function()
             graphs.append(compiled)
 
             def remembering(inputs: Sequence[Any]) -> list[Any]:
                 if number not in first_calls:
-                    first_calls[number] = Call(compiled.lowered, inputs)
+                    first_calls[number] = _FirstCall(Call(compiled.lowered, inputs), compiled.find_root())
                 return function(inputs)
 
             return remembering
@@ -63,7 +69,8 @@ def explain(fn: Callable[..., Any], **options: object) -> Callable[..., Report]:
     return run
 
 
-def _describe(compiled: Compiled, call: Call | None) -> GraphReport:
+def _describe(compiled: Compiled, first: _FirstCall | None) -> GraphReport:
+    again = dataclasses.replace(compiled, observer=Observer(dump=None), find_root=lambda: first.root if first else None)
     lowered, observer, interface = compiled.lowered, compiled.observer, compiled.lowered.interface
     inputs = {
         each.name: each.type.simplified(compiled.graph.sizes).spelled() if each.type else dims.show(each.dim)
@@ -88,7 +95,8 @@ def _describe(compiled: Compiled, call: Call | None) -> GraphReport:
         # A sweep asks again what the last one declined.
         rewrites_declined=_count(f"{each.rule}: {each.declined}" for each in set(observer.rewrites) if each.declined),
         compile_seconds=dict(observer.seconds),
-        step_times=_time_steps(compiled, call) if call else [],
+        step_times=_time_steps(again, first.call) if first else [],
+        precision=assess(again, first.call) if first and not compiled.options.is_exact else None,
         text=format_graph(compiled.graph),
         dot=to_dot(compiled.graph),
     )
@@ -113,8 +121,7 @@ def _time_steps(compiled: Compiled, call: Call) -> list[StepTime]:
     """A model is often one step, so a second plan gives each heavy op, with what follows it, a step of its own."""
     with call.again() as args:
         weights = {at: args[at] for at in compiled.frozen_positions}
-        unobserved = dataclasses.replace(compiled, observer=Observer(dump=None))
-        function = unobserved.build(weights, starts_step=lambda node: isinstance(node.op, HEAVY))
+        function = compiled.build(weights, starts_step=lambda node: isinstance(node.op, HEAVY))
     timed = [(step, read, _Timed(perform)) for step, read, perform in function.plan.steps]
     function.plan.steps[:] = timed
     for _ in range(_TIMED_CALLS):

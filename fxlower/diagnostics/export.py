@@ -12,6 +12,8 @@ from fxlower.executors.choice import executor_named
 from fxlower.frontend import Lowered, lower_typed, source_of, torch_private
 from fxlower.frontend.interpret.arrays import to_array
 from fxlower.ir import Graph, Node
+from fxlower.options import Options
+from fxlower.pipeline.layers import all_but, require_matches
 from fxlower.pipeline.observer import Observer
 from fxlower.pipeline.stages import Settings, run_stages
 
@@ -21,7 +23,13 @@ class ExportError(RuntimeError):
 
 
 def export(
-    model: torch.nn.Module, args: tuple[Any, ...], path: str | os.PathLike[str], dynamic_shapes: Any = None
+    model: torch.nn.Module,
+    args: tuple[Any, ...],
+    path: str | os.PathLike[str],
+    dynamic_shapes: Any = None,
+    *,
+    precision: str = "exact",
+    keep_exact: Sequence[str] = (),
 ) -> None:
     """Write `model` as an ONNX file that needs neither torch nor fxlower.
 
@@ -29,6 +37,7 @@ def export(
     """
     from fxlower.executors.onnx import standalone  # Slow to load, which `import fxlower` should not be.
 
+    options = Options.parse({"precision": precision, "keep_exact": keep_exact})
     if not (path := Path(path)).parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
     with torch.no_grad():
@@ -39,7 +48,7 @@ def export(
     lowered = lower_typed(source, ())
     _require_filled_axes(lowered)
 
-    graph = _with_weights_inside(lowered)
+    graph = _with_weights_inside(lowered, options)
     # `materialize` only prepares an operand for an op that is listed itself.
     refused = (node for node in standalone.unexportable(graph) if not isinstance(node.op, ops.Materialize))
     if problems := dict.fromkeys([*_interface_problems(lowered), *map(_problem, refused)]):
@@ -76,13 +85,17 @@ def _require_filled_axes(lowered: Lowered) -> None:
                 )
 
 
-def _with_weights_inside(lowered: Lowered) -> Graph:
+def _with_weights_inside(lowered: Lowered, options: Options) -> Graph:
     """The weights are the graph's last inputs. They become constants, and a tied one is stored once."""
     held = lowered.interface.held
     count, distinct = len(lowered.graph.inputs) - len(held), {id(weight): weight for weight in held}
     arrays = {key: to_array(weight) for key, weight in distinct.items()}
     weights = {at: arrays[id(weight)] for at, weight in enumerate(held, count)}
-    graph = run_stages(lowered.graph, Settings(executor_named("onnx"), Observer(), weights, is_standalone=True))
+    settings = Settings(executor_named("onnx"), Observer(), weights, options.precision, is_standalone=True)
+    if not options.is_exact:
+        require_matches(options.keep_exact, lowered, None)
+        settings.choose = all_but(options.keep_exact, lambda layer: layer.origin.module)
+    graph = run_stages(lowered.graph, settings)
     return Graph(graph.inputs[:count], graph.nodes, graph.outputs, graph.sizes)
 
 

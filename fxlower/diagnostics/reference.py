@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from fxlower.frontend import Lowered, torch_private
 from fxlower.frontend.interpret.layout import view_base
+from fxlower.ir import Origin
 
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 """Relative to the largest element that differs."""
@@ -42,6 +43,14 @@ class Difference(NamedTuple):
 
     def __str__(self) -> str:
         return f"by up to {self.error:.3g}, in values of up to {self.largest:.3g}"
+
+
+class VerificationError(RuntimeError):
+    """A compiled graph gave another answer than eager."""
+
+    def __init__(self, stage: str, origin: Origin, found: Difference, reference: str = "eager") -> None:
+        super().__init__(f"{origin} differs from {reference} {found}; the fault is in {stage}")
+        self.stage, self.origin, self.error = stage, origin, found.error
 
 
 def difference(got: Any, want: Any, noisy: Any = None) -> Difference | None:

@@ -42,6 +42,25 @@ class StepTime:
 
 
 @dataclass(frozen=True)
+class LayerError:
+    module: str
+    """A path that `keep_exact` takes."""
+    error: float
+    """The output's, with only this layer narrowed."""
+
+
+@dataclass(frozen=True)
+class PrecisionReport:
+    name: str
+    error: float
+    """Root mean square, relative to that of the exact output. Of several outputs, the largest counts."""
+    exact_weight_bytes: int
+    weight_bytes: int
+    layers: list[LayerError]
+    """All that are narrowed, the worst first."""
+
+
+@dataclass(frozen=True)
 class GraphReport:
     is_backward: bool
     inputs: dict[str, str]
@@ -56,6 +75,7 @@ class GraphReport:
     compile_seconds: dict[str, float]
     step_times: list[StepTime]
     """Slowest first, with each heavy op run as a step of its own."""
+    precision: PrecisionReport | None
     text: str
     dot: str
 
@@ -98,6 +118,8 @@ def _sections(report: Report) -> Iterator[RenderableType]:
         yield from _table(f"Graph {number}{' (backward)' if graph.is_backward else ''}", _summary(graph))
         places = [(each.op, each.module, f"{each.file}:{each.line}", each.reason) for each in graph.fallbacks]
         yield from _table("Left in PyTorch", places)
+        if graph.precision:
+            yield from _precision(graph.precision)
         total = sum(each.seconds for each in graph.step_times)
         slowest = [
             (f"{each.seconds * 1e3:.3f} ms", f"{each.seconds / total:.0%}", each.module, each.op, each.ran_on)
@@ -106,6 +128,14 @@ def _sections(report: Report) -> Iterator[RenderableType]:
         yield from _table(
             f"Slowest of {len(graph.step_times)} step(s), timed apart: {total * 1e3:.3f} ms in all", slowest
         )
+
+
+def _precision(report: PrecisionReport) -> Iterator[RenderableType]:
+    sizes = (f"{each / 2**20:.1f} MiB" for each in (report.weight_bytes, report.exact_weight_bytes))
+    rows = [("error", f"{report.error:.3g}"), ("weights", "{}, against {} when exact".format(*sizes))]
+    yield from _table(f"Precision {report.name}, with {len(report.layers)} layer(s) narrowed", rows)
+    worst = [(f"{each.error:.3g}", each.module) for each in report.layers[:_MOST_SHOWN]]
+    yield from _table("Error with one layer narrowed (keep_exact takes these paths)", worst)
 
 
 def _summary(graph: GraphReport) -> list[tuple[str, str]]:

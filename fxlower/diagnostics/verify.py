@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -11,8 +12,10 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from fxlower import passes
+from fxlower.adapter.frozen import FrozenFunctions
 from fxlower.adapter.tensors import load_on_tensors
-from fxlower.diagnostics.reference import Call, Difference, Eager, difference
+from fxlower.diagnostics.narrow_ops import checker
+from fxlower.diagnostics.reference import Call, Difference, Eager, VerificationError, difference
 from fxlower.executors.numpy import NumpyExecutor
 from fxlower.executors.protocol import Executor
 from fxlower.frontend import torch_private
@@ -23,6 +26,7 @@ from fxlower.pipeline.compilation import Compiled
 from fxlower.pipeline.stages import Settings, run_stages
 from fxlower.planning.plans import plan_function
 from fxlower.runtime.artifact import Result
+from fxlower.runtime.function import Function
 
 T = TypeVar("T")
 aten = torch.ops.aten
@@ -30,19 +34,36 @@ aten = torch.ops.aten
 _SELECTIONS = {aten.topk, aten.sort, aten.kthvalue, aten.median, aten.nanmedian, aten.mode}
 
 
-class VerificationError(RuntimeError):
-    """A compiled graph gave another answer than eager."""
+def verified(compiled: Compiled) -> Function:
+    """The graph as a function that checks itself."""
+    if compiled.options.is_exact:
+        return _BesideEager(compiled)
+    exact = _BesideEager(
+        dataclasses.replace(compiled, options=dataclasses.replace(compiled.options, precision="exact"))
+    )
+    function = compiled.function()
+    check_narrow_ops = FrozenFunctions(compiled.frozen_positions, functools.partial(checker, compiled))
 
-    def __init__(self, stage: str, node: Node, found: Difference) -> None:
-        # One of several results is named by the op that gave them.
-        origin = origin_of(node.all_input_nodes[0] if node.target is operator.getitem else node)
-        super().__init__(f"{origin} differs from eager {found}; the fault is in {stage}")
-        self.stage, self.origin, self.error = stage, origin, found.error
+    def checked(args: Sequence[Any]) -> list[Any]:
+        call = Call(compiled.lowered, args)
+        results = function(args)
+        with call.again() as repeated:
+            exact(repeated)
+        with call.again() as repeated:
+            check_narrow_ops(repeated)
+        return results
+
+    return checked
 
 
-class Verified:
-    """A compiled graph as a function that checks itself."""
+def _fault(stage: str, node: Node, found: Difference) -> VerificationError:
+    """One of several results is named by the op that gave them."""
+    return VerificationError(
+        stage, origin_of(node.all_input_nodes[0] if node.target is operator.getitem else node), found
+    )
 
+
+class _BesideEager:
     def __init__(self, compiled: Compiled) -> None:
         self._compiled, self._function = compiled, compiled.function()
         graph = compiled.lowered.module.graph
@@ -91,24 +112,24 @@ class _Search:
             return
         numpy, executor = NumpyExecutor(), self._compiled.executor
         if wrong := self._first_wrong(self._probe(numpy, fuel=0)):
-            raise VerificationError("the lowering", *wrong)
+            raise _fault("the lowering", *wrong)
         if wrong := self._first_wrong(self._probe(numpy)):
             applied = self._applied
             count = _first(range(len(applied)), lambda fuel: self._first_wrong(self._probe(numpy, fuel)))
-            raise VerificationError(f"the rewrite {applied[count - 1].rule!r}", *wrong)
+            raise _fault(f"the rewrite {applied[count - 1].rule!r}", *wrong)
         stage = f"the {executor.name} executor"
         if wrong := self._first_wrong(self._probe(executor)):
-            raise VerificationError(stage, *wrong)
+            raise _fault(stage, *wrong)
         if not (wrong := self._first_wrong(got)):
             return
         if self._compiled.frozen_positions and not self._first_wrong(without_freezing()):
-            raise VerificationError("the frozen weights", *wrong)
+            raise _fault("the frozen weights", *wrong)
         # Exposing every value kept the executor from fusing, and hid the fault: expose one at a time.
         earlier = [node for node in self._nodes if node < wrong[0] and node not in self._excused]
         first = _first(earlier, lambda node: self._first_wrong(self._probe(executor, only=node)))
         for node in earlier[first : first + 1]:
             wrong = self._first_wrong(self._probe(executor, only=node)) or wrong
-        raise VerificationError(stage, *wrong)
+        raise _fault(stage, *wrong)
 
     def _first_wrong(self, values: Mapping[Node, Any]) -> tuple[Node, Difference] | None:
         for node in self._compiled.lowered.module.graph.nodes:

@@ -3,7 +3,7 @@
 from fxlower.ops.casts import Bitcast, Cast, Check, TensorStaticInfoCast
 from fxlower.ops.composites import Attention, Composite, Gelu, LayerNorm, RmsNorm, Sigmoid, Softmax
 from fxlower.ops.elementwise import FUNCTIONS, Elementwise, Pointwise, Where, broadcast_shapes
-from fxlower.ops.evaluation import evaluate, evaluate_fully
+from fxlower.ops.evaluation import evaluate, run
 from fxlower.ops.heavy import Conv, Matmul, Pool
 from fxlower.ops.host import Cond, Declared, HostOp, Item, Materialize, Nonzero, TorchCall, While
 from fxlower.ops.indexing import Gather, Scatter, Take
@@ -19,6 +19,6 @@ __all__ = [
     "Int4Matmul", "IntMatmul", "Iota", "Item", "LayerNorm", "Materialize", "Matmul", "Nonzero", "Number", "Operand",
     "Pad", "Pointwise", "Pool", "Quantize", "Reduce", "Reshape", "RmsNorm", "Scan", "Scatter", "Sigmoid", "Slice",
     "Softmax", "Take", "Tensor", "TensorStaticInfoCast", "Topk", "TorchCall", "Transpose", "Where", "While",
-    "broadcast_shapes", "concat", "constant", "constant_of", "emit", "evaluate", "evaluate_fully", "full", "identity",
-    "iota", "scalar",
+    "broadcast_shapes", "concat", "constant", "constant_of", "emit", "evaluate",  "full", "identity",
+    "iota", "run", "scalar",
 ]  # fmt: skip

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fxlower.ir import Array, Bindings, Builder, CompilerBug, DType, Node, TensorType, dims
+from fxlower.ir import Array, Bindings, Builder, CompilerBug, DType, Node, Op, TensorType, dims
 from fxlower.ops.composites import Composite
 
 
@@ -24,13 +24,13 @@ def evaluate(node: Node, operands: Sequence[Array], bindings: Bindings) -> tuple
     return (result,)
 
 
-def evaluate_fully(node: Node, operands: Sequence[Array]) -> tuple[Array, ...]:
+def run(op: Op, *operands: Array) -> tuple[Array, ...]:
     """Any pure op whose attributes hold no symbol. A composite is computed by its expansion."""
-    if not isinstance(node.op, Composite):
-        return evaluate(node, operands, {})
     builder = Builder()
-    results = node.op.expansion(builder, [builder.input(TensorType(DType.of(each), each.shape)) for each in operands])
-    arrays = dict(zip(builder.inputs, operands, strict=True))
-    for each in builder.nodes:
-        arrays.update(zip(each.outputs, evaluate_fully(each, [arrays[value] for value in each.inputs]), strict=True))
+    inputs = [builder.input(TensorType(DType.of(each), each.shape)) for each in operands]
+    if not isinstance(op, Composite):
+        return evaluate(builder.add(op, *inputs), operands, {})
+    results, arrays = op.expansion(builder, inputs), dict(zip(inputs, operands, strict=True))
+    for node in builder.nodes:
+        arrays.update(zip(node.outputs, run(node.op, *(arrays[value] for value in node.inputs)), strict=True))
     return tuple(arrays[value] for value in results)

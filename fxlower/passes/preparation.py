@@ -12,7 +12,8 @@ from fxlower.ir import Array, Builder, Graph, Node, Value
 from fxlower.passes.dead_code import without_dead_nodes
 from fxlower.passes.folding import MOST_ELEMENTS
 
-Evaluate = Callable[[Node, Sequence[Array]], Sequence[Array]]
+Evaluate = Callable[..., Sequence[Array]]
+"""Takes an op and its operands."""
 
 
 class Keep(Enum):
@@ -26,7 +27,7 @@ class Keep(Enum):
     """Everything reads a constant, which shares the weight's memory."""
 
 
-def prepare(graph: Graph, weights: Mapping[int, Array], keep: Keep, evaluate: Evaluate = ops.evaluate_fully) -> Graph:
+def prepare(graph: Graph, weights: Mapping[int, Array], keep: Keep, evaluate: Evaluate = ops.run) -> Graph:
     """`weights` are the values of some inputs, by position. They are the caller's, and may change later."""
     if not (weights or any(node.op.is_preparation for node in graph.nodes)):
         return graph
@@ -89,7 +90,7 @@ class _Evaluation:
         unread = collections.Counter(value for node in nodes for value in node.inputs)
         for node in nodes:
             arrays.update(
-                zip(node.outputs, self._evaluate(node, [arrays[value] for value in node.inputs]), strict=True)
+                zip(node.outputs, self._evaluate(node.op, *(arrays[value] for value in node.inputs)), strict=True)
             )
             if not isinstance(node.op, ops.Constant):
                 found.update((value, arrays[value]) for value in node.outputs if value in wanted)
@@ -114,7 +115,7 @@ class _Evaluation:
         array = self._copy_of(chain.pop())
         for view in reversed(chain):
             assert view.node is not None
-            (array,) = ops.evaluate_fully(view.node, [array])
+            (array,) = ops.run(view.node.op, array)
         return array
 
 

@@ -15,7 +15,7 @@ from fxlower.adapter.tensors import load_on_tensors
 from fxlower.adapter.vetting import vetted
 from fxlower.executors.choice import executor_named
 from fxlower.executors.protocol import Executor
-from fxlower.frontend import Lowered, Unfaithful, lower_captured
+from fxlower.frontend import Lowered, Unfaithful, lower_captured, torch_private
 from fxlower.frontend.capture.aot import capture
 from fxlower.frontend.interpret.arrays import borrowed_array
 from fxlower.ir import DType, Graph, Node
@@ -40,6 +40,8 @@ class Compiled:
     executor: Executor
     options: Options
     observer: Observer
+    find_root: Callable[[], torch.nn.Module | None]
+    """The module that is being called, at which the paths of layers start."""
 
     @cached_property
     def frozen_positions(self) -> list[int]:
@@ -84,7 +86,7 @@ class Compiled:
         settings = Settings(self.executor, self.observer, self._as_inputs(weights), self.options.precision)
         settings.threads = torch.get_num_threads()
         if self.options.keep_exact:
-            settings.choose = all_but(self.options.keep_exact, layer_names(self.lowered, weights))
+            settings.choose = all_but(self.options.keep_exact, layer_names(self.lowered, weights, self.find_root()))
         return settings
 
     def _as_inputs(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
@@ -128,10 +130,11 @@ def compile_graph(lower: Callable[[], Lowered], options: Options) -> Compiled:
     observer, executor = Observer(), executor_named(options.executor)
     with observer.stage("interpret"):
         lowered = lower()
+    find_root = torch_private.compiled_module if lowered.interface.is_captured else lambda: None
     if not options.is_exact:
-        require_matches(options.keep_exact, lowered)
+        require_matches(options.keep_exact, lowered, find_root())
     if observer.dump:
         observer.dump("aten.py", lowered.module.print_readable(print_output=False))
     graph = run_stages(observer.graph_after("interpret", lowered.graph), Settings(executor, observer), PORTABLE)
     report_fallbacks(graph, allowed=options.fallback)
-    return Compiled(lowered, graph, executor, options, observer)
+    return Compiled(lowered, graph, executor, options, observer, find_root)

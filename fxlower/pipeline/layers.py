@@ -8,24 +8,20 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from fxlower.frontend import Lowered, torch_private
+from fxlower.frontend import Lowered
 from fxlower.ops import Tensor
 from fxlower.passes.precision import Choose, Layer
 
 NameOf = Callable[[Layer], str]
 
 
-def _root(lowered: Lowered) -> torch.nn.Module | None:
-    return torch_private.compiled_module() if lowered.interface.is_captured else None
-
-
-def layer_names(lowered: Lowered, weights: Mapping[int, torch.Tensor]) -> NameOf:
+def layer_names(lowered: Lowered, weights: Mapping[int, torch.Tensor], root: torch.nn.Module | None) -> NameOf:
     """A layer's path in the compiled module.
 
     It is found by the layer's weight. A node's own path starts only at the function that Dynamo traced, and after a
     graph break several modules can share one graph.
     """
-    owners, root, positions = collections.defaultdict(list), _root(lowered), lowered.interface.input_positions
+    owners, positions = collections.defaultdict(list), lowered.interface.input_positions
     for path, module in root.named_modules(remove_duplicate=False) if root is not None else ():
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             owners[id(tensor)].append(path)
@@ -46,10 +42,10 @@ def all_but(patterns: Sequence[str], name_of: NameOf) -> Choose:
     return choose
 
 
-def require_matches(patterns: Sequence[str], lowered: Lowered) -> None:
+def require_matches(patterns: Sequence[str], lowered: Lowered, root: torch.nn.Module | None) -> None:
     if not patterns:
         return
-    if (root := _root(lowered)) is not None:
+    if root is not None:
         paths = {path for path, _ in root.named_modules(remove_duplicate=False)}
     else:
         paths = {path for node in lowered.graph.walk() for path in _with_parents(node.origin.module)}

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fxlower import passes
+from fxlower import ops, passes
 from fxlower.executors.protocol import Executor
-from fxlower.ir import Array, Builder, DType, Graph, Node, Op, TensorType, verify
-from fxlower.ops import Composite, Tensor, evaluate_fully
+from fxlower.ir import Array, Builder, DType, Graph, Op, TensorType, verify
+from fxlower.ops import Tensor
 from fxlower.passes.precision import Choose, narrow
 from fxlower.passes.preparation import Evaluate, Keep, prepare
 from fxlower.pipeline.observer import Observer
@@ -75,13 +75,13 @@ def _evaluator(settings: Settings) -> Evaluate:
         graph = run_stages(graph, Settings(settings.executor), SPECIFIC)
         return LoadedPlan(Planner(settings.executor).plan(graph), Surroundings(Arrays(settings.threads), ()))
 
-    def evaluate(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
-        if not (node.op.is_preparation and isinstance(node.op, Composite)):
-            return evaluate_fully(node, operands)
+    def evaluate(op: Op, *operands: Array) -> Sequence[Array]:
+        if not (op.is_preparation and isinstance(op, ops.Composite)):
+            return ops.run(op, *operands)
         (x,) = operands
         is_transposed = x.ndim == 2 and x.flags.fnc
         x = x.T if is_transposed else x
-        return compiled(node.op, TensorType(DType.of(x), x.shape), is_transposed)([x], {})
+        return compiled(op, TensorType(DType.of(x), x.shape), is_transposed)([x], {})
 
     return evaluate
 
@@ -104,6 +104,8 @@ STAGES = [
 PORTABLE = slice(2)
 """These depend on neither the executor nor the values of the weights."""
 SPECIFIC = slice(PORTABLE.stop, None)
+PREPARING = slice(PORTABLE.stop, 4)
+"""The first of those, whose result any executor can still take."""
 
 
 def run_stages(graph: Graph, settings: Settings, which: slice = slice(None)) -> Graph:

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from fxlower.ir import Builder, DType, TensorType
+from fxlower.ir import Builder, DType, Node, TensorType
 from fxlower.ops import Composite, Tensor
 
 
 class ExpandingBuilder(Builder):
     def add(self, op, *inputs):
         if isinstance(op, Composite):
-            return op.expand(*(Tensor(self, value) for value in inputs)).value.node
+            return Node(op, inputs, op.expansion(self, inputs), self.origin)
         return super().add(op, *inputs)
 
 

@@ -56,6 +56,14 @@ def _attention(q, k, v, mask):
     return [F.scaled_dot_product_attention(q, k, v, each, scale=0.1, enable_gqa=True) for each in (mask, mask + future)]
 
 
+def _quantize(x):
+    blocks = F.pad(x.round(), (0, -x.shape[1] % 64)).unflatten(1, (-1, 64))
+    signs = torch.tensor([[(-1.0) ** (row & column).bit_count() for column in range(64)] for row in range(64)])
+    rotated = (blocks @ signs).flatten(1)
+    peak = rotated.abs().amax(1, keepdim=True)
+    return (rotated * torch.tensor(127.0).div(peak)).round().to(torch.int8), peak / 127 / 8
+
+
 ORACLES = {
     **{name: _every_dtype(name) for name in FUNCTIONS},
     "constant": lambda x: torch.arange(6, dtype=torch.float64).reshape(2, 3).T,
@@ -83,6 +91,9 @@ ORACLES = {
     "conv": lambda x, weight: F.conv2d(_padded(x), weight, None, (2, 1), 0, (1, 2), 2),
     "conv transposed": lambda x, weight: F.conv_transpose2d(x, weight, None, (2, 1), (0, 2), 0, 2, (1, 2))[:, :, 1:],
     "pool": _pool,
+    "quantize": _quantize,
+    "int_matmul": lambda a, b: a.int() @ b.int().T,
+    "int4_matmul": lambda a, b: a.int() @ b.int().T,  # A group of at most 16 neighbouring values loses nothing.
     "sigmoid": torch.sigmoid,
     "gelu": lambda x: [F.gelu(x), F.gelu(x, approximate="tanh")],
     "softmax": lambda x: [x.softmax(0), x.softmax(1)],

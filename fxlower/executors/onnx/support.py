@@ -10,6 +10,7 @@ from fxlower.ops import (
     Elementwise,
     Gather,
     Gelu,
+    IntMatmul,
     LayerNorm,
     Pool,
     Reshape,
@@ -34,6 +35,8 @@ def supports(node: Node) -> bool:
             return exponent is not None and exponent >= 0
         case Pool(kind=kind, window=window):
             return len(window) <= 3 and (dtype is DType.F32 or (dtype is DType.F64 and kind == "max"))
+        case IntMatmul():
+            return all(each.type.dtype.itemsize == 1 for each in node.inputs)
         case Conv() | Gelu() | LayerNorm() | RmsNorm() | Attention():
             # In f64 these have no kernel, or would round their scale or epsilon to f32.
             return node.output.type.dtype is DType.F32

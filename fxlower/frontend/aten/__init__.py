@@ -18,6 +18,7 @@ from fxlower.frontend.aten import (  # noqa: F401
     losses,
     norms,
     pooling,
+    quantized,
     reductions,
     resampling,
     shuffles,

@@ -121,15 +121,6 @@ def cross(ctx: Context, a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
     )
 
 
-@lowers(aten._int_mm.default)
-def int_mm(ctx: Context, a: Tensor, b: Tensor) -> Tensor:
-    accept(a.dtype, [DType.I8, DType.U8])
-    accept(b.dtype, [DType.I8])
-    for factor in (a, b):
-        require_rank(factor, "a factor", 2)
-    return a.apply(ops.IntMatmul(), b.swap_axes(0, 1))
-
-
 def _attention(
     q: Tensor, dropout: float, causal: bool, mask: Tensor | None, scale: "Operand | None"
 ) -> tuple[ops.Attention, Tensor, list[Tensor]]:

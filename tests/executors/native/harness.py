@@ -88,17 +88,17 @@ def define(function, *arrays, symbolic=False):
     return call(NumpyExecutor().compile(graph, None).load(), graph, sizes, arrays)
 
 
-def lowered(function, arrays, symbolic):
+def lowered(function, arrays, symbolic, machine=None):
     graph, sizes = trace(function, arrays, symbolic)
-    for lowering in NativeExecutor().lowering_passes():
+    assert all(map(NativeExecutor(machine).supports, graph.nodes))
+    for lowering in NativeExecutor(machine).lowering_passes():
         graph = lowering(graph, ())
     graph = prepare(graph, {}, Keep.IN_PLACE)
-    assert all(map(NativeExecutor().supports, graph.nodes))
     return graph, sizes
 
 
 def compiled(function, *arrays, symbolic=False, machine=None):
-    graph, sizes = lowered(function, arrays, symbolic)
+    graph, sizes = lowered(function, arrays, symbolic, machine)
     return NativeExecutor(machine).compile(graph, None).load(), graph, sizes
 
 
@@ -108,14 +108,12 @@ def finely_shared(graph, machine):
         return NativeExecutor(replace(machine, l2_bytes=machine.l2_bytes + 8)).compile(graph, None)
 
 
-def agrees(function, *arrays, symbolic=True, **tolerance):
+def agrees(function, *arrays, symbolic=True, machines=ISAS, **tolerance):
     """On each instruction set, with known and symbolic sizes, on one thread and on awkward numbers."""
     for is_symbolic in (False, True)[: 1 + symbolic]:
-        expected, (graph, sizes) = (
-            define(function, *arrays, symbolic=is_symbolic),
-            lowered(function, arrays, is_symbolic),
-        )
-        for machine in ISAS:
+        expected = define(function, *arrays, symbolic=is_symbolic)
+        for machine in machines:
+            graph, sizes = lowered(function, arrays, is_symbolic, machine)
             artifact = finely_shared(graph, machine)
             if runs_here(machine):
                 executable = NativeExecutable(artifact, FencedArenas())

@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
+from fxlower import ops
 from fxlower.executors.native.codegen.function import FunctionBuilder
 from fxlower.executors.native.compile.objects import object_code
 from fxlower.executors.native.isa import KINDS
@@ -13,18 +14,22 @@ from fxlower.executors.native.loader.linker import link
 from fxlower.executors.native.micro.gemm import MultiplyBlock
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS, ROWS_AT_ONCE, DotProducts, RemainderColumns, WeightedSums
 from fxlower.executors.native.micro.operands import Unit
+from fxlower.executors.native.micro.strips import Compressed, DecodeStrips, Plain, StreamStrips
 from fxlower.executors.native.micro.table import MICROKERNELS, widening
 from fxlower.executors.native.micro.transpose import Squares, TransposeSquares
 from fxlower.ir import DType
+from fxlower.ops.quantized import BIAS
+from fxlower.passes.lowering.weights import Prepack
 from tests.executors.native.harness import HOST_ISA, fenced, runs_here
 
 every_microkernel = pytest.mark.parametrize("micro", MICROKERNELS, ids=repr)
 GENERATOR = np.random.default_rng(0)
 
 
-def loaded(routine):
+def loaded(routine, micro=None):
     """As a function of arrays and integers; None once it has compiled, if this processor cannot run it."""
-    machine = routine.micro.isa("generic", (*routine.micro.isa.required, *routine.micro.features))
+    micro = micro or routine.micro
+    machine = micro.isa("generic", (*micro.isa.required, *micro.features))
     code = object_code(routine, machine)
     assert code.image
     if not runs_here(machine):
@@ -39,8 +44,8 @@ def loaded(routine):
 
 
 def numbers(dtype, *shape):
-    """Whole, so that every sum is exact. Integers take their whole range."""
-    low, high = (dtype.lowest, dtype.highest) if dtype.is_integer else (-9, 9)
+    """Whole, so that every sum is exact. Bytes take their whole range, and so does an i16 that stands for one."""
+    low, high = (-9, 9) if dtype.is_float else (dtype.lowest, dtype.highest) if dtype.itemsize == 1 else (-128, 255)
     return GENERATOR.integers(low, high, shape, endpoint=True).astype(dtype.numpy)
 
 
@@ -118,6 +123,40 @@ def test_a_few_columns(micro, kind):
         expected = product(left, right) + found * bool(accumulate)
         multiply(*as_rows(micro, left, unit), rows, fenced(right.T), words, columns, words, sums, shape[1], accumulate)
         np.testing.assert_array_equal(found, expected)
+
+
+def _storages(micro):
+    if micro.accumulator is DType.I32:
+        return [Plain(micro, DType.U8), Compressed(micro)]
+    dtypes = [micro.packed] if micro.depth > 1 else [DType.F16, DType.BF16, DType.F32] * (micro.broadcast is DType.F32)
+    return [Plain(micro, dtype) for dtype in dtypes]
+
+
+@pytest.mark.parametrize("storage", [each for micro in MICROKERNELS for each in _storages(micro)], ids=repr)
+def test_strips(storage):
+    micro, lanes, wanted = storage.micro, storage.micro.isa.lanes, fenced(np.zeros(2, np.int64))
+    streams = [loaded(StreamStrips(storage, height), micro) for height in range(1, MOST_COLUMNS + 1)]
+    decode, multiply = loaded(DecodeStrips(storage), micro), loaded(MultiplyBlock(micro, Unit.DEPTH, in_strips=True))
+    shapes = itertools.product(range(1, micro.rows + 3), range(1, micro.vectors + 2), (1, 2, 11))
+    for rows, count, blocks in shapes if decode else ():
+        words, columns = blocks * storage.words, count * lanes
+        left = numbers(micro.broadcast, rows, words * micro.depth)
+        if isinstance(storage, Plain):
+            stored = numbers(storage.dtype, columns, words * micro.depth)
+            expected = product(left, stored.T)
+        else:
+            (stored,) = ops.run(ops.Compress(), numbers(DType.I8, columns, words * micro.depth))
+            (matrix,) = ops.run(ops.Int4Matmul(), np.eye(words * micro.depth, dtype=np.int8), stored)
+            expected = product(left, matrix + BIAS)
+        strips = fenced(*ops.run(Prepack(lanes, micro.depth), stored)), blocks * storage.bytes, count, words
+        decoded, operand = fenced(np.zeros(columns * words, np.int32)), (fenced(left), words, 1, rows)
+        streamed, tiled = (fenced(np.zeros((rows, columns), micro.accumulator.numpy)) for _ in range(2))
+        decode(*strips, decoded)
+        multiply(*operand, decoded, lanes, words, count, words, tiled, columns, 0, wanted, 0)
+        np.testing.assert_array_equal(tiled, expected)
+        if rows <= MOST_COLUMNS:
+            streams[rows - 1](*operand, *strips, streamed, columns, 0)
+            np.testing.assert_array_equal(streamed, expected)
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)

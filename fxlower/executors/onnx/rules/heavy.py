@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from fxlower.executors.onnx.emitter import Emitter, translate
 from fxlower.executors.onnx.rules.common import NARROW, bounded, nan_or_zero, via
 from fxlower.ir import DType, Node, Value, dims
-from fxlower.ops import Conv, Matmul, Pool, Transpose, constant_of
+from fxlower.ops import Conv, IntMatmul, Matmul, Pool, Tensor, Transpose, constant_of
+from fxlower.ops.quantized import BIAS
 
 
 @translate.register
@@ -21,6 +23,25 @@ def _matmul(op: Matmul, e: Emitter, node: Node) -> ir.Value:
     return e.unless_empty(
         a.type.shape + b.type.shape, node.output.type, lambda e: e.op("MatMul", e.widened(a), e.widened(b))
     )
+
+
+@translate.register
+def _int_matmul(op: IntMatmul, e: Emitter, node: Node) -> ir.Value:
+    """Both operands are made unsigned, since without VNNI the kernel for mixed signs saturates."""
+
+    def unsigned(x: Tensor) -> Tensor:
+        return x if x.dtype is DType.U8 else (x.cast(DType.I32) + BIAS).cast(DType.U8)
+
+    def product(e: Emitter) -> ir.Value:
+        if (array := constant_of(b)) is not None and b.type.dtype is DType.I8:
+            right = e.shared(("unsigned", b), lambda: e.constant(np.ascontiguousarray((array.view(np.uint8) ^ BIAS).T)))
+        else:
+            right = e.inline(lambda x: unsigned(x).swap_axes(0, 1), b)
+        zeros = (e.scalar(BIAS * (each.type.dtype is DType.I8), DType.U8) for each in (a, b))
+        return e.op("MatMulInteger", e.shared(("unsigned rows", a), lambda: e.inline(unsigned, a)), right, *zeros)
+
+    a, b = node.inputs
+    return e.unless_empty(a.type.shape + b.type.shape, node.output.type, product)
 
 
 def is_linear(e: Emitter, matmul: Node) -> bool:

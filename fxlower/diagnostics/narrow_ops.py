@@ -1,0 +1,79 @@
+"""`verify` under a lower precision: each narrow op is held against its numpy definition, on the operands that it got.
+
+Whole results cannot be compared, since the least difference in rounding changes which way later values are quantised.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fxlower import ops
+from fxlower.adapter.tensors import load_on_tensors
+from fxlower.diagnostics.reference import Difference, VerificationError, difference
+from fxlower.frontend.interpret.arrays import to_array
+from fxlower.ir import Array, DType, Graph, Node
+from fxlower.pipeline.compilation import Compiled
+from fxlower.pipeline.stages import PREPARING, run_stages
+from fxlower.planning.plans import plan_function
+from fxlower.runtime.artifact import Result
+from fxlower.runtime.function import Function
+
+
+def checker(compiled: Compiled, weights: Mapping[int, torch.Tensor]) -> Function:
+    """A function of the graph's arguments that raises if an op is wrong."""
+    settings = compiled.settings(weights)
+    graph = run_stages(compiled.graph, settings, PREPARING)
+    nodes = list(filter(_is_narrow, graph.nodes))
+    touched = dict.fromkeys(value for node in nodes for value in (*node.inputs, *node.outputs))
+    constants = {value: array for value in touched if (array := ops.constant_of(value)) is not None}
+    exposed = [value for value in touched if value not in constants]
+    graph = run_stages(Graph(graph.inputs, graph.nodes, exposed, graph.sizes), settings, slice(PREPARING.stop, None))
+    results = [Result("tensor", at) for at in range(len(exposed))]
+    interface = dataclasses.replace(compiled.lowered.interface, results=results, write_backs=[], borrowed=set())
+    function, stage = load_on_tensors(*plan_function(graph, interface, compiled.executor)), compiled.executor.name
+
+    def check(args: Sequence[Any]) -> list[Any]:
+        arrays = constants | dict(zip(exposed, map(to_array, function(args)), strict=True))
+        for node in nodes:
+            if found := _difference(node, *([arrays[value] for value in each] for each in (node.inputs, node.outputs))):
+                raise VerificationError(f"the {stage} executor's {node.op.name}", node.origin, found, "its definition")
+        return []
+
+    return check
+
+
+def _is_narrow(node: Node) -> bool:
+    if isinstance(node.op, ops.Matmul):
+        return node.inputs[0].type.dtype is DType.BF16
+    if isinstance(node.op, ops.Attention):
+        return node.op.may_round
+    return isinstance(node.op, ops.Quantize | ops.IntMatmul | ops.Int4Matmul)
+
+
+def _difference(node: Node, operands: list[Array], results: list[Array]) -> Difference | None:
+    if isinstance(node.op, ops.Attention):
+        return _attention_difference(node.op, operands, *results)
+    wanted = ops.run(node.op, *operands)
+    if isinstance(node.op, ops.Quantize):  # A value that lies between two codes may go either way.
+        is_finite = np.isfinite(wanted[1])
+        is_close = (np.abs(results[0].astype(np.int16) - wanted[0]) <= 1) | ~is_finite
+        scales = np.where(is_finite | np.isfinite(results[1]), results[1], wanted[1])
+        results = [np.where(is_close, wanted[0], results[0]), scales]
+    return next(filter(None, map(_compare, results, wanted)), None)
+
+
+def _attention_difference(op: ops.Attention, operands: list[Array], result: Array) -> Difference | None:
+    """The executor is free to round, or not to."""
+    (q, k, v), masks = (each.astype(np.float32) for each in operands[:3]), operands[3:]
+    if _compare(result, *ops.run(op, *operands)) is None:
+        return None
+    rounded = (each.astype(DType.BF16.numpy) for each in (q * np.float32(op.scale), k, v))
+    (wanted,) = ops.run(dataclasses.replace(op, scale=1.0), *rounded, *masks)
+    return difference(torch.tensor(result).bfloat16(), torch.tensor(wanted).bfloat16())
+
+
+def _compare(result: Array, wanted: Array) -> Difference | None:
+    return difference(torch.tensor(result), torch.tensor(wanted))

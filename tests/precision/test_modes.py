@@ -1,0 +1,199 @@
+"""The `precision` and `keep_exact` options."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+import fxlower
+from benchmarks import workloads
+from benchmarks.measure import rms_error
+from benchmarks.suites.precision import divergence
+from fxlower.ops.quantized import DEEPEST_SUM
+from tests.support import EXECUTORS, Compiled
+
+ERRORS = {"bfloat16": (1e-3, 6e-3), "int8": (5e-3, 2e-2), "int4": (3e-2, 0.11)}
+"""For a layer or two of random weights. Less would mean that nothing was narrowed."""
+every_precision = pytest.mark.parametrize("precision", ERRORS)
+FASTEST = EXECUTORS[-1]
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+def mlp(depth=100):
+    return nn.Sequential(nn.LayerNorm(depth), nn.Linear(depth, 260), nn.GELU(), nn.Linear(260, 40))
+
+
+def assert_narrowed(precision, result, exact):
+    least, most = ERRORS[precision]
+    assert result.dtype == exact.dtype
+    assert least < rms_error(result, exact) < most
+
+
+@every_precision
+def test_any_number_of_rows_with_one_graph(precision, executor):
+    model = mlp()
+    compiled = Compiled(model, executor, dynamic=True, precision=precision)
+    for rows in (70, 2, 5):
+        x = torch.randn(rows, 100)
+        assert_narrowed(precision, compiled(x), model(x))
+    assert len(compiled.graphs) == 1
+    assert compiled(torch.randn(0, 100)).shape == (0, 40)
+
+
+@every_precision
+@pytest.mark.parametrize("form", ["inputs first", "a permuted input", "a slice of the weight", "autocast"])
+def test_forms_of_a_linear_layer(precision, form):
+    model, x = Conv1D(256, 65) if form == "inputs first" else nn.Linear(65, 512, bias=False), torch.randn(3, 7, 65)
+    function = {
+        "inputs first": model,
+        "a permuted input": lambda x: model(x.transpose(0, 1)),
+        "a slice of the weight": lambda x: F.linear(x, model.weight[256:]),
+        "autocast": model,
+    }[form]
+    with torch.autocast("cpu", torch.float16, enabled=form == "autocast"):
+        assert_narrowed(precision, Compiled(function, FASTEST, precision=precision)(x), function(x))
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_checkpoint(precision, dtype):
+    model, x = mlp().to(dtype), torch.randn(9, 100, dtype=dtype)
+    assert_narrowed(precision, Compiled(model, FASTEST, precision=precision)(x), model(x))
+
+
+def test_a_sum_that_would_overflow_32_bits():
+    """A block that is one large element rotates to equal ones, so every product is the largest that there can be."""
+    model, x = nn.Linear(DEEPEST_SUM + 64 * 40, 16, bias=False), torch.zeros(2, DEEPEST_SUM + 64 * 40)
+    model.weight.zero_()[:, ::64] = x[:, ::64] = 1
+    torch.testing.assert_close(Compiled(model, FASTEST, precision="int8")(x), model(x))
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_row_does_not_depend_on_the_others(precision):
+    model, x = mlp()[1:], torch.randn(40, 100)
+    program = fxlower.lower(
+        torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("n")}]), precision=precision
+    )
+    (alone,) = program(x[:1])
+    for count in (3, 40):
+        assert torch.equal(program(torch.cat([x[:1], 1e6 * x[1:count]]))[0][:1], alone)
+
+
+@every_precision
+def test_rows_of_nan_infinity_and_zero(precision, executor):
+    model, x = nn.Linear(130, 256), torch.randn(6, 130)
+    x[0, 129], x[1, 0], x[2, 64], x[3], x[4] = torch.nan, torch.inf, -torch.inf, 0, 1e-42
+    result = Compiled(model, executor, precision=precision)(x)
+    assert result[0].isnan().all()
+    assert not result[1:3].isfinite().any()
+    assert torch.equal(result[3:5], model.bias.expand(2, -1))
+    assert_narrowed(precision, result[5], model(x)[5])
+
+
+@every_precision
+def test_small_layers_and_float64_stay_exact(precision):
+    for model in (nn.Linear(63, 300), nn.Linear(300, 15), nn.Linear(64, 256).double()):
+        x = torch.randn(4, model.in_features, dtype=model.weight.dtype)
+        torch.testing.assert_close(Compiled(model, precision=precision)(x), model(x))
+
+
+def test_a_changed_weight_is_seen():
+    model, x = nn.Linear(64, 256), torch.randn(4, 64)
+    compiled = Compiled(model, FASTEST, precision="int8")
+    compiled(x)
+    model.weight.data[3] *= -40
+    assert_narrowed("int8", compiled(x), model(x))
+
+
+def test_training_stays_exact_with_a_warning():
+    model, x = mlp(), torch.randn(4, 100)
+    twin = copy.deepcopy(model)
+    with torch.enable_grad():
+        with pytest.warns(UserWarning, match="stays exact"):
+            result = Compiled(model, precision="int8")(x)
+        for each in (result, twin(x)):
+            each.square().sum().backward()
+    torch.testing.assert_close([each.grad for each in model.parameters()], [each.grad for each in twin.parameters()])
+
+
+class Stage(nn.Module):
+    def __init__(self, breaks):
+        super().__init__()
+        self.linear, self.breaks = nn.Linear(64, 32), breaks
+
+    def forward(self, x):
+        if self.breaks:
+            torch._dynamo.graph_break()
+        return self.linear(x)
+
+
+class Head(nn.Linear):
+    def forward(self, x):
+        """After a graph break, Dynamo does not compile torch's own modules by themselves."""
+        return F.linear(x, self.weight)
+
+
+class Branches(nn.Module):
+    def __init__(self, breaks=False):
+        super().__init__()
+        self.stages, self.head = nn.ModuleList(Stage(breaks) for _ in range(2)), Head(64, 32)
+
+    def forward(self, x):
+        return [*[stage(x) for stage in self.stages], self.head(x)]
+
+
+@pytest.mark.parametrize("route", ["wrapped", "in place", "graph breaks", "a function", "lower"])
+@pytest.mark.parametrize(
+    ("patterns", "exact"),
+    [(["head"], [False, False, True]), (["stages.1"], [False, True, False]), (["*.linear"], [True, True, False])],
+)
+def test_keep_exact(route, patterns, exact):
+    model, x = Branches(breaks=route == "graph breaks"), torch.randn(4, 64)
+    wanted, options = model(x), {"precision": "int8", "keep_exact": patterns}
+    if route == "lower":
+        compiled = fxlower.lower(torch.export.export(model, (x,)), **options)
+    elif route == "in place":
+        (compiled := model).compile(backend="fxlower", options=options)
+    else:
+        compiled = Compiled(
+            (lambda x: model(x)) if route == "a function" else model, FASTEST, fullgraph=False, **options
+        )
+    assert [rms_error(*pair) < 1e-5 for pair in zip(compiled(x), wanted, strict=True)] == exact
+
+
+def test_a_pattern_that_matches_nothing_is_an_error():
+    model, x, options = Branches(), torch.randn(4, 64), {"precision": "int8", "keep_exact": ["head", "linear"]}
+    with pytest.raises(Exception, match=r"'linear' matches no module.*stages\.0\.linear"):
+        Compiled(model, **options)(x)
+    with pytest.raises(ValueError, match="'linear' matches no module"):
+        fxlower.lower(torch.export.export(model, (x,)), **options)
+
+
+@pytest.mark.parametrize("options", [{"precision": "fp8"}, {"precision": torch.int8}, {"keep_exact": "head"}], ids=str)
+def test_bad_options(options):
+    with pytest.raises(ValueError, match="is not valid: use"):
+        fxlower.explain(mlp(), **options)
+
+
+def test_a_real_encoder_keeps_to_its_error_budget():
+    model, (ids, mask) = workloads.text_encoder(workloads.MINILM, 1, 128)
+    assert 0.01 < rms_error(Compiled(model, FASTEST, precision="int8")(ids, mask), model(ids, mask)) < 0.04
+
+
+def test_a_real_decoder_keeps_to_its_error_budget():
+    """Its first layers, which take a tenth of the time to compile."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        workloads.SMOLLM2, num_hidden_layers=3, dtype=torch.float32
+    )
+    ids, _ = workloads.inputs.text(workloads.SMOLLM2, 1, 64)
+    logits = Compiled(model, FASTEST, precision="int4")(ids, use_cache=False).logits
+    assert 1e-3 < divergence(logits, model(ids).logits) < 0.2
