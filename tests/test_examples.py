@@ -39,7 +39,7 @@ def test_demo(run):
 
 
 def test_embeddings(run):
-    assert "Tomato" in run("embeddings.py", "What grows in a garden?").splitlines()[0]
+    assert "Tomato" in run("embeddings.py", "What grows in a garden?", "--precision", "int8").splitlines()[0]
 
 
 def test_classify(run, tmp_path):
