@@ -74,7 +74,7 @@ def as_panels(micro, right):
 def test_a_block(micro, unit):
     if (micro.depth > 1 and unit is not Unit.DEPTH) or not (multiply := loaded(MultiplyBlock(micro, unit))):
         return
-    longest, wanted = max(micro.unrolling.dense), fenced(np.zeros(2, np.int64))
+    longest, wanted = max(micro.unrolling.dense), fenced(np.zeros(8, np.int64))
     shapes = itertools.product(
         range(1, 2 * micro.rows + 3), range(1, 2 * micro.vectors + 1), (0, 1, 3, 2 * longest + 1)
     )
@@ -134,7 +134,7 @@ def _storages(micro):
 
 @pytest.mark.parametrize("storage", [each for micro in MICROKERNELS for each in _storages(micro)], ids=repr)
 def test_strips(storage):
-    micro, lanes, wanted = storage.micro, storage.micro.isa.lanes, fenced(np.zeros(2, np.int64))
+    micro, lanes, wanted = storage.micro, storage.micro.isa.lanes, fenced(np.zeros(8, np.int64))
     streams = [loaded(StreamStrips(storage, height), micro) for height in range(1, MOST_COLUMNS + 1)]
     decode, multiply = loaded(DecodeStrips(storage), micro), loaded(MultiplyBlock(micro, Unit.DEPTH, in_strips=True))
     shapes = itertools.product(range(1, micro.rows + 3), range(1, micro.vectors + 2), (1, 2, 11))

@@ -16,7 +16,7 @@ _BATCH = 8
 
 class Wanted(NamedTuple):
     entries: Pointer
-    """Two more follow, which are harmless to fetch again and again."""
+    """Eight more follow, which are harmless to fetch again and again."""
     length: Register
 
     @staticmethod
@@ -41,7 +41,7 @@ class Lookahead:
         self._count.set(count + lines)
 
     def wanted(self) -> Wanted:
-        (self._entries + self._count.get()).store(self._entries.address.convert("ptrtoint", "i64").splat(2))
+        (self._entries + self._count.get()).store(self._entries.address.convert("ptrtoint", "i64").splat(_BATCH))
         return Wanted(self._entries.to("ptr"), self._count.get())
 
     def one_by_one(self) -> Callable[[], None]:

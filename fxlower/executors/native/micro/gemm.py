@@ -115,7 +115,7 @@ class Tile(Routine):
                 with fn.loop(0, ahead.row_count) as row:
                     (ahead.rows + row * row_stride + k).prefetch(locality=2)
             entry = ahead.wanted + (ahead.fetched + k * ahead.pace >> _PACE_BITS)
-            for n in range(2):
+            for n in range(max(2, unrolled // 2) if self.in_strips else 2):
                 Pointer((entry + n).load(), "i8").prefetch(locality=2)
             steps(k, unrolled)
         with fn.loop(whole, panel.depth) as k:
