@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.utils import flatten_graph_inputs, get_compilation_metrics, graph_break_reasons
+from torch._dynamo.utils import counters, flatten_graph_inputs, get_compilation_metrics, graph_break_reasons
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
@@ -44,6 +44,7 @@ def functionalize_and_compile(
 
     def compile(graph: Any, examples: Any) -> Any:
         # Not through torch's `aot_autograd`, which spends a second on importing Inductor.
+        counters["aot_autograd"]["total"] += 1  # So that DDP spends the first call, whose results are fakes.
         return _untraced(
             aot_module_simplified(
                 graph,
