@@ -1,7 +1,7 @@
 """PyTorch's tensors, as the arrays that a plan runs on."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,8 @@ class Tensors(Arrays):
         return torch.tensor(number, dtype=dtype, device="cpu")
 
     def from_numpy(self, array: Array) -> torch.Tensor:
+        if array.dtype == DType.BF16.numpy:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
 
     def to_numpy(self, x: torch.Tensor) -> Array:
@@ -67,8 +69,10 @@ class Tensors(Arrays):
 TENSORS = Tensors()
 
 
-def load_on_tensors(artifact: Artifact, foreign: Sequence[Foreign]) -> LoadedFunction:
-    return LoadedFunction(artifact, TENSORS, list(map(_without_autocast, foreign)))
+def load_on_tensors(
+    artifact: Artifact, foreign: Sequence[Foreign], weights: Mapping[int, Array] | None = None
+) -> LoadedFunction:
+    return LoadedFunction(artifact, TENSORS, list(map(_without_autocast, foreign)), weights)
 
 
 def _without_autocast(function: Foreign) -> Foreign:

@@ -16,8 +16,7 @@ from fxlower.ops import Tensor
 from fxlower.passes.precision import Layer
 from fxlower.pipeline.compilation import Compiled
 from fxlower.pipeline.layers import layer_names
-from fxlower.pipeline.stages import PREPARING, SPECIFIC, run_stages
-from fxlower.planning.plans import plan_function
+from fxlower.pipeline.stages import PREPARING, SPECIFIC, generate, run_stages
 
 _NO_LAYER, _EVERY_LAYER = -1, -2
 
@@ -42,11 +41,8 @@ def assess(compiled: Compiled, call: Call) -> PrecisionReport:
 
 
 def _weight_bytes(compiled: Compiled, weights: Mapping[int, torch.Tensor]) -> int:
-    settings = compiled.settings(weights)
-    graph = run_stages(compiled.graph, settings, PREPARING)
-    users = graph.users()
-    arrays = [array for at, array in settings.weights.items() if users[graph.inputs[at]]]
-    arrays += [node.op.array for node in graph.nodes if isinstance(node.op, ops.Constant)]
+    graph = run_stages(compiled.graph, dataclasses.replace(compiled.settings(weights), is_standalone=True), PREPARING)
+    arrays = [node.op.array for node in graph.nodes if isinstance(node.op, ops.Constant)]
     return sum({(each.ctypes.data, each.nbytes): each.nbytes for each in arrays}.values())
 
 
@@ -73,7 +69,7 @@ def _switchable(
     )
     interface = compiled.lowered.interface
     interface = dataclasses.replace(interface, arguments=[*interface.arguments, Argument("layer", selector)])
-    return numbers, load_on_tensors(*plan_function(graph, interface, compiled.executor))
+    return numbers, load_on_tensors(*generate(graph, interface, settings), settings.weights)
 
 
 def _error(results: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> float:

@@ -16,8 +16,7 @@ from fxlower.diagnostics.reference import Difference, VerificationError, differe
 from fxlower.frontend.interpret.arrays import to_array
 from fxlower.ir import Array, DType, Graph, Node
 from fxlower.pipeline.compilation import Compiled
-from fxlower.pipeline.stages import PREPARING, run_stages
-from fxlower.planning.plans import plan_function
+from fxlower.pipeline.stages import PREPARING, generate, run_stages
 from fxlower.runtime.artifact import Result
 from fxlower.runtime.function import Function
 
@@ -33,7 +32,7 @@ def checker(compiled: Compiled, weights: Mapping[int, torch.Tensor]) -> Function
     graph = run_stages(Graph(graph.inputs, graph.nodes, exposed, graph.sizes), settings, slice(PREPARING.stop, None))
     results = [Result("tensor", at) for at in range(len(exposed))]
     interface = dataclasses.replace(compiled.lowered.interface, results=results, write_backs=[], borrowed=set())
-    function, stage = load_on_tensors(*plan_function(graph, interface, compiled.executor)), compiled.executor.name
+    function, stage = load_on_tensors(*generate(graph, interface, settings), settings.weights), compiled.executor.name
 
     def check(args: Sequence[Any]) -> list[Any]:
         arrays = constants | dict(zip(exposed, map(to_array, function(args)), strict=True))

@@ -48,6 +48,13 @@ class Builder:
         self.nodes.append(node)
         return node
 
+    def copy(self, node: Node, inputs: Sequence[Value], op: Op | None = None) -> Node:
+        """A node of another graph, on operands of the same types. Nothing is inferred again."""
+        copy = Node(op or node.op, tuple(inputs), (), node.origin)
+        copy.outputs = tuple(Value(value.type, copy) for value in node.outputs)
+        self.nodes.append(copy)
+        return copy
+
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
         """Facts about sizes stay: they hold of the program, however it is lowered."""

@@ -25,8 +25,8 @@ from fxlower.pipeline.admission import admit_backward, admit_forward
 from fxlower.pipeline.fallbacks import report_fallbacks, report_refusal
 from fxlower.pipeline.layers import all_but, layer_names, require_matches
 from fxlower.pipeline.observer import Observer
-from fxlower.pipeline.stages import PORTABLE, SPECIFIC, Settings, run_stages
-from fxlower.planning.plans import Planned, plan_function
+from fxlower.pipeline.stages import PORTABLE, SPECIFIC, Settings, generate, run_stages
+from fxlower.planning.plans import Planned
 from fxlower.runtime.function import Function, LoadedFunction
 
 
@@ -62,23 +62,18 @@ class Compiled:
         return vetted(interface, self.graph.sizes, by_layout(interface, self.frozen_positions, for_layouts))
 
     def build(self, weights: Mapping[int, torch.Tensor], **how: Any) -> LoadedFunction:
-        planned = self.plan(weights, **how)
+        """`weights` are the frozen ones, by their position among the arguments."""
+        settings = self.settings(weights)
+        planned = self.plan(settings, **how)
         with self.observer.stage("load"):
-            return load_on_tensors(*planned)
+            return load_on_tensors(*planned, settings.weights)
 
     def plan(
-        self,
-        weights: Mapping[int, torch.Tensor],
-        *,
-        starts_step: Callable[[Node], bool] | None = None,
-        layouts: Layouts = (),
+        self, settings: Settings, *, starts_step: Callable[[Node], bool] | None = None, layouts: Layouts = ()
     ) -> Planned:
-        """`weights` are the frozen ones, by their position among the arguments."""
         interface = self.lowered.interface
         graph, spanned = reading_strides(self.graph, interface, layouts)
-        graph = run_stages(graph, self.settings(weights), SPECIFIC)
-        with self.observer.stage("generate"):
-            planned = plan_function(graph, interface, self.executor, self.observer.dump, starts_step, spanned)
+        planned = generate(run_stages(graph, settings, SPECIFIC), interface, settings, spanned, starts_step)
         self.observer.steps = [step.name for step in planned.artifact.plan.steps]
         return planned
 

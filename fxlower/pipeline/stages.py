@@ -1,20 +1,19 @@
 """The one list of stages between a lowered graph and its plan."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fxlower import ops, passes
+from fxlower import passes
 from fxlower.executors.protocol import Executor
-from fxlower.ir import Array, Builder, DType, Graph, Op, TensorType, verify
-from fxlower.ops import Tensor
+from fxlower.ir import Array, Graph, Node, verify
+from fxlower.ir.interface import Interface
 from fxlower.passes.precision import Choose, narrow
-from fxlower.passes.preparation import Evaluate, Keep, prepare
+from fxlower.passes.preparation import hoist, with_constants
 from fxlower.pipeline.observer import Observer
-from fxlower.planning.plans import Planner
-from fxlower.runtime.arrays import Arrays
-from fxlower.runtime.steps import LoadedPlan, Surroundings
+from fxlower.planning.plans import Planned, Planner, plan_function
+from fxlower.runtime.artifact import Preparation, SpannedInput
+from fxlower.runtime.preparation import prepare
 
 
 @dataclass
@@ -60,30 +59,20 @@ def _merged(graph: Graph) -> Graph:
 
 
 def _prepare(graph: Graph, settings: Settings) -> Graph:
-    keep = Keep.COPY if settings.executor.wants_constant_weights else Keep.IN_PLACE
-    return prepare(graph, settings.weights, Keep.BORROW if settings.is_standalone else keep, _evaluator(settings))
+    """For a file, or an executor that wants them, frozen weights and what follows from them become constants."""
+    if not (settings.weights and (settings.is_standalone or settings.executor.wants_constant_weights)):
+        return graph
+    graph, preparation = split(graph, settings, settings.weights.keys())
+    return with_constants(graph, prepare(preparation, settings.weights, settings.threads))
 
 
-def _evaluator(settings: Settings) -> Evaluate:
-    """Quantising weights takes numpy seconds, so the executor does it."""
-
-    @functools.cache
-    def compiled(op: Op, type: TensorType, is_transposed: bool) -> LoadedPlan:
-        builder = Builder()
-        x = Tensor(builder, builder.input(type))
-        graph = builder.finish(each.value for each in (x.swap_axes(0, 1) if is_transposed else x).apply_for_all(op))
-        graph = run_stages(graph, Settings(settings.executor), SPECIFIC)
-        return LoadedPlan(Planner(settings.executor).plan(graph), Surroundings(Arrays(settings.threads), ()))
-
-    def evaluate(op: Op, *operands: Array) -> Sequence[Array]:
-        if not (op.is_preparation and isinstance(op, ops.Composite)):
-            return ops.run(op, *operands)
-        (x,) = operands
-        is_transposed = x.ndim == 2 and x.flags.fnc
-        x = x.T if is_transposed else x
-        return compiled(op, TensorType(DType.of(x), x.shape), is_transposed)([x], {})
-
-    return evaluate
+def split(graph: Graph, settings: Settings, replaced: Collection[int]) -> tuple[Graph, Preparation]:
+    """What each call must do, and what is done once. Unless the graph is standalone, `replaced` weights are copied."""
+    frozen = tuple(settings.weights)
+    graph, once = hoist(graph, frozen, replaced, everywhere=settings.is_standalone)
+    once = run_stages(once, Settings(settings.executor), SPECIFIC)
+    borrowed = [at for at, value in enumerate(once.outputs) if value.node is None and settings.is_standalone]
+    return graph, Preparation(frozen, Planner(settings.executor).plan(once, borrowed=borrowed))
 
 
 def _lower(graph: Graph, settings: Settings) -> Graph:
@@ -99,7 +88,6 @@ STAGES = [
     Stage("prepare", _prepare),
     Stage("legalise", lambda graph, settings: settings.rewritten(graph, passes.SIMPLIFY, expanding=True)),
     Stage("lower", _lower),
-    Stage("pack", _prepare),
 ]
 PORTABLE = slice(2)
 """These depend on neither the executor nor the values of the weights."""
@@ -116,3 +104,19 @@ def run_stages(graph: Graph, settings: Settings, which: slice = slice(None)) -> 
     if which.stop is None:
         verify(graph)
     return graph
+
+
+def generate(
+    graph: Graph,
+    interface: Interface,
+    settings: Settings,
+    spanned: Sequence[SpannedInput] = (),
+    starts_step: Callable[[Node], bool] | None = None,
+) -> Planned:
+    """The artifact of a graph that has passed all stages. Its preparation is run when it is loaded."""
+    executor, preparation = settings.executor, None
+    with settings.observer.stage("generate"):
+        if not executor.wants_constant_weights and (settings.weights or any(n.op.is_preparation for n in graph.nodes)):
+            strided = [at for at, each in settings.weights.items() if not each.flags.c_contiguous]
+            graph, preparation = split(graph, settings, strided)
+        return plan_function(graph, interface, executor, settings.observer.dump, starts_step, spanned, preparation)

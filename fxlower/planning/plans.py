@@ -32,8 +32,9 @@ def plan_function(
     dump: Dump | None = None,
     starts_step: Callable[[Node], bool] | None = None,
     spanned: Sequence[artifact.SpannedInput] = (),
+    preparation: artifact.Preparation | None = None,
 ) -> Planned:
-    """The graph's last inputs are the `spanned` ones."""
+    """After the interface's own, the graph's inputs are the `spanned` ones and then the preparation's results."""
     arguments, inputs = interface.arguments, dict(zip(interface.input_positions, graph.inputs, strict=False))
     steady = {value for at, value in inputs.items() if at in interface.weights and arguments[at].is_dense}
     destinations = {
@@ -41,9 +42,9 @@ def plan_function(
         for each in interface.write_backs
         if not each.shares_memory and arguments[each.argument].memory_order is None
     }
-    planner = Planner(executor, steady)
+    planner = Planner(executor, steady, set(graph.inputs[len(inputs) + len(spanned) :]))
     plan = planner.plan(graph, dump, interface.borrowed, destinations, starts_step)
-    return Planned(artifact.Artifact(signature_of(interface, graph.sizes, spanned), plan), planner.foreign)
+    return Planned(artifact.Artifact(signature_of(interface, graph.sizes, spanned), plan, preparation), planner.foreign)
 
 
 @dataclass
@@ -51,6 +52,7 @@ class Planner:
     executor: Executor
     steady: Collection[Value] = ()
     """Inputs that the caller vouches to be dense."""
+    bound: Collection[Value] = ()
     foreign: list[Foreign] = field(default_factory=list)
 
     def plan(
@@ -65,6 +67,7 @@ class Planner:
         graph = _with_owned_outputs(graph, borrowed)
         overwrites = _safe_overwrites(graph, destinations or {})
         parts = split_into_steps(graph, self.executor, starts_step)
+        parts = [self._with_bound_last(each) if isinstance(each, Run) else each for each in parts]
         values = [*graph.inputs, *(value for each in parts for value in _writes(each))]
         slot_of = {value: slot for slot, value in enumerate(values)}
 
@@ -83,7 +86,13 @@ class Planner:
             reads, writes = (tuple(slot_of[value] for value in each(part)) for each in (_reads, _writes))
             steps += [replace(step, reads=reads, writes=writes, spent=tuple(spent[at])), *_check_sizes(checks[at])]
         outputs = tuple(slot_of[value] for value in graph.outputs)
-        return artifact.Plan(len(graph.inputs), len(values), tuple(steps), outputs)
+        bound = sum(value in self.bound for value in graph.inputs)
+        return artifact.Plan(len(graph.inputs), len(values), tuple(steps), outputs, bound)
+
+    def _with_bound_last(self, run: Run) -> Run:
+        pairs = sorted(zip(run.reads, run.graph.inputs, strict=True), key=lambda pair: pair[0] in self.bound)
+        graph = replace(run.graph, inputs=[inner for _, inner in pairs])
+        return replace(run, graph=graph, reads=[outer for outer, _ in pairs])
 
     def _run(self, run: Run, overwrites: Mapping[Value, Value], dump: Dump | None) -> artifact.Step:
         in_place = {
@@ -104,6 +113,7 @@ class Planner:
                 for at, value in enumerate(run.reads)
                 if value.node and isinstance(value.node.op, ops.TorchCall)
             ),
+            sum(value in self.bound for value in run.reads),
             name=f"fxlower::{run.executor.name}",
             module=main.origin.module if main else "",
             op=main.origin.op if main else "",

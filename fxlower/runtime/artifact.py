@@ -81,6 +81,8 @@ class RunCode(Step):
     steady: frozenset[int]
     """The operands that are known to be dense, and that rarely move: the weights."""
     promises: tuple[Promise, ...]
+    bound: int
+    """How many of its last operands are the plan's bound inputs."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,16 @@ class Plan:
     slots: int
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
+    bound: int = 0
+    """How many of its last inputs are given once, when it is loaded."""
+
+
+class Preparation(NamedTuple):
+    """Computes a plan's bound inputs."""
+
+    inputs: tuple[int, ...]
+    """The graph's inputs that it reads."""
+    plan: Plan
 
 
 class SymbolSource(NamedTuple):
@@ -207,3 +219,4 @@ class Signature:
 class Artifact:
     signature: Signature
     plan: Plan
+    preparation: Preparation | None

@@ -1,6 +1,6 @@
 """A loaded artifact, as a function of its caller's own arguments and results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fxlower.runtime import formulas
@@ -8,6 +8,8 @@ from fxlower.runtime.arrays import Arrays
 from fxlower.runtime.artifact import Artifact, Result
 from fxlower.runtime.binder import Binder
 from fxlower.runtime.bulk import picker
+from fxlower.runtime.dtypes import Array
+from fxlower.runtime.preparation import prepare
 from fxlower.runtime.steps import Foreign, LoadedPlan, Surroundings
 
 Function = Callable[[Sequence[Any]], list[Any]]
@@ -15,9 +17,17 @@ Function = Callable[[Sequence[Any]], list[Any]]
 
 
 class LoadedFunction:
-    def __init__(self, artifact: Artifact, arrays: Arrays, foreign: Sequence[Foreign] = ()) -> None:
+    def __init__(
+        self,
+        artifact: Artifact,
+        arrays: Arrays,
+        foreign: Sequence[Foreign] = (),
+        weights: Mapping[int, Array] | None = None,
+    ) -> None:
+        """`weights` are the frozen inputs, by position."""
+        bound = prepare(artifact.preparation, weights or {}, arrays.threads()) if artifact.preparation else []
         signature = self._signature = artifact.signature
-        self.plan = LoadedPlan(artifact.plan, Surroundings(arrays, foreign))
+        self.plan = LoadedPlan(artifact.plan, Surroundings(arrays, foreign), list(map(arrays.from_numpy, bound)))
         self._arrays, self._bind, self._inputs = arrays, Binder(signature, arrays), picker(signature.inputs)
         self._tensors = picker([each.payload for each in signature.results if each.kind == "tensor"])
         self._others = [(at, _reader(each)) for at, each in enumerate(signature.results) if each.kind != "tensor"]

@@ -29,10 +29,19 @@ class Surroundings(NamedTuple):
 class LoadedPlan:
     """Called with the graph's inputs, and with the values of their symbols. It keeps no state."""
 
-    def __init__(self, plan: artifact.Plan, surroundings: Surroundings) -> None:
-        self.steps = [(step, picker(step.reads), _load(step, surroundings)) for step in plan.steps]
+    def __init__(self, plan: artifact.Plan, surroundings: Surroundings, bound: Sequence[Any] = ()) -> None:
+        assert len(bound) == plan.bound
+        self._blank, self._outputs = [*bound, *[None] * (plan.slots - plan.inputs)], picker(plan.outputs)
         self._recorder = surroundings.arrays.recorder
-        self._blank, self._outputs = [None] * (plan.slots - plan.inputs), picker(plan.outputs)
+
+        def loaded(step: artifact.Step) -> tuple[artifact.Step, Callable[[Sequence[Any]], list[Any]], Perform]:
+            if not isinstance(step, artifact.RunCode):
+                return step, picker(step.reads), _load(step, surroundings)
+            count = len(step.reads) - step.bound
+            operands = [bound[slot - plan.inputs] for slot in step.reads[count:]]
+            return step, picker(step.reads[:count]), _Run(step, surroundings, operands)
+
+        self.steps = list(map(loaded, plan.steps))
 
     def __call__(self, inputs: Sequence[Any], sizes: SymbolValues) -> list[Any]:
         slots, record = [*inputs, *self._blank], self._recorder()
@@ -79,11 +88,13 @@ def _(step: artifact.CheckSizes, surroundings: Surroundings) -> Perform:
 class _Run:
     """Hands an executor the addresses of its inputs, and of fresh tensors for its outputs."""
 
-    def __init__(self, step: artifact.RunCode, surroundings: Surroundings) -> None:
+    def __init__(self, step: artifact.RunCode, surroundings: Surroundings, bound: Sequence[Any]) -> None:
         arrays = self._arrays = surroundings.arrays
         self._step, self._executable = step, step.code.load()
         self._promises = [(each, formulas.evaluator(each.shape)) for each in step.promises]
-        self._passing = [at for at in range(len(step.reads)) if at not in step.steady]
+        self._bound = list(map(arrays.dense, bound))
+        self._bound_addresses = list(map(arrays.address, self._bound))
+        self._passing = [at for at in range(len(step.reads) - step.bound) if at not in step.steady]
         self._steady = picker(sorted(step.steady))
         self._known_addresses: list[int] = []
         self._shapes = formulas.evaluator_of_each(each.shape for each in step.allocations)
@@ -108,7 +119,7 @@ class _Run:
         threads = arrays.threads()
         if threads > 1 and self._step.has_own_threads:
             openmp.rest()
-        self._executable(sizes, addresses, written, threads)
+        self._executable(sizes, addresses + self._bound_addresses, written, threads)
         return outputs
 
     def _hold_to(self, promise: artifact.Promise, shape: tuple[int, ...], x: Any) -> None:
@@ -118,9 +129,6 @@ class _Run:
                 f"{promise.origin} returned {x.dtype}{list(x.shape)} on {x.device}, "
                 f"but declares {promise.dtype}{list(shape)} on the CPU"
             )
-
-
-_load.register(artifact.RunCode, _Run)
 
 
 @_load.register

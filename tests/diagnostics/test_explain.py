@@ -56,10 +56,10 @@ def test_the_report(explained, executor):
         "interpret",
         "refine",
         "simplify",
+        "precision",
         "prepare",
         "legalise",
         "lower",
-        "pack",
         "generate",
         "load",
     ]
@@ -114,10 +114,10 @@ def test_the_dump_has_every_stage(executor, tmp_path, monkeypatch, caplog):
         "interpret.txt",
         "refine.txt",
         "simplify.txt",
+        "precision.txt",
         "prepare.txt",
         "legalise.txt",
         "lower.txt",
-        "pack.txt",
     ]
     wanted = {"numpy": [], "onnx": [".onnx"], "native": ["schedule.txt", ".ll"]}[executor]
     assert all(any(name.endswith(suffix) for name in names) for suffix in wanted)

@@ -137,7 +137,8 @@ def test_a_weight_is_not_written_out_for_a_later_run(executor):
         return twice(x @ weight.t()) @ weight.t()
 
     compiled = assert_like_eager(fn, torch.randn(2, 3), torch.randn(3, 3), executor=executor, fallback=True)
-    runs = [step for step in compiled.graphs[0].plan({}).artifact.plan.steps if hasattr(step, "code")]
+    (graph,) = compiled.graphs
+    runs = [step for step in graph.plan(graph.settings({})).artifact.plan.steps if hasattr(step, "code")]
     assert [[each.shape for each in run.allocations] for run in runs] == [[(2, 3)]] * 2
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import fxlower
 from fxlower.adapter import watch
-from fxlower.passes import preparation
+from fxlower.pipeline import stages
 from tests.support import Compiled
 
 
@@ -88,14 +88,14 @@ def test_instances_share_a_graph_but_no_weights(executor, freeze):
 @pytest.fixture
 def copies(monkeypatch):
     """Weak references to the copies that freezing makes."""
-    made, owned = [], preparation.owned
+    made, prepare = [], stages.prepare
 
-    def watched(weight):
-        array = owned(weight)
-        made.append(weakref.ref(array))
-        return array
+    def watched(*args):
+        arrays = prepare(*args)
+        made.extend(map(weakref.ref, arrays))
+        return arrays
 
-    monkeypatch.setattr(preparation, "owned", watched)
+    monkeypatch.setattr(stages, "prepare", watched)
     return made
 
 

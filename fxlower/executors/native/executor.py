@@ -45,9 +45,7 @@ class NativeExecutor:
                 node.inputs[1].type.dtype is not DType.U8
                 and len({each.type.dtype.itemsize for each in node.inputs}) == 1
             )
-        if isinstance(op, ops.Int4Matmul):
-            return ops.constant_of(node.inputs[1]) is not None
-        is_special = isinstance(op, ops.Constant | ops.Check | ops.Quantize | lowering.PrepackedMatmul)
+        is_special = isinstance(op, ops.Constant | ops.Check | ops.Quantize | ops.Int4Matmul | lowering.PrepackedMatmul)
         return is_special or is_defined(op) or type(op) in own_kernels.registry
 
     def lowering_passes(self) -> Sequence[lowering.Pass]:

@@ -3,12 +3,13 @@
 from fxlower.passes.lowering.convolutions import Overlap, transposed_convolutions
 from fxlower.passes.lowering.once import Pass
 from fxlower.passes.lowering.reductions import long_reductions
-from fxlower.passes.lowering.weights import Format, PrepackedMatmul, for_microkernels
+from fxlower.passes.lowering.weights import Format, Prepack, PrepackedMatmul, for_microkernels
 
 __all__ = [
     "Format",
     "Overlap",
     "Pass",
+    "Prepack",
     "PrepackedMatmul",
     "for_microkernels",
     "long_reductions",

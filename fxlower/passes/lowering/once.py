@@ -6,12 +6,12 @@ from typing import Any
 
 from fxlower.ir import Builder, CompilerBug, Graph, Node, Op, Value
 from fxlower.ops import Tensor
-from fxlower.passes.preparation import extend_known
+from fxlower.passes.preparation import Known
 
 Pass = Callable[[Graph, Collection[int]], Graph]
 """Also takes the positions of the inputs that are frozen."""
 IsFrozen = Callable[[Tensor], bool]
-"""Whether a value comes from constants and frozen inputs alone, so that `prepare` can compute it once."""
+"""Whether a value comes from constants and frozen inputs alone, and will be computed only once."""
 
 
 def one_shot(*op_types: type[Op]) -> Callable[[Callable[..., Tensor | None]], Pass]:
@@ -23,13 +23,13 @@ def one_shot(*op_types: type[Op]) -> Callable[[Callable[..., Tensor | None]], Pa
                 return graph
             builder = Builder(graph.sizes)
             new = {value: builder.input(value.type, value.name) for value in graph.inputs}
-            known, examined = {builder.inputs[at] for at in frozen}, 0
+            known, examined = Known(builder.inputs[at] for at in frozen), 0
 
             def is_frozen(x: Tensor) -> bool:
                 nonlocal examined
-                extend_known(known, builder.nodes[examined:])
+                known.extend(builder.nodes[examined:])
                 examined = len(builder.nodes)
-                return x.value in known
+                return known.is_worth_keeping(x.value)
 
             for node in graph.nodes:
                 inputs, builder.origin = [new[value] for value in node.inputs], node.origin
@@ -49,7 +49,4 @@ def one_shot(*op_types: type[Op]) -> Callable[[Callable[..., Tensor | None]], Pa
 
 def _copy(builder: Builder, node: Node, inputs: list[Value], run: Pass) -> tuple[Value, ...]:
     bodies: dict[str, Any] = {} if node.op.is_pure else {name: run(body, ()) for name, body in node.subgraphs().items()}
-    copy = Node(dataclasses.replace(node.op, **bodies) if bodies else node.op, tuple(inputs), (), node.origin)
-    copy.outputs = tuple(Value(value.type, copy) for value in node.outputs)
-    builder.nodes.append(copy)
-    return copy.outputs
+    return builder.copy(node, inputs, dataclasses.replace(node.op, **bodies) if bodies else None).outputs

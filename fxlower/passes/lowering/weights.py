@@ -12,8 +12,6 @@ from fxlower.ops import Tensor
 from fxlower.ops.quantized import BIAS, flip_sign_bit
 from fxlower.passes.lowering.once import IsFrozen, Pass, one_shot
 
-_ALIGNMENT = 64
-
 
 class Format(NamedTuple):
     """What the microkernel for one dtype of weights takes."""
@@ -27,7 +25,7 @@ class Format(NamedTuple):
 
 @dataclass(frozen=True)
 class Prepack(Op):
-    """[N, K] as strips of columns: [N / lanes, K / depth, lanes, depth], padded with zeros. Only `prepare` meets it."""
+    """[N, K] as strips of columns: [N / lanes, K / depth, lanes, depth], padded with zeros."""
 
     lanes: int
     depth: int
@@ -39,13 +37,8 @@ class Prepack(Op):
 
     def compute(self, out: Concrete, x: Array) -> Array:
         strips, words, lanes, depth = out.shape
-        if x.shape != (strips * lanes, words * depth):
-            x = np.pad(x, ((0, strips * lanes - x.shape[0]), (0, words * depth - x.shape[1])))
-        memory = np.empty(x.nbytes + _ALIGNMENT, np.uint8)
-        packed = memory[-memory.ctypes.data % _ALIGNMENT :][: x.nbytes].view(f"u{depth * x.itemsize}")
-        source = (x if depth == 1 else np.ascontiguousarray(x)).view(packed.dtype)
-        packed.reshape(strips, words, lanes)[...] = source.reshape(strips, lanes, words).swapaxes(1, 2)
-        return packed.view(out.dtype).reshape(out.shape)
+        padded = np.pad(x, ((0, strips * lanes - x.shape[0]), (0, words * depth - x.shape[1])))
+        return padded.reshape(strips, lanes, words, depth).swapaxes(1, 2)
 
 
 @dataclass(frozen=True)

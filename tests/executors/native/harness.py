@@ -21,7 +21,6 @@ from fxlower.executors.native.loader.executable import NativeExecutable
 from fxlower.executors.native.schedule.fusion import schedule
 from fxlower.executors.numpy import NumpyExecutor
 from fxlower.ir import DType
-from fxlower.passes.preparation import Keep, prepare
 from tests.executors.graphs import ExpandingBuilder, addresses, assert_same, trace
 
 HOST_ISA = isa.of_host()
@@ -93,7 +92,6 @@ def lowered(function, arrays, symbolic, machine=None):
     assert all(map(NativeExecutor(machine).supports, graph.nodes))
     for lowering in NativeExecutor(machine).lowering_passes():
         graph = lowering(graph, ())
-    graph = prepare(graph, {}, Keep.IN_PLACE)
     return graph, sizes
 
 

@@ -308,5 +308,12 @@ def _(op: lowering.Overlap, out: Indexable, point: Point, spread: Indexable) -> 
 
 
 @define.register
+def _(op: lowering.Prepack, out: Indexable, point: Point, x: Indexable) -> Expr:
+    strip, word, lane, part = point
+    source = strip * op.lanes + lane, word * op.depth + part
+    return bounded(source, x.shape, x[source], literal(0, x.dtype))
+
+
+@define.register
 def _(op: ops.AsStrided, out: Indexable, point: Point, memory: Indexable) -> Expr:
     return memory[[ix.total(index * ix.size(stride) for index, stride in zip(point, op.strides, strict=True))]]

@@ -1,0 +1,42 @@
+"""Runs the part of an artifact that is computed once, from the frozen weights."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fxlower.host import HOST
+from fxlower.runtime.arrays import Arrays
+from fxlower.runtime.artifact import Preparation
+from fxlower.runtime.dtypes import Array
+from fxlower.runtime.steps import LoadedPlan, Surroundings
+
+_POOL_BYTES = 32 << 20
+_SMALLEST_POOLED = 1 << 16
+_ALIGNMENT = 64
+
+
+def prepare(preparation: Preparation, weights: Mapping[int, Array], threads: int) -> list[Array]:
+    """`weights` are the values of some of the graph's inputs, by position."""
+    plan = LoadedPlan(preparation.plan, Surroundings(_Pooled(threads), ()))
+    return plan([weights[at] for at in preparation.inputs], {})
+
+
+class _Pooled(Arrays):
+    """Every call will stream these arrays, which is quicker from whole cache lines and from huge pages."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self._free = np.empty(0, np.uint8)
+
+    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALLEST_POOLED:
+            memory = np.empty(size + _ALIGNMENT, np.uint8)
+            memory = memory[-memory.ctypes.data % _ALIGNMENT :]
+        else:
+            if size > len(self._free):
+                self._free = np.frombuffer(HOST.new_pages(max(size, _POOL_BYTES)), np.uint8)
+            memory, self._free = self._free, self._free[size + -size % _ALIGNMENT :]
+        return np.ndarray(shape, dtype, memory, strides=[stride * dtype.itemsize for stride in strides])
