@@ -9,24 +9,40 @@ if TYPE_CHECKING:
     from fxlower.diagnostics.reference import VerificationError
     from fxlower.diagnostics.report import Report
     from fxlower.pipeline.fallbacks import FallbackWarning
-    from fxlower.program import Program, lower
+    from fxlower.programs.loaded import load
+    from fxlower.programs.lowered import lower
+    from fxlower.programs.program import Program
+    from fxlower.saved.container import ProgramFileError
 
-__all__ = ["ExportError", "FallbackWarning", "Program", "Report", "VerificationError", "explain", "export", "lower"]
+__all__ = [
+    "ExportError",
+    "FallbackWarning",
+    "Program",
+    "ProgramFileError",
+    "Report",
+    "VerificationError",
+    "explain",
+    "export",
+    "load",
+    "lower",
+]
 
 _HOMES = {
     "ExportError": "diagnostics.export",
     "FallbackWarning": "pipeline.fallbacks",
-    "Program": "program",
+    "Program": "programs.program",
+    "ProgramFileError": "saved.container",
     "Report": "diagnostics.report",
     "VerificationError": "diagnostics.reference",
     "explain": "diagnostics.explain",
     "export": "diagnostics.export",
-    "lower": "program",
+    "load": "programs.loaded",
+    "lower": "programs.lowered",
 }
 
 
 def __getattr__(name: str) -> Any:
-    """Each name is imported when it is first used, so that loading an artifact needs neither torch nor sympy."""
+    """Each name is imported when it is first used, so that loading a program does not import torch."""
     if name not in _HOMES:
         raise AttributeError(f"module 'fxlower' has no attribute {name!r}")
     return getattr(importlib.import_module(f"fxlower.{_HOMES[name]}"), name)

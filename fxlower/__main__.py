@@ -1,30 +1,87 @@
-"""`python -m fxlower`: what is installed, what this machine offers, and the kernel cache."""
+"""`python -m fxlower`: what is installed and what this machine offers, or what a saved program takes and returns."""
 
 import argparse
 import platform
-from importlib.metadata import version
+from importlib import metadata
+from pathlib import Path
 
 from fxlower.executors.choice import executor_named
 from fxlower.executors.native import isa
-from fxlower.executors.native.compile import cache
+from fxlower.programs.loaded import load, naming
+from fxlower.runtime import cache
+from fxlower.runtime.convention import paths_of
+from fxlower.saved import container
+from fxlower.saved.decode import decode
 
 _PACKAGES = ("fxlower", "torch", "numpy", "onnxruntime", "onnxscript", "llvmlite")
 
+Rows = list[tuple[str, object]]
+
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m fxlower", description="Show how fxlower is set up on this machine.")
-    parser.add_argument("--clear-cache", action="store_true", help="delete the compiled kernels first")
-    if parser.parse_args().clear_cache:
+    parser = argparse.ArgumentParser("python -m fxlower", description="Show this machine's set-up, or a saved program.")
+    parser.add_argument("file", nargs="?", type=Path, help="a saved program, whose signature to print")
+    parser.add_argument("--compile", action="store_true", help="compile it into the cache, for a quick start later")
+    parser.add_argument("--verify-weights", action="store_true", help="compare its weights with their checksum")
+    parser.add_argument("--clear-cache", action="store_true", help="delete the compiled code first")
+    arguments = parser.parse_args()
+    if not arguments.file and (arguments.compile or arguments.verify_weights):
+        parser.error("--compile and --verify-weights need a file")
+    if arguments.clear_cache:
         cache.clear()
-    rows = {
-        "python": platform.python_version(),
-        **{name: version(name) for name in _PACKAGES},
-        "cpu": isa.of_host() or platform.machine(),
-        "auto executor": executor_named("auto").name,
-        "cache": f"{cache.directory()} ({cache.size() / 2**20:.1f} MiB)",
-    }
-    for name, value in rows.items():
+    try:
+        rows = _program(arguments.file, arguments.verify_weights) if arguments.file else _machine()
+        if arguments.compile:
+            load(arguments.file)
+            rows.append(_cache())
+    except (OSError, container.ProgramFileError) as error:
+        parser.exit(1, f"{error}\n")
+    for name, value in rows:
         print(f"{name:<14} {value}")
+
+
+def _machine() -> Rows:
+    versions = {
+        name: next((each.version for each in metadata.distributions(name=name)), "absent") for name in _PACKAGES
+    }
+    cpu, executor = isa.of_host() or platform.machine(), executor_named("auto").name
+    return [
+        ("python", platform.python_version()),
+        *versions.items(),
+        ("cpu", cpu),
+        ("auto executor", executor),
+        _cache(),
+    ]
+
+
+def _cache() -> tuple[str, object]:
+    return "cache", f"{cache.directory()} ({cache.size() / 2**20:.1f} MiB)"
+
+
+def _program(path: Path, verify_weights: bool) -> Rows:
+    with naming(path):
+        contents = container.read(path)
+        if verify_weights:
+            contents.verify_tensors()
+        graph, interface, convention, state, weights, _ = decode(contents)
+    rows: Rows = [("format", container.VERSION)]
+    for (name, *keys), argument in zip(paths_of(convention.parameters), interface.arguments, strict=False):
+        value = argument.type or (repr(argument.constant) if argument.dim is None else argument.dim)
+        rows.append(("input", f"{_spelled(name, keys)}: {value}"))
+    for place, (kind, payload) in zip(paths_of(convention.returns), interface.results, strict=True):
+        value = graph.outputs[payload].type if kind in ("tensor", "number") else repr(payload)
+        rows.append(("output", f"{_spelled('result', list(place))}: {value}"))
+    held = [each.type for each in interface.arguments[len(interface.arguments) - len(state) :] if each.type]
+    sizes = {
+        "state": [each.numel * each.dtype.itemsize for each in held],
+        "weights": [contents.tensors[name].nbytes for name in set(weights)],
+    }
+    return rows + [(name, f"{len(each)} tensors, {sum(each) / 2**20:.1f} MiB") for name, each in sizes.items()]
+
+
+def _spelled(name: str, keys: list[object]) -> str:
+    """A file's text must not steer the terminal."""
+    return (name if name.isprintable() else repr(name)) + "".join(f"[{key!r}]" for key in keys)
 
 
 if __name__ == "__main__":

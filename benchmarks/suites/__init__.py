@@ -7,6 +7,7 @@ from benchmarks import workloads
 from benchmarks.peers import NARROW_PEERS, PEERS
 from benchmarks.report import Table
 from benchmarks.suites import (
+    chat,
     decode,
     first_call,
     generate,
@@ -17,6 +18,7 @@ from benchmarks.suites import (
     precision,
     scaling,
     soak,
+    start,
     stream,
     threads,
     training,
@@ -43,11 +45,13 @@ SUITES = {
     "dynamic": Suite(inference.run, ["fxlower", "fxlower+dynamic"], [*workloads.MAIN]),
     "latency": Suite(inference.run, [*PEERS, "fxlower", "fxlower+lower"], ["minilm-1x16"]),
     "first-call": Suite(first_call.run, ["aot_eager", *EXECUTORS], ["bert-1x128"]),
+    "start": Suite(start.run, ["onnxruntime", "fxlower"], ["bert-1x128"]),
     "stream": Suite(stream.run, ["aot_eager", "fxlower"], ["minilm-1x16"], TEXT_MODELS),
     "scaling": Suite(scaling.run, ["fxlower"], [], ()),
     "training": Suite(training.run, ["eager", "fxlower"], ["minilm-8x128"]),
     "memory": Suite(memory.run, ["aot_eager", "fxlower"], ["bert-1x128"], TEXT_MODELS),
     "generate": Suite(generate.run, ["eager", "inductor", "fxlower"], ["smollm2"], generate.MODELS),
+    "chat": Suite(chat.run, PRECISIONS[1:], ["smollm2"], ["smollm2", "smollm2-f32"]),
     "decode": Suite(decode.run, PRECISIONS, ["smollm2"], ["smollm2", "smollm2-f32", "distilgpt2"]),
     "threads": Suite(threads.run, ["fxlower"], [*workloads.MAIN]),
     "interrupted": Suite(interrupted.run, ["eager", *EXECUTORS, "fxlower+onnx+freeze"], [], ()),

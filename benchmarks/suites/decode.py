@@ -12,7 +12,7 @@ from torch import nn
 import fxlower
 from benchmarks import contenders, measure
 from benchmarks.report import Table, log
-from benchmarks.suites.generate import MODELS
+from benchmarks.suites.generate import MODELS, TEXT
 from fxlower.executors.native.loader.teams import Launcher
 
 CACHED_TOKENS = 256
@@ -31,10 +31,10 @@ class Step(nn.Module):
 
 
 def example(model: transformers.PreTrainedModel, tokens: int) -> tuple[torch.Tensor, ...]:
-    config = model.config
-    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-    shape = config.num_hidden_layers, 1, heads, CACHED_TOKENS, config.hidden_size // config.num_attention_heads
-    return torch.randint(1000, (1, tokens)), *(torch.randn(shape, dtype=model.dtype) for _ in range(2))
+    text = transformers.AutoTokenizer.from_pretrained(model.name_or_path)(TEXT, return_tensors="pt").input_ids
+    layers = model(text[:, :CACHED_TOKENS]).past_key_values.layers
+    keys, values = torch.stack([each.keys for each in layers]), torch.stack([each.values for each in layers])
+    return text[:, CACHED_TOKENS:][:, :tokens].clone(), keys, values
 
 
 def timing_kernels(call: Callable[[], object], seconds: list[float]) -> None:

@@ -1,6 +1,6 @@
 """Executors read raw memory. This makes sure that each tensor is just what its memory holds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -62,16 +62,18 @@ def _from_user(tensors: dict[int, Argument], interface: Interface, sizes: Sizes,
     inputs = [at for at in tensors if at < first_weight]
     written = [slot for slot, at in enumerate(tensors) if any(at == each.argument for each in interface.write_backs)]
     names = [each.name for each in tensors.values()]
-    are_usual_weights = torch_private.same_kind_as([x for x in interface.held if _is_ordinary(x)])
+    are_usual_weights: Callable[..., bool] = _are_none
 
     def run(given: Sequence[Any]) -> list[Any]:
         nonlocal are_usual_weights
-        if torch_private.is_intercepted():
-            raise RuntimeError("a program runs outside PyTorch, so it cannot be traced, transformed or run on fakes")
+        require_untraced()
         args = list(given)
         is_usual = not torch_private.may_have_tangents() and are_usual_weights(*args[first_weight:])
         for at in inputs if is_usual else tensors:
-            args[at] = _as_ordinary(args[at], tensors[at], sizes)
+            if not isinstance(args[at], torch.Tensor):
+                name, expected = tensors[at].name, (type_ := tensors[at].type) and type_.simplified(sizes)
+                raise TypeError(f"input {name!r} must be a tensor of type {expected}, not {type(args[at]).__name__}")
+            args[at] = as_ordinary(args[at], tensors[at].name)
         if not is_usual:
             are_usual_weights = torch_private.same_kind_as(args[first_weight:])
         if written:
@@ -83,19 +85,25 @@ def _from_user(tensors: dict[int, Argument], interface: Interface, sizes: Sizes,
     return run
 
 
+def _are_none(*weights: object) -> bool:
+    return not weights
+
+
 def _is_ordinary(x: torch.Tensor) -> bool:
     return type(x) in _CLASSES and torch_private.is_plain(x)
 
 
-def _as_ordinary(x: Any, argument: Argument, sizes: Sizes) -> torch.Tensor:
-    if not isinstance(x, torch.Tensor):
-        expected = argument.type and argument.type.simplified(sizes)
-        raise TypeError(f"input {argument.name!r} must be a tensor of type {expected}, not {type(x).__name__}")
+def require_untraced() -> None:
+    if torch_private.is_intercepted():
+        raise RuntimeError("a program runs outside PyTorch, so it cannot be traced, transformed or run on fakes")
+
+
+def as_ordinary(x: torch.Tensor, name: str) -> torch.Tensor:
     if not (_is_ordinary(x) or _is_ordinary(x := torch_private.resolved(x))):
         kind = "" if type(x) in _CLASSES else f", not a {type(x).__name__}"
-        raise TypeError(f"input {argument.name!r} must be a plain dense tensor on the CPU{kind}")
+        raise TypeError(f"input {name!r} must be a plain dense tensor on the CPU{kind}")
     if torch_private.may_have_tangents() and forward_ad.unpack_dual(x).tangent is not None:
-        raise TypeError(f"input {argument.name!r} has a tangent, but a program computes no derivatives")
+        raise TypeError(f"input {name!r} has a tangent, but a program computes no derivatives")
     return x
 
 

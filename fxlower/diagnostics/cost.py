@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from fxlower import ops
 from fxlower.adapter.tensors import load_on_tensors
 from fxlower.diagnostics.reference import Call
 from fxlower.diagnostics.report import LayerError, PrecisionReport
@@ -16,7 +15,7 @@ from fxlower.ops import Tensor
 from fxlower.passes.precision import Layer
 from fxlower.pipeline.compilation import Compiled
 from fxlower.pipeline.layers import layer_names
-from fxlower.pipeline.stages import PREPARING, SPECIFIC, generate, run_stages
+from fxlower.pipeline.stages import NARROWING, SPECIFIC, detach_weights, generate, run_stages
 
 _NO_LAYER, _EVERY_LAYER = -1, -2
 
@@ -41,8 +40,8 @@ def assess(compiled: Compiled, call: Call) -> PrecisionReport:
 
 
 def _weight_bytes(compiled: Compiled, weights: Mapping[int, torch.Tensor]) -> int:
-    graph = run_stages(compiled.graph, dataclasses.replace(compiled.settings(weights), is_standalone=True), PREPARING)
-    arrays = [node.op.array for node in graph.nodes if isinstance(node.op, ops.Constant)]
+    settings = dataclasses.replace(compiled.settings(weights), is_standalone=True)
+    _, arrays = detach_weights(run_stages(compiled.graph, settings, NARROWING), settings)
     return sum({(each.ctypes.data, each.nbytes): each.nbytes for each in arrays}.values())
 
 

@@ -16,6 +16,7 @@ from fxlower.options import Options
 from fxlower.pipeline.layers import all_but, require_matches
 from fxlower.pipeline.observer import Observer
 from fxlower.pipeline.stages import Settings, run_stages
+from fxlower.runtime.convention import paths_of
 
 
 class ExportError(RuntimeError):
@@ -53,7 +54,7 @@ def export(
     refused = (node for node in standalone.unexportable(graph) if not isinstance(node.op, ops.Materialize))
     if problems := dict.fromkeys([*_interface_problems(lowered), *map(_problem, refused)]):
         raise ExportError("this model cannot be exported to ONNX:" + "".join(f"\n  {each}" for each in problems))
-    names = zip(lowered.interface.results, map(_output_name, torch_private.output_paths(program)), strict=True)
+    names = zip(lowered.interface.results, map(_output_name, paths_of(source.convention.returns)), strict=True)
     standalone.save(graph, path, [name for result, name in names if result.payload is not None])
 
 
@@ -95,8 +96,7 @@ def _with_weights_inside(lowered: Lowered, options: Options) -> Graph:
     if not options.is_exact:
         require_matches(options.keep_exact, lowered, None)
         settings.choose = all_but(options.keep_exact, lambda layer: layer.origin.module)
-    graph = run_stages(lowered.graph, settings)
-    return Graph(graph.inputs[:count], graph.nodes, graph.outputs, graph.sizes)
+    return run_stages(lowered.graph, settings)
 
 
 def _interface_problems(lowered: Lowered) -> Iterator[str]:

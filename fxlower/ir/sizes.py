@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import sympy
@@ -220,15 +220,14 @@ class Sizes:
                 gap = normal(gap / each)
         return normal(-gap) if sympy.sympify(gap).could_extract_minus_sign() else gap
 
+    def _epoch(self, dim: Dim) -> int:
+        return max((self._epochs.get(name, 0) for name in dims.symbols(dim)), default=0)
+
     def _solve(self, zero: Dim) -> tuple[Dim, Dim] | None:
         """Express one variable by the others. None of those may be bound later than it is."""
-
-        def epoch(dim: Dim) -> int:
-            return max((self._epochs.get(name, 0) for name in dims.symbols(dim)), default=0)
-
         solutions = []
         for term, times in dims.terms(zero).items():
-            if abs(times) == 1 and isinstance(term, Atom | sympy.Symbol) and epoch(term) == epoch(zero):
+            if abs(times) == 1 and isinstance(term, Atom | sympy.Symbol) and self._epoch(term) == self._epoch(zero):
                 value = normal(term - times * zero)
                 if not sympy.sympify(value).has(term):
                     solutions.append((term, value))
@@ -236,7 +235,8 @@ class Sizes:
         return max(solutions, key=lambda s: (_complexity(s[0]), order.get(dims.show(s[0]), 0)), default=None)
 
     def _substitute(self, variable: Dim, value: Dim) -> None:
-        if isinstance(variable, sympy.Symbol) and isinstance(value, sympy.Symbol):
+        is_as_early = self._epoch(variable) == self._epoch(value)
+        if isinstance(variable, sympy.Symbol) and isinstance(value, sympy.Symbol) and is_as_early:
             self._ranges[value.name] = self._range(value).intersect(self._range(variable))
         self._solved[variable] = value
         self._simplified.clear()
@@ -248,6 +248,9 @@ class Sizes:
                 del self._unsolved[key]
                 gap = self.simplify(key[1])
                 if not (isinstance(gap, int) and self._is_proved(gap, key[0], 0)):
+                    if not is_as_early:  # What it now teaches is relied on before its own symbols are bound.
+                        check = replace(check, left=self.simplify(check.left), right=self.simplify(check.right))
+                        self.checks.append(check)
                     self._learn(check)
                 elif check in self.checks and isinstance(variable, sympy.Symbol):
                     self.checks.remove(check)

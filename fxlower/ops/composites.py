@@ -14,7 +14,7 @@ from fxlower.runtime.dtypes import FLOATS, REALS
 @dataclass(frozen=True)
 class Composite(Op):
     def infer(self, sizes: Sizes, x: TensorType, *args: Any, **kwargs: Any) -> Any:
-        self.expect(x.dtype in REALS, "the operand must be f32 or f64")
+        self.expect(x.dtype in REALS and not args, "the one operand must be f32 or f64")
         return x
 
     def expand(self, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
@@ -49,6 +49,11 @@ class Softmax(Composite):
 
     axis: int
 
+    def infer(self, sizes: Sizes, x: TensorType) -> TensorType:
+        self.expect(0 <= self.axis < x.rank, "bad axis")
+        super().infer(sizes, x)
+        return x
+
     def expand(self, x: Tensor) -> Tensor:
         weights = (x - x.reduce("max", [self.axis])).map("exp")
         return weights / weights.reduce("sum", [self.axis])
@@ -77,6 +82,11 @@ class RmsNorm(Composite):
     """Over the last axis, without a weight."""
 
     eps: float
+
+    def infer(self, sizes: Sizes, x: TensorType) -> TensorType:
+        self.expect(x.rank > 0, "there must be an axis")
+        super().infer(sizes, x)
+        return x
 
     def expand(self, x: Tensor) -> Tensor:
         return x * (1 / ((x * x).mean([x.rank - 1]) + self.eps).map("sqrt"))

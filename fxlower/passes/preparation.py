@@ -9,6 +9,7 @@ from fxlower.passes.dead_code import without_dead_nodes
 from fxlower.passes.folding import MOST_ELEMENTS
 
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice)
+_MOST_LITERAL_BYTES = 4096
 
 
 class Known:
@@ -84,3 +85,16 @@ def with_constants(graph: Graph, arrays: Sequence[Array]) -> Graph:
     for node in graph.nodes:
         new.update(zip(node.outputs, builder.copy(node, [new[value] for value in node.inputs]).outputs, strict=True))
     return builder.finish(new[value] for value in graph.outputs)
+
+
+def without_large_constants(graph: Graph) -> tuple[Graph, list[Array]]:
+    """They become its last inputs."""
+    builder, arrays = Builder(graph.sizes), []
+    new = {value: builder.input(value.type, value.name) for value in graph.inputs}
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Constant) and node.op.array.nbytes > _MOST_LITERAL_BYTES:
+            new[node.output] = builder.input(node.output.type)
+            arrays.append(node.op.array)
+        else:
+            new.update(zip(node.outputs, builder.copy(node, [new[each] for each in node.inputs]).outputs, strict=True))
+    return builder.finish(new[value] for value in graph.outputs), arrays

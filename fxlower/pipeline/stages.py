@@ -30,7 +30,9 @@ class Settings:
     threads: int = 1
     """For preparing weights."""
     is_standalone: bool = False
-    """The graph will outlive the model, so all its weights become constants."""
+    """The graph will outlive the model, so it keeps its weights itself, and they are no longer among its inputs."""
+    repacks: bool = True
+    """Whether frozen weights may be copied into other layouts."""
     fuel: float = float("inf")
     """How many more rewrites may be applied."""
 
@@ -59,17 +61,24 @@ def _merged(graph: Graph) -> Graph:
 
 
 def _prepare(graph: Graph, settings: Settings) -> Graph:
-    """For a file, or an executor that wants them, frozen weights and what follows from them become constants."""
-    if not (settings.weights and (settings.is_standalone or settings.executor.wants_constant_weights)):
+    """For an executor that wants them, frozen weights and what follows from them become constants."""
+    if not (settings.weights and settings.executor.wants_constant_weights):
         return graph
-    graph, preparation = split(graph, settings, settings.weights.keys())
-    return with_constants(graph, prepare(preparation, settings.weights, settings.threads))
+    return with_constants(*detach_weights(graph, settings))
 
 
-def split(graph: Graph, settings: Settings, replaced: Collection[int]) -> tuple[Graph, Preparation]:
+def detach_weights(graph: Graph, settings: Settings) -> tuple[Graph, list[Array]]:
+    """A graph that reads the arrays, as its last inputs, in place of the frozen weights."""
+    graph, preparation = _split(graph, settings, settings.weights.keys())
+    return graph, prepare(preparation, settings.weights, settings.threads)
+
+
+def _split(graph: Graph, settings: Settings, replaced: Collection[int]) -> tuple[Graph, Preparation]:
     """What each call must do, and what is done once. Unless the graph is standalone, `replaced` weights are copied."""
     frozen = tuple(settings.weights)
     graph, once = hoist(graph, frozen, replaced, everywhere=settings.is_standalone)
+    if settings.is_standalone:
+        graph.inputs = [value for at, value in enumerate(graph.inputs) if at not in settings.weights]
     once = run_stages(once, Settings(settings.executor), SPECIFIC)
     borrowed = [at for at, value in enumerate(once.outputs) if value.node is None and settings.is_standalone]
     return graph, Preparation(frozen, Planner(settings.executor).plan(once, borrowed=borrowed))
@@ -77,7 +86,7 @@ def split(graph: Graph, settings: Settings, replaced: Collection[int]) -> tuple[
 
 def _lower(graph: Graph, settings: Settings) -> Graph:
     for lowering in settings.executor.lowering_passes():
-        graph = lowering(graph, settings.weights.keys())
+        graph = lowering(graph, settings.weights.keys() if settings.repacks else ())
     return _merged(graph)
 
 
@@ -92,8 +101,10 @@ STAGES = [
 PORTABLE = slice(2)
 """These depend on neither the executor nor the values of the weights."""
 SPECIFIC = slice(PORTABLE.stop, None)
+NARROWING = slice(PORTABLE.stop, 3)
+"""The first of those. A saved program holds its result."""
 PREPARING = slice(PORTABLE.stop, 4)
-"""The first of those, whose result any executor can still take."""
+"""Those whose result any executor can still take."""
 
 
 def run_stages(graph: Graph, settings: Settings, which: slice = slice(None)) -> Graph:
@@ -117,6 +128,6 @@ def generate(
     executor, preparation = settings.executor, None
     with settings.observer.stage("generate"):
         if not executor.wants_constant_weights and (settings.weights or any(n.op.is_preparation for n in graph.nodes)):
-            strided = [at for at, each in settings.weights.items() if not each.flags.c_contiguous]
-            graph, preparation = split(graph, settings, strided)
+            replaced = [at for at, x in settings.weights.items() if settings.is_standalone or not x.flags.c_contiguous]
+            graph, preparation = _split(graph, settings, replaced)
         return plan_function(graph, interface, executor, settings.observer.dump, starts_step, spanned, preparation)

@@ -52,7 +52,7 @@ class Arrays:
         return x
 
     def dense(self, x: Any) -> Any:
-        return np.require(x, requirements="C")
+        return x if x.flags.c_contiguous and x.flags.aligned else x.copy()
 
     def permuted(self, x: Any, order: Sequence[int]) -> Any:
         return x.transpose(order)

@@ -5,7 +5,7 @@ Values live in numbered slots: first the graph's inputs, and then the results of
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -220,3 +220,10 @@ class Artifact:
     signature: Signature
     plan: Plan
     preparation: Preparation | None
+
+    def walk(self) -> Iterator[Step]:
+        plans = [self.plan, *([self.preparation.plan] if self.preparation else [])]
+        while plans:
+            for step in plans.pop().steps:
+                yield step
+                plans += [each for each in vars(step).values() if isinstance(each, Plan)]

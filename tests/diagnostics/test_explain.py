@@ -11,7 +11,7 @@ from torch import nn
 import fxlower
 from fxlower.__main__ import main
 from fxlower.executors.choice import executor_named
-from fxlower.executors.native.compile import cache
+from fxlower.runtime import cache
 
 HOSTILE = '<script>"[bold]\\N&lt;\x1b[2J'
 

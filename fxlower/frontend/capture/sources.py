@@ -1,6 +1,5 @@
 """Brings a GraphModule or an ExportedProgram to one form: functional, with its weights as its last inputs."""
 
-import dataclasses
 import operator
 from dataclasses import dataclass, field
 
@@ -12,6 +11,7 @@ from torch.fx import GraphModule, Node
 from fxlower.frontend import torch_private
 from fxlower.frontend.interpret.layout import view_base, view_root
 from fxlower.frontend.interpret.origins import origin_of
+from fxlower.runtime.convention import Convention, Tree
 
 aten = torch.ops.aten
 
@@ -24,6 +24,7 @@ _ADVICE = "trace torch.func.functionalize(fn), or use torch.export"
 class Source:
     module: GraphModule
     weights: list[torch.Tensor]
+    convention: Convention
     size_names: dict[str, str] = field(default_factory=dict)
     """Names to use for torch's symbols."""
     is_exported: bool = False
@@ -39,9 +40,11 @@ def source_of(graph: GraphModule | ExportedProgram) -> Source:
         node: operator.attrgetter(str(node.target))(module) for node in module.graph.find_nodes(op="get_attr")
     }
     weights = {node: tensor for node, tensor in attributes.items() if isinstance(tensor, torch.Tensor)}
-    source = _with_weights_last(module, {n: t for n, t in weights.items() if not _is_literal(n)})
+    parameters: dict[str, Tree] = {node.name: None for node in module.graph.find_nodes(op="placeholder")}
+    convention = Convention(parameters, len(parameters), torch_private.structure_of(module.graph.output_node().args[0]))
+    held = _move_last(module.graph, {n: t for n, t in weights.items() if not _is_literal(n)})
     _make_functional(module.graph)
-    return source
+    return Source(module, held, convention)
 
 
 def _is_literal(node: Node) -> bool:
@@ -50,6 +53,7 @@ def _is_literal(node: Node) -> bool:
 
 
 def _from_exported(program: ExportedProgram) -> Source:
+    convention, program = torch_private.convention_of(program), torch_private.with_state_as_buffers(program)
     # As AOTAutograd does: remove mutation, and expand just the ops that torch itself defines by others.
     table = torch.export.default_decompositions()
     program = program.run_decompositions({op: rule for op, rule in table.items() if torch_private.is_composite(op)})
@@ -69,12 +73,16 @@ def _from_exported(program: ExportedProgram) -> Source:
             raise ValueError(f"an ExportedProgram with an output of kind {spec.kind.name} is not supported")
     output.args = (tuple(returned),)
     weights = {node: state[str(spec.target)] for spec, node in inputs if spec.kind is not InputKind.USER_INPUT}
-    for node in (node for spec, node in inputs if str(spec.target).startswith(_EXPORTED_LITERAL)):
+    written = {spec.target for spec in signature.output_specs}
+    literals = [
+        node for spec, node in inputs if str(spec.target).startswith(_EXPORTED_LITERAL) and spec.target not in written
+    ]
+    for node in (node for node in literals if node.users):
         module.register_buffer(node.name, weights.pop(node))
         with graph.inserting_before(min(node.users)):
             node.replace_all_uses_with(graph.get_attr(node.name))
         graph.erase_node(node)
-    return dataclasses.replace(_with_weights_last(module, weights), is_exported=True)
+    return Source(module, _move_last(graph, weights), convention, is_exported=True)
 
 
 def _editable_copy(module: GraphModule) -> GraphModule:
@@ -83,8 +91,8 @@ def _editable_copy(module: GraphModule) -> GraphModule:
     return GraphModule(module, graph)
 
 
-def _with_weights_last(module: GraphModule, weights: dict[Node, torch.Tensor]) -> Source:
-    graph = module.graph
+def _move_last(graph: torch.fx.Graph, weights: dict[Node, torch.Tensor]) -> list[torch.Tensor]:
+    """Makes them the last inputs."""
     first_step = next(node for node in graph.nodes if node.op != "placeholder" and node not in weights)
     for node in weights:
         with graph.inserting_before(first_step):
@@ -92,7 +100,7 @@ def _with_weights_last(module: GraphModule, weights: dict[Node, torch.Tensor]) -
         node.replace_all_uses_with(placeholder, propagate_meta=True)
         graph.erase_node(node)
         placeholder.name = node.name
-    return Source(module, list(weights.values()))
+    return list(weights.values())
 
 
 def _make_functional(graph: torch.fx.Graph) -> None:

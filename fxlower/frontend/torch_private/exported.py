@@ -1,15 +1,18 @@
 """What `torch.export` takes and gives."""
 
+import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._export.non_strict_utils import _flatten_dynamic_shapes
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.export.dynamic_shapes import _combine_args
-from torch.export.graph_signature import OutputKind
+from torch.export.graph_signature import ExportGraphSignature, InputKind, OutputKind
 from torch.utils import _pytree as pytree
+
+from fxlower.runtime.convention import Convention
 
 
 def without_effect_tokens(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
@@ -31,15 +34,58 @@ def axis_specs(model: torch.nn.Module, args: tuple[Any, ...], dynamic_shapes: An
     ]
 
 
-def output_paths(program: torch.export.ExportedProgram) -> Iterator[tuple[Any, ...]]:
-    """The keys, fields and positions that lead to each leaf of the model's result."""
+def with_state_as_buffers(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """Decomposing refuses a write to a lifted constant, and one to a tensor that the program holds under two names."""
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(program.graph, {}))
+    signature, held = copy.deepcopy(program.graph_signature), {**program.state_dict, **program.constants}
+    kept, first_with = [], dict[int, torch.fx.Node]()
+    for spec, node in zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True):
+        if spec.kind in (InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
+            first = first_with.setdefault(id(held[spec.target]), node)
+            if first is not node and spec.kind is InputKind.CONSTANT_TENSOR:
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)
+                continue
+        if spec.kind is InputKind.CONSTANT_TENSOR:
+            spec.kind, spec.persistent = InputKind.BUFFER, False
+        kept.append(spec)
+    if kept == program.graph_signature.input_specs:
+        return program
+    for spec, result in zip(signature.output_specs, pytree.tree_leaves(graph.output_node().args[0]), strict=True):
+        spec.arg.name = getattr(result, "name", spec.arg.name)
+    constants = {spec.target: held[spec.target] for spec in kept if spec.target in program.constants}
+    module = torch.fx.GraphModule(program.graph_module, graph)
+    module.meta.update(program.graph_module.meta)
+    return program._update(module, ExportGraphSignature(kept, signature.output_specs), constants=constants)
 
-    def has_no_keys(node: Any) -> bool:
-        return type(node) in pytree.SUPPORTED_NODES and pytree.SUPPORTED_NODES[type(node)].flatten_with_keys_fn is None
 
-    results = zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True)
-    leaves = [node for node, spec in results if spec.kind is OutputKind.USER_OUTPUT]
-    examples = torch.fx.node.map_arg(leaves, lambda node: node.meta["val"])
-    for path, node in pytree.tree_leaves_with_path(program.call_spec.out_spec.unflatten(examples), has_no_keys):
-        keys = tuple(dataclasses.astuple(entry)[0] for entry in path)  # type: ignore[call-overload]
-        yield from [(*keys, at) for at in range(len(pytree.tree_leaves(node)))] if has_no_keys(node) else [keys]
+def convention_of(program: torch.export.ExportedProgram) -> Convention:
+    signature, nodes = program.graph_signature, program.graph.find_nodes(op="placeholder")
+    inputs = [
+        node for node, spec in zip(nodes, signature.input_specs, strict=True) if spec.kind is InputKind.USER_INPUT
+    ]
+    results = zip(program.graph.output_node().args[0], signature.output_specs, strict=True)
+    outputs = [node for node, spec in results if spec.kind is OutputKind.USER_OUTPUT]
+    # Some classes look at what they are built from, so they get the traced examples.
+    inputs, outputs = torch.fx.node.map_arg([inputs, outputs], lambda node: node.meta["val"])
+    args, kwargs = structure_of(program.call_spec.in_spec.unflatten(inputs))
+    names = program.module_call_graph[0].signature.forward_arg_names or [f"arg{at}" for at in range(len(args))]
+    parameters = dict(zip(names, args, strict=False)) | kwargs
+    return Convention(parameters, len(args), structure_of(program.call_spec.out_spec.unflatten(outputs)))
+
+
+def as_plain_tree(tree: Any, leaf: Callable[[Any], Any] = lambda each: each) -> Any:
+    """With a dict, a list or a tuple for each container that torch can flatten."""
+    kind = pytree.SUPPORTED_NODES.get(pytree._get_node_type(tree))
+    if kind is None:
+        return leaf(tree)
+    if isinstance(tree, tuple | list) or kind.flatten_with_keys_fn is None:
+        items = [as_plain_tree(each, leaf) for each in kind.flatten_fn(tree)[0]]
+        return tuple(items) if isinstance(tree, tuple) else items
+    pairs, _ = kind.flatten_with_keys_fn(tree)
+    return {dataclasses.astuple(entry)[0]: as_plain_tree(each, leaf) for entry, each in pairs}  # type: ignore[call-overload]
+
+
+def structure_of(tree: Any) -> Any:
+    return as_plain_tree(tree, lambda each: None)

@@ -14,10 +14,10 @@ import pytest
 
 from fxlower.executors.native import isa
 from fxlower.executors.native.codegen.routine import Routine
-from fxlower.executors.native.compile import cache, objects
 from fxlower.executors.native.isa import x86
 from fxlower.executors.native.loader.arenas import ArenaPool
 from fxlower.ops import constant
+from fxlower.runtime import cache
 from tests.executors.native.harness import call, compiled, random
 
 X = random(23)
@@ -65,7 +65,7 @@ def test_the_key_covers_the_code_the_processor_and_the_generator(compilations, m
     run()
     run(factor=35)
     run(machine=x86.HASWELL)
-    monkeypatch.setattr(objects, "_generator_version", lambda: "another")
+    monkeypatch.setattr(cache, "_source_digest", lambda: "another")
     run()
     assert len(compilations) == 4
 
@@ -171,8 +171,8 @@ def test_the_key_covers_the_generator_when_it_is_imported_from_a_zip(tmp_path, m
     def version(source):
         with zipfile.ZipFile(archive := tmp_path / f"{len(source)}.zip", "w") as file:
             file.writestr("fxlower/executors/native/generator.py", source)
-        monkeypatch.setattr(objects.resources, "files", lambda package: zipfile.Path(archive, f"{package}/"))
-        return objects._generator_version.__wrapped__()
+        monkeypatch.setattr(cache.resources, "files", lambda package: zipfile.Path(archive, f"{package}/"))
+        return cache._source_digest.__wrapped__()
 
     assert version("x = 1") != version("x = 22")
 

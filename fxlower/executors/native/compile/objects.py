@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import threading
 import weakref
-from collections.abc import Iterator
-from importlib import resources
-from importlib.resources.abc import Traversable
 
-import llvmlite
 import llvmlite.binding as llvm
 
 from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.codegen.routine import Routine
-from fxlower.executors.native.compile import cache
 from fxlower.executors.native.loader.artifact import ObjectCode
+from fxlower.executors.native.loader.linker import LLVM_VERSION
 from fxlower.host import HOST
+from fxlower.runtime import cache
 
 _alive: weakref.WeakValueDictionary[str, ObjectCode] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
@@ -31,7 +27,7 @@ def object_code(routine: Routine, isa: Isa) -> ObjectCode:
 
 
 def _key(symbol: str, isa: Isa) -> str:
-    return hashlib.sha256(f"{_generator_version()} {isa!r} {symbol}".encode()).hexdigest()
+    return cache.key(LLVM_VERSION, repr(isa), symbol)
 
 
 def _cached(symbol: str, isa: Isa) -> ObjectCode | None:
@@ -89,20 +85,3 @@ class _Compiler:
 
 
 _compiler = functools.cache(_Compiler)
-
-
-@functools.cache
-def _generator_version() -> str:
-    """Changes with anything, other than the routine and the target, that could change the generated code."""
-    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info}".encode())
-    for source in _modules_in(resources.files("fxlower")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()
-
-
-def _modules_in(folder: Traversable) -> Iterator[Traversable]:
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        if entry.is_dir() and entry.name != "__pycache__":
-            yield from _modules_in(entry)
-        elif entry.name.endswith((".py", ".pyc")):
-            yield entry

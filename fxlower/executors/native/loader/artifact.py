@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from fxlower.runtime import artifact
 from fxlower.runtime.errors import Failure
 from fxlower.runtime.formulas import Formula
-
-if TYPE_CHECKING:
-    from fxlower.runtime.artifact import Executable
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +54,17 @@ class NativeArtifact:
     spare_work: Formula
     """Positive if there is enough to be worth more threads than the caller's."""
 
-    def load(self) -> Executable:
+    def load(self) -> artifact.Executable:
         from fxlower.executors.native.loader.executable import NativeExecutable
 
         return NativeExecutable(self)
+
+
+def is_all_native(whole: artifact.Artifact) -> bool:
+    """Whether it is plain data, and needs no other executor and nothing of PyTorch."""
+    return all(
+        isinstance(step.code, NativeArtifact)
+        if isinstance(step, artifact.RunCode)
+        else not isinstance(step, artifact.CallForeign)
+        for step in whole.walk()
+    )

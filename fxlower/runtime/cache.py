@@ -1,14 +1,18 @@
-"""The disk cache of compiled kernels: machine code only, never a tensor's data.
+"""The disk cache of compiled kernels and programs. It holds code and literals, never a weight.
 
 An entry is one file, named by its key. It starts with a digest of the key and the code, so an entry that is cut short,
 damaged or moved from another name is a miss. The cache is an optimisation: a disk that refuses it costs only time.
 """
 
 import contextlib
+import functools
 import hashlib
 import logging
 import os
 import tempfile
+from collections.abc import Iterator
+from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 
 import platformdirs
@@ -29,6 +33,11 @@ def directory() -> Path | None:
         return Path(chosen) / "kernels"
     has_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~") != "~"
     return platformdirs.user_cache_path("fxlower") / "kernels" if has_home else None
+
+
+def key(*parts: str) -> str:
+    """It covers fxlower's own source too."""
+    return hashlib.sha256(repr((_source_digest(), *parts)).encode()).hexdigest()
 
 
 def size() -> int:
@@ -75,7 +84,7 @@ def store(key: str, code: bytes) -> None:
         finally:
             Path(draft).unlink(missing_ok=True)
     except OSError as error:
-        _log.info("a compiled kernel was not cached: %s", error)
+        _log.info("compiled code was not cached: %s", error)
     # Listing a full cache takes longer than compiling. The digest draws lots for it, so processes share no count.
     if int.from_bytes(digest) % LIMIT_BYTES < len(code) * _TRIMS_PER_FILL:
         trim()
@@ -102,3 +111,19 @@ def _entries() -> list[tuple[Path, os.stat_result]]:
 
 def _digest(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
+
+
+@functools.cache
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for source in _modules_in(resources.files("fxlower")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
+def _modules_in(folder: Traversable) -> Iterator[Traversable]:
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.is_dir() and entry.name != "__pycache__":
+            yield from _modules_in(entry)
+        elif entry.name.endswith((".py", ".pyc")):
+            yield entry

@@ -1,0 +1,1 @@
+"""Programs that run without Dynamo: from `fxlower.lower`, and from a file."""

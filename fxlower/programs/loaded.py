@@ -1,0 +1,125 @@
+"""`fxlower.load`: a program from a file. With a warm cache it imports neither sympy nor the code generator."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fxlower.executors.native.loader.artifact import is_all_native
+from fxlower.host import HOST
+from fxlower.options import Options
+from fxlower.programs.blueprint import Blueprint
+from fxlower.programs.program import Program
+from fxlower.runtime import cache
+from fxlower.runtime.arrays import Arrays
+from fxlower.runtime.dtypes import Array
+from fxlower.runtime.function import LoadedFunction
+from fxlower.saved import container
+from fxlower.saved.container import Contents, ProgramFileError
+
+if TYPE_CHECKING:
+    from fxlower.ir import Graph
+    from fxlower.ir.interface import Interface
+
+
+class LoadedProgram(Program):
+    def __init__(self, contents: Contents, blueprint: Blueprint, arrays: Arrays) -> None:
+        self._file, self._state, signature = contents, blueprint.state, blueprint.artifact.signature
+        self._convention, self._names, self._held = blueprint.convention, blueprint.names, self._fresh()
+        self._tensors = [each.argument for each in signature.tensors if each.argument < len(self._names)]
+        self._written = [each.argument for each in signature.write_backs if each.argument < len(self._names)]
+        weights = {at: contents.tensors[name] for at, name in blueprint.weights.items()}
+        self._function = LoadedFunction(blueprint.artifact, arrays, weights=weights)
+
+    def _call(self, args: Sequence[Any]) -> list[Any]:
+        torch, inputs = sys.modules.get("torch"), list(args)
+        if torch is None or not any(isinstance(args[at], torch.Tensor) for at in self._tensors):
+            return self._call_on_arrays(inputs)
+        from fxlower.adapter import exchange
+
+        for at in self._tensors:
+            inputs[at] = exchange.array_of(args[at], self._names[at], is_written=at in self._written)
+        return list(map(exchange.tensor_of_result, self._call_on_arrays(inputs)))
+
+    def _call_on_arrays(self, inputs: list[Any]) -> list[Any]:
+        for at in self._tensors:
+            if type(inputs[at]) is not np.ndarray:
+                if not isinstance(inputs[at], np.memmap | np.generic):
+                    kind = type(inputs[at]).__name__
+                    raise TypeError(f"input {self._names[at]!r} must be a tensor or a plain numpy array, not {kind}")
+                inputs[at] = np.asarray(inputs[at])
+        for at in self._written:
+            if not inputs[at].flags.writeable:
+                raise ValueError(f"input {self._names[at]!r} is updated in place, so it must be writeable")
+            if any(np.shares_memory(inputs[at], inputs[other]) for other in self._tensors if other != at):
+                raise ValueError(
+                    f"input {self._names[at]!r} is updated in place, so it cannot share memory with another"
+                )
+        return self._function(inputs + self._held)
+
+    def reset(self) -> None:
+        self._held = self._fresh()
+
+    def _fresh(self) -> list[Array]:
+        tensors = self._file.tensors
+        return [
+            np.zeros(shape, dtype.numpy) if name is None else tensors[name].copy() for dtype, shape, name in self._state
+        ]
+
+    def _contents(self) -> Contents:
+        return self._file
+
+    def _source(self) -> tuple[Graph, Interface]:
+        from fxlower.saved.decode import decode
+
+        return decode(self._file)[:2]
+
+
+def load(
+    path: str | os.PathLike[str], *, executor: str = "auto", threads: int | None = None, verify_weights: bool = False
+) -> Program:
+    """Open a file that `Program.save` wrote. It needs neither the model's source nor PyTorch.
+
+    `threads` is by default the number of CPUs that the process may use. `verify_weights` reads and hashes them all.
+    """
+    Options.parse({"executor": executor})
+    if threads is not None and (type(threads) is not int or threads < 1):
+        raise ValueError(f"threads={threads!r} is not valid: use a positive integer")
+    arrays = Arrays(threads)
+    with naming(path):
+        contents = container.read(Path(path))
+        if verify_weights:
+            contents.verify_tensors()
+        return LoadedProgram(contents, _blueprint(contents, executor, arrays.threads()), arrays)
+
+
+@contextlib.contextmanager
+def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except ProgramFileError as error:
+        raise ProgramFileError(f"cannot load {path}: {error}") from error.__cause__
+
+
+def _blueprint(contents: Contents, executor: str, threads: int) -> Blueprint:
+    key = None
+    if executor in ("auto", "native") and HOST.may_run_generated_code():
+        from fxlower.executors.native.loader.linker import describe_target
+
+        key = cache.key(describe_target(), contents.checksum)
+        if entry := cache.load(key):  # Only this user can have written it, as with the machine code in it.
+            cached: Blueprint = pickle.loads(entry)
+            return cached
+    from fxlower.programs.compiling import compile_saved
+
+    blueprint = compile_saved(contents, executor, threads)
+    if key and is_all_native(blueprint.artifact):
+        cache.store(key, pickle.dumps(blueprint))
+    return blueprint

@@ -1,0 +1,103 @@
+"""`fxlower.lower`: a shape checker and a compiler for graphs that did not come from Dynamo."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from fxlower.adapter import exchange
+from fxlower.finishing import function_of
+from fxlower.frontend import lower_typed, source_of, torch_private
+from fxlower.frontend.interpret.arrays import to_array
+from fxlower.ir import Array, Graph
+from fxlower.ir.interface import Interface
+from fxlower.options import Options
+from fxlower.passes.unfilled import skipping_unfilled_rows
+from fxlower.pipeline.compilation import Compiled, compile_graph
+from fxlower.programs.program import Program
+from fxlower.programs.saving import contents_of
+from fxlower.runtime.convention import Convention
+from fxlower.saved.container import Contents
+
+_ALL_ROWS = 1 << 62
+
+
+class LoweredProgram(Program):
+    """It runs on the model's own tensors. Only a new session has state that nothing else can write."""
+
+    def __init__(self, compiled: Compiled, convention: Convention) -> None:
+        interface = compiled.lowered.interface
+        count = len(interface.arguments) - len(interface.held)
+        self._compiled, self._convention, self._held = compiled, convention, list(interface.held)
+        self._names = [each.name for each in interface.arguments[:count]]
+        self._written = {each.argument for each in interface.write_backs}
+        self._initial = {at: _unless_zeros(x) for at, x in enumerate(interface.held) if at + count in self._written}
+        zeroed = [at + count for at, initial in self._initial.items() if initial is None]
+        skipping = None if compiled.options.verify else skipping_unfilled_rows(compiled.graph, interface, zeroed)
+        if skipping:
+            graph, interface = skipping
+            self._held.append(torch.tensor(_ALL_ROWS, device="cpu"))
+            interface.held = self._held
+            lowered = dataclasses.replace(compiled.lowered, interface=interface)
+            compiled = dataclasses.replace(compiled, graph=graph, lowered=lowered)
+        self._function, self._owns_state = function_of(compiled), False
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        given = self._convention.flatten(*torch_private.as_plain_tree((args, kwargs)))
+        if not any(isinstance(each, np.ndarray | np.generic) for each in given):
+            return self._convention.unflatten(self._call(given))
+        inputs = [exchange.tensor_of(x, self._names[at], is_written=at in self._written) for at, x in enumerate(given)]
+        return self._convention.unflatten(list(map(exchange.array_of_result, self._call(inputs))))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _call(self, args: Sequence[Any]) -> list[Any]:
+        with torch.no_grad():
+            return self._function([*args, *self._held])
+
+    def reset(self) -> None:
+        with torch.inference_mode():  # The only mode in which every tensor may be written.
+            for at, fresh in self._fresh_state().items():
+                if at in self._initial or self._owns_state:
+                    self._held[at].copy_(fresh)
+
+    def new_session(self) -> "LoweredProgram":
+        session = super().new_session()
+        session._owns_state = True
+        return session
+
+    def _fresh(self) -> list[Any]:
+        state = self._fresh_state()
+        return [state.get(at, each) for at, each in enumerate(self._held)]
+
+    def _fresh_state(self) -> dict[int, torch.Tensor]:
+        """With the count of filled rows, if there is one."""
+        state = dict.fromkeys(range(len(self._compiled.lowered.interface.held), len(self._held))) | self._initial
+        with torch.inference_mode(False):
+            return {
+                at: torch.zeros_like(self._held[at])
+                if initial is None
+                else exchange.TENSORS.from_numpy(initial).clone()
+                for at, initial in state.items()
+            }
+
+    def _contents(self) -> Contents:
+        return contents_of(self._compiled, self._convention, self._initial)
+
+    def _source(self) -> tuple[Graph, Interface]:
+        return self._compiled.graph, self._compiled.lowered.interface
+
+
+def _unless_zeros(x: torch.Tensor) -> Array | None:
+    array = to_array(x)
+    return array if array.reshape(-1).view(np.uint8).any() else None
+
+
+def lower(graph: GraphModule | ExportedProgram, *input_types: str, **options: object) -> Program:
+    """Compile an aten-level graph for inputs of the given types, such as `"f32[batch,384]"`, or else for its own."""
+    chosen, source = Options.parse(options), source_of(graph)
+    return LoweredProgram(compile_graph(lambda: lower_typed(source, input_types), chosen), source.convention)

@@ -1,0 +1,1 @@
+"""The file of a saved program. docs/format.md specifies it."""

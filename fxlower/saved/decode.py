@@ -1,0 +1,138 @@
+"""Reads a program's text: its signature here, and its graph with `GraphReader`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fxlower.ir import Array, Builder, Dim, DType, Graph, Origin, TensorType, dims
+from fxlower.ir.interface import Argument, Caller, Interface
+from fxlower.ir.intervals import ANY_INTEGER
+from fxlower.runtime.artifact import Result, WriteBack
+from fxlower.runtime.convention import Convention, Tree, paths_of
+from fxlower.saved.container import Contents, parse_json
+from fxlower.saved.fields import BOOLEAN, LITERAL, SIZE, TEXT, TYPE, Symbols, integer, of_type, require
+from fxlower.saved.graph_reader import CautiousSizes, GraphReader, item_of, reading, require_bounded
+from fxlower.saved.model import SavedProgram
+
+MOST_SYMBOLS = 1024
+MOST_TREE_DEPTH = 32
+
+
+def decode(contents: Contents) -> SavedProgram:
+    """Raises ProgramFileError. Whatever it returns is safe to compile and run."""
+    text, builder = parse_json(contents.text, "graph"), Builder(CautiousSizes())
+    with reading("its signature"):
+        symbols = _symbols(text["symbols"], builder)
+        arguments = [_argument(each, symbols) for each in [*text["arguments"], *text["state"]]]
+        _declare_inputs(builder, arguments, [TYPE.read(each, symbols) for each in text["input_types"]], symbols)
+        held = arguments[len(text["arguments"]) :]
+        state = [
+            _state(each, found["tensor"], contents.tensors) for each, found in zip(held, text["state"], strict=True)
+        ]
+        weights = [TEXT.read(name, {}) for name in text["weights"]]
+        for name in weights:
+            builder.input(_type_of(contents.tensors[name]), name)
+        reader = GraphReader(list(map(_origin, text["origins"])))
+    graph = reader.graph(text.get("graph"), builder, symbols)
+    with reading("its signature"):
+        builder.origin = Origin()
+        interface = Interface(arguments, Caller.USER, held=[None] * len(state))
+        interface.results = [_result(each, graph, symbols) for each in text["results"]]
+        interface.write_backs = [_update(each, arguments, graph) for each in text["updates"]]
+        require(len({each.argument for each in interface.write_backs}) == len(text["updates"]), "an update repeats")
+        convention = _convention(text, len(arguments) - len(state), len(interface.results))
+        return SavedProgram(graph, interface, convention, state, weights, BOOLEAN.read(text["repack"], {}))
+
+
+def _symbols(names: Any, builder: Builder) -> dict[str, Dim]:
+    require(len(of_type(list, names)) <= MOST_SYMBOLS, f"the limit is {MOST_SYMBOLS} symbols")
+    sizes = builder.sizes
+    return {
+        name: sizes.declare(name, ANY_INTEGER) if name.isidentifier() else sizes.fresh(ANY_INTEGER, from_input=True)
+        for name in (TEXT.read(each, {}) for each in names)
+    }
+
+
+def _argument(found: Any, symbols: Symbols) -> Argument:
+    name = TEXT.read(found["name"], symbols)
+    if "type" in found:
+        return Argument(name, TYPE.read(found["type"], symbols))
+    if "size" in found:
+        return Argument(name, dim=SIZE.read(found["size"], symbols))
+    return Argument(name, constant=LITERAL.read(found["literal"], symbols))
+
+
+def _declare_inputs(
+    builder: Builder, arguments: Sequence[Argument], refined: Sequence[TensorType], symbols: Symbols
+) -> None:
+    places = [dim for each in arguments for dim in (each.type.shape if each.type else [each.dim or 0])]
+    solved = dims.solve_for_symbols((dim, None) for dim in places)
+    require(dims.symbols(*symbols.values()) <= solved.keys(), "no argument gives a symbol its value")
+    tensors = [(each.name, each.type) for each in arguments if each.type]
+    require(len(tensors) == len(refined), "each tensor argument needs one input type")
+    for (name, declared), type in zip(tensors, refined, strict=True):
+        for dim in declared.shape:
+            builder.sizes.require(dim, ">=", 0, "a size cannot be negative")
+        require(declared.ranked == type.ranked, f"the input {name!r:.80} has a rank in only one of its types")
+        declared.meet(builder.sizes, type)
+        require_bounded(builder.input(type, name).type, builder.sizes)
+
+
+def _state(argument: Argument, name: Any, tensors: Mapping[str, Array]) -> str | None:
+    type = argument.type
+    require(type is not None and type.is_static and type.ranked, "state must have a known shape")
+    require(name is None or _type_of(tensors[name]) == type, f"the state {argument.name!r:.80} is not of its type")
+    return None if name is None else str(name)
+
+
+def _type_of(array: Array) -> TensorType:
+    return TensorType(DType.of(array), array.shape)
+
+
+def _origin(found: Any) -> Origin:
+    node, op, module, file = (TEXT.read(each, {}) for each in found[:-1])
+    return Origin(node, op, module, file, of_type(int, found[-1]))
+
+
+def _result(found: Any, graph: Graph, symbols: Symbols) -> Result:
+    match found:
+        case {"tensor": output}:
+            item_of(graph.outputs, output)
+            return Result("tensor", output)
+        case {"number": output}:
+            require(item_of(graph.outputs, output).type.shape == (), "a number must have rank 0")
+            return Result("number", output)
+        case {"size": size}:
+            return Result("size", SIZE.read(size, symbols))
+    return Result("constant", LITERAL.read(found["literal"], symbols))
+
+
+def _update(found: Any, arguments: Sequence[Argument], graph: Graph) -> WriteBack:
+    argument, output = found
+    destination, value = item_of(arguments, argument).type, item_of(graph.outputs, output).type
+    if destination is None or destination.dtype is not value.dtype:
+        raise ValueError("an update must have the dtype of what it overwrites")
+    destination.require_ranked().meet(graph.sizes, value)
+    return WriteBack(argument, output)
+
+
+def _convention(text: Mapping[str, Any], arguments: int, results: int) -> Convention:
+    parameters = {TEXT.read(name, {}): _tree(tree) for name, tree in text["parameters"]}
+    convention = Convention(
+        parameters, integer(0, len(parameters)).read(text["positional"], {}), _tree(text["returns"])
+    )
+    require(len(paths_of(parameters)) == arguments, "the parameters do not match the arguments")
+    require(len(paths_of(convention.returns)) == results, "what it returns does not match the results")
+    return convention
+
+
+def _tree(found: Any, depth: int = 0) -> Tree:
+    require(depth <= MOST_TREE_DEPTH, f"arguments and results may nest {MOST_TREE_DEPTH} deep")
+    match found:
+        case {"dict": [*pairs]}:
+            return {LITERAL.read(key, {}): _tree(each, depth + 1) for key, each in pairs}
+        case {"list": [*items]}:
+            return [_tree(each, depth + 1) for each in items]
+        case {"tuple": [*items]}:
+            return tuple(_tree(each, depth + 1) for each in items)
+    require(found is None, f"{found!r:.40} is no structure")
+    return None

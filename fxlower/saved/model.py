@@ -1,0 +1,20 @@
+"""What a program's text says."""
+
+from typing import NamedTuple
+
+from fxlower.ir import Graph
+from fxlower.ir.interface import Interface
+from fxlower.runtime.convention import Convention
+
+
+class SavedProgram(NamedTuple):
+    graph: Graph
+    """Its inputs are the tensors among the caller's arguments, then the state, and then the weights."""
+    interface: Interface
+    """Its arguments are the caller's, and then the state."""
+    convention: Convention
+    state: list[str | None]
+    """The tensor that each piece starts as. None stands for zeros."""
+    weights: list[str]
+    repacks: bool
+    """Whether a loader should copy weights into the layouts that kernels read fastest."""

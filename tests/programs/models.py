@@ -1,0 +1,61 @@
+"""Small models that between them use every part of a saved program."""
+
+import torch
+from torch import nn
+
+import fxlower
+
+ANY = torch.export.Dim.DYNAMIC
+
+
+class Running(nn.Module):
+    """Has a buffer that does not start as zeros, and a plain tensor that does."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.total = nn.Linear(4, 3), torch.zeros(3)
+        self.register_buffer("calls", torch.tensor(5))
+
+    def forward(self, x):
+        self.calls.add_(1)
+        return self.total.add_(self.linear(x).sum(0)) * self.calls
+
+
+class Medley(nn.Module):
+    """The model of the files that are kept as fixtures. Do not change it."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm, self.linear = nn.Embedding(9, 64), nn.LayerNorm(64), nn.Linear(64, 16)
+        self.conv = nn.Conv1d(16, 4, 3, padding=1, groups=2)
+        self.register_buffer("seen", torch.ones(9))
+
+    def forward(self, tokens, *, scales):
+        self.seen.index_add_(0, tokens, torch.ones(tokens.shape))
+        x = nn.functional.gelu(self.linear(self.norm(self.table(tokens))))
+        heads = x[None, None]
+        x = nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)[0]
+        x = nn.functional.max_pool2d(self.conv(x.transpose(1, 2))[None], (1, 2))[0, 0]
+        x = torch.cat([nn.functional.pad(x, (1, 0)), x[:, 1::2].cumsum(1)], 1).softmax(1) * scales["x"]
+        x = torch.cond(tokens[0] > 3, lambda y: y.sigmoid(), lambda y: y[1:] - 1, (x,))
+        _, y = torch.while_loop(lambda n, y: n < 3, lambda n, y: (n + 1, y * 2), (tokens[1].clone(), x.amax() * scales["x"][:, 0]))
+        return {
+            "x": x,
+            "more": (y, self.seen.topk(2).values, (tokens > 4).nonzero(), tokens.argmax()),
+            "rows": tokens.shape[0],
+        }
+
+
+def lowered(model, *args, dynamic_shapes=None, kwargs=None, **options):
+    with torch.no_grad():
+        return fxlower.lower(torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes), **options)
+
+
+def medley(model, **options):
+    shapes = {"tokens": {0: torch.export.Dim.AUTO}, "scales": {"x": None}}
+    return lowered(model, torch.arange(9), kwargs={"scales": {"x": torch.ones(4, 1)}}, dynamic_shapes=shapes, **options)
+
+
+def reloaded(program, folder, **options):
+    program.save(folder / "model.fxl")
+    return fxlower.load(folder / "model.fxl", **options)
