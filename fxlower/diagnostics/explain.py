@@ -56,7 +56,7 @@ def explain(fn: Callable[..., Any], **options: object) -> Callable[..., Report]:
             return remembering
 
         def backend(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-            return compile_captured(module, examples, chosen, finish, refusals.append)
+            return compile_captured(module, examples, chosen, finish, refusals.append, uses_cache=False)
 
         # Isolated, so that explaining does not use up the user's own limit of recompilations.
         with warnings.catch_warnings(action="ignore", category=FallbackWarning), torch_private.graph_breaks() as breaks:

@@ -15,6 +15,7 @@ class NumpyExecutor:
     updates_in_place = False
     has_own_threads = False
     wants_constant_weights = True
+    target = None
 
     def supports(self, node: Node) -> bool:
         return not isinstance(node.op, Composite)

@@ -30,6 +30,10 @@ class Executor(Protocol):
     def wants_constant_weights(self) -> bool:
         """Whether it gains from a copy of each frozen weight, even of one that is used as it is."""
 
+    @property
+    def target(self) -> str | None:
+        """All that its code depends on besides the graph. None if that code cannot be cached."""
+
     def supports(self, node: Node) -> bool:
         """Asked of pure ops only. A refused composite is expanded; a refused primitive runs on numpy."""
 

@@ -70,6 +70,11 @@ class Sizes:
         child._ranges, child._solved, child._unsolved = dict(self._ranges), dict(self._solved), dict(self._unsolved)
         return child
 
+    def facts(self) -> tuple[object, ...]:
+        """All that a query or a plan can depend on."""
+        known = self._ranges, self._epochs, self._solved
+        return self.checks, list(self._unsolved), *(list(each.items()) for each in known)
+
     def declare(self, name: str, within: Interval = ANY_SIZE, hint: int | None = None) -> Dim:
         """A symbol that the graph's inputs bind. The caller vouches for its range."""
         self._epochs.setdefault(name, 0)

@@ -29,12 +29,12 @@ def admit_forward(module: GraphModule, compile: Callable[[], Callable[..., Any]]
         if threading.get_ident() != first_thread:
             torch_private.keep_order_of_graphs()
         try:
-            _require_no_tangents(args)
+            require_no_tangents(args)
             return compiled(*args)
         except Unfaithful as refusal:
             return in_torch(args, refusal)
 
-    return run
+    return torch_private.serializable_as(compiled, run)
 
 
 def admit_backward(module: GraphModule, function: Function, refuse: Refuse) -> Function:
@@ -43,7 +43,7 @@ def admit_backward(module: GraphModule, function: Function, refuse: Refuse) -> F
 
     def run(args: Sequence[Any]) -> Any:
         try:
-            _require_no_tangents(args)
+            require_no_tangents(args)
             return function(args)
         except Unfaithful as refusal:
             return in_torch(args, refusal)
@@ -63,7 +63,7 @@ def _in_torch(run: Callable[[Sequence[Any]], Any], refuse: Refuse) -> Callable[[
     return call
 
 
-def _require_no_tangents(args: Sequence[Any]) -> None:
+def require_no_tangents(args: Sequence[Any]) -> None:
     if torch_private.may_have_tangents():
         tensors = (each for each in args if isinstance(each, torch.Tensor))
         if any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -19,14 +19,18 @@ from fxlower.frontend import Lowered, Unfaithful, lower_captured, torch_private
 from fxlower.frontend.capture.aot import capture
 from fxlower.frontend.interpret.arrays import borrowed_array
 from fxlower.ir import DType, Graph, Node
+from fxlower.ir.fingerprint import fingerprint
 from fxlower.ir.interface import Caller
 from fxlower.options import Options
-from fxlower.pipeline.admission import admit_backward, admit_forward
-from fxlower.pipeline.fallbacks import report_fallbacks, report_refusal
+from fxlower.pipeline.admission import admit_backward, admit_forward, require_no_tangents
+from fxlower.pipeline.fallbacks import fallbacks_of, report_fallbacks, report_refusal
 from fxlower.pipeline.layers import all_but, layer_names, require_matches
 from fxlower.pipeline.observer import Observer
+from fxlower.pipeline.progress import showing
+from fxlower.pipeline.reuse import cached_plan
 from fxlower.pipeline.stages import PORTABLE, SPECIFIC, Settings, generate, run_stages
 from fxlower.planning.plans import Planned
+from fxlower.runtime.cache import key as cache_key
 from fxlower.runtime.function import Function, LoadedFunction
 
 
@@ -35,13 +39,19 @@ class Compiled:
     """One aten graph, taken as far as it goes without the values of its weights."""
 
     lowered: Lowered
-    graph: Graph
-    """After the portable stages."""
+    refine: Callable[[], Graph]
+    """Runs the portable stages, the first time that it is called."""
     executor: Executor
     options: Options
     observer: Observer
     find_root: Callable[[], torch.nn.Module | None]
     """The module that is being called, at which the paths of layers start."""
+    fingerprint: str | None
+    """Of the lowered graph. None if its artifacts are not to be cached."""
+
+    @property
+    def graph(self) -> Graph:
+        return self.refine()
 
     @cached_property
     def frozen_positions(self) -> list[int]:
@@ -59,14 +69,20 @@ class Compiled:
             return FrozenFunctions(self.frozen_positions, build) if self.frozen_positions else build({})
 
         interface = self.lowered.interface
-        return vetted(interface, self.graph.sizes, by_layout(interface, self.frozen_positions, for_layouts))
+        return vetted(interface, self.lowered.graph.sizes, by_layout(interface, self.frozen_positions, for_layouts))
 
-    def build(self, weights: Mapping[int, torch.Tensor], **how: Any) -> LoadedFunction:
+    def build(self, weights: Mapping[int, torch.Tensor], layouts: Layouts = (), **how: Any) -> LoadedFunction:
         """`weights` are the frozen ones, by their position among the arguments."""
-        settings = self.settings(weights)
-        planned = self.plan(settings, **how)
-        with self.observer.stage("load"):
-            return load_on_tensors(*planned, settings.weights)
+        with showing("prepare"):
+            settings = self.settings(weights)
+            plan = partial(self.plan, settings, layouts=layouts, **how)
+            if self.fingerprint and self.executor.target and not (how or self.options.keep_exact):
+                frozen = [(at, each.flags.c_contiguous) for at, each in settings.weights.items()]
+                key = cache_key(self.fingerprint, self.executor.target, repr((settings.precision, frozen, layouts)))
+                plan = partial(cached_plan, key, self.lowered.graph, plan)
+            planned = plan()
+            with self.observer.stage("load"):
+                return load_on_tensors(*planned, settings.weights)
 
     def plan(
         self, settings: Settings, *, starts_step: Callable[[Node], bool] | None = None, layouts: Layouts = ()
@@ -100,6 +116,8 @@ def compile_captured(
     options: Options,
     finish: Callable[[Compiled], Function] = Compiled.function,
     listen: Callable[[Unfaithful], None] = lambda refusal: None,
+    *,
+    uses_cache: bool = True,
 ) -> Callable[..., Any]:
     """Dynamo's graph gives one aten graph, or a forward and a backward one. `finish` makes a function of each."""
 
@@ -115,13 +133,44 @@ def compile_captured(
                 stacklevel=1,
             )
         chosen = replace(options, precision="exact") if weights is None else options
-        function = finish(compile_graph(lambda: lower_captured(aten, inputs, weights or frozenset(), caller), chosen))
+        lower = partial(lower_captured, aten, inputs, weights or frozenset(), caller)
+        compiled = compile_graph(lower, chosen, uses_cache=uses_cache)
+        if torch_private.is_compiling_ahead():
+            if weights is None or options.verify:
+                raise ValueError("aot_compile is for inference without verify: call it under torch.no_grad()")
+            return _Restorable(compiled)
+        function = finish(compiled)
         return admit_backward(aten, function, refuse) if caller is Caller.AUTOGRAD else function
 
-    return admit_forward(module, lambda: capture(module, examples, compile), refuse)
+    with showing("capture"):
+        return admit_forward(module, lambda: capture(module, examples, compile), refuse)
 
 
-def compile_graph(lower: Callable[[], Lowered], options: Options) -> Compiled:
+class _Restorable:
+    """A function that pickles as its core graph, which any processor can compile."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        self._compiled, self._function = compiled, compiled.function()
+
+    def __call__(self, args: Sequence[Any]) -> list[Any]:
+        require_no_tangents(args)
+        return self._function(args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        compiled = self._compiled
+        lowered = replace(compiled.lowered, module=None, values={})  # type: ignore[arg-type]
+        return _restored, (cache_key(), lowered, compiled.options, compiled.fingerprint)
+
+
+def _restored(release: str, lowered: Lowered, options: Options, digest: str | None) -> _Restorable:
+    if release != cache_key():
+        raise RuntimeError("this function was saved by another version of fxlower: compile and save it again")
+    settings = Settings(executor_named(options.executor))
+    refine = cache(partial(run_stages, lowered.graph, settings, PORTABLE))
+    return _Restorable(Compiled(lowered, refine, settings.executor, options, settings.observer, lambda: None, digest))
+
+
+def compile_graph(lower: Callable[[], Lowered], options: Options, *, uses_cache: bool = True) -> Compiled:
     observer, executor = Observer(), executor_named(options.executor)
     with observer.stage("interpret"):
         lowered = lower()
@@ -130,6 +179,9 @@ def compile_graph(lower: Callable[[], Lowered], options: Options) -> Compiled:
         require_matches(options.keep_exact, lowered, find_root())
     if observer.dump:
         observer.dump("aten.py", lowered.module.print_readable(print_output=False))
-    graph = run_stages(observer.graph_after("interpret", lowered.graph), Settings(executor, observer), PORTABLE)
-    report_fallbacks(graph, allowed=options.fallback)
-    return Compiled(lowered, graph, executor, options, observer, find_root)
+    graph = observer.graph_after("interpret", lowered.graph)
+    digest = fingerprint(graph, lowered.interface) if uses_cache and executor.target and not observer.dump else None
+    refine = cache(partial(run_stages, graph, Settings(executor, observer), PORTABLE))
+    if digest is None or any(fallbacks_of(graph)):
+        report_fallbacks(refine(), allowed=options.fallback)
+    return Compiled(lowered, refine, executor, options, observer, find_root, digest)

@@ -12,6 +12,7 @@ from pathlib import Path
 from fxlower.executors.protocol import Dump
 from fxlower.ir import Graph, format_graph, verify
 from fxlower.passes import Rewrite
+from fxlower.pipeline.progress import showing
 
 DUMP_VARIABLE = "FXLOWER_DUMP"
 
@@ -43,7 +44,8 @@ class Observer:
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
-        yield
+        with showing(name):
+            yield
         self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - start
         _logger.debug("%s took %.3f s", name, self.seconds[name])
 

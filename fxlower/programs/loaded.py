@@ -15,6 +15,7 @@ import numpy as np
 from fxlower.executors.native.loader.artifact import is_all_native
 from fxlower.host import HOST
 from fxlower.options import Options
+from fxlower.pipeline.progress import showing
 from fxlower.programs.blueprint import Blueprint
 from fxlower.programs.program import Program
 from fxlower.runtime import cache
@@ -119,7 +120,8 @@ def _blueprint(contents: Contents, executor: str, threads: int) -> Blueprint:
             return cached
     from fxlower.programs.compiling import compile_saved
 
-    blueprint = compile_saved(contents, executor, threads)
+    with showing("read"):
+        blueprint = compile_saved(contents, executor, threads)
     if key and is_all_native(blueprint.artifact):
         cache.store(key, pickle.dumps(blueprint))
     return blueprint

@@ -14,10 +14,12 @@ from fxlower.finishing import function_of
 from fxlower.frontend import lower_typed, source_of, torch_private
 from fxlower.frontend.interpret.arrays import to_array
 from fxlower.ir import Array, Graph
+from fxlower.ir.fingerprint import fingerprint
 from fxlower.ir.interface import Interface
 from fxlower.options import Options
 from fxlower.passes.unfilled import skipping_unfilled_rows
 from fxlower.pipeline.compilation import Compiled, compile_graph
+from fxlower.pipeline.progress import showing
 from fxlower.programs.program import Program
 from fxlower.programs.saving import contents_of
 from fxlower.runtime.convention import Convention
@@ -43,7 +45,8 @@ class LoweredProgram(Program):
             self._held.append(torch.tensor(_ALL_ROWS, device="cpu"))
             interface.held = self._held
             lowered = dataclasses.replace(compiled.lowered, interface=interface)
-            compiled = dataclasses.replace(compiled, graph=graph, lowered=lowered)
+            digest = compiled.fingerprint and fingerprint(graph, interface)
+            compiled = dataclasses.replace(compiled, refine=lambda: graph, lowered=lowered, fingerprint=digest)
         self._function, self._owns_state = function_of(compiled), False
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -99,5 +102,6 @@ def _unless_zeros(x: torch.Tensor) -> Array | None:
 
 def lower(graph: GraphModule | ExportedProgram, *input_types: str, **options: object) -> Program:
     """Compile an aten-level graph for inputs of the given types, such as `"f32[batch,384]"`, or else for its own."""
-    chosen, source = Options.parse(options), source_of(graph)
-    return LoweredProgram(compile_graph(lambda: lower_typed(source, input_types), chosen), source.convention)
+    with showing("decompose"):
+        chosen, source = Options.parse(options), source_of(graph)
+        return LoweredProgram(compile_graph(lambda: lower_typed(source, input_types), chosen), source.convention)

@@ -38,7 +38,9 @@ class Medley(nn.Module):
         x = nn.functional.max_pool2d(self.conv(x.transpose(1, 2))[None], (1, 2))[0, 0]
         x = torch.cat([nn.functional.pad(x, (1, 0)), x[:, 1::2].cumsum(1)], 1).softmax(1) * scales["x"]
         x = torch.cond(tokens[0] > 3, lambda y: y.sigmoid(), lambda y: y[1:] - 1, (x,))
-        _, y = torch.while_loop(lambda n, y: n < 3, lambda n, y: (n + 1, y * 2), (tokens[1].clone(), x.amax() * scales["x"][:, 0]))
+        _, y = torch.while_loop(
+            lambda n, y: n < 3, lambda n, y: (n + 1, y * 2), (tokens[1].clone(), x.amax() * scales["x"][:, 0])
+        )
         return {
             "x": x,
             "more": (y, self.seen.topk(2).values, (tokens > 4).nonzero(), tokens.argmax()),

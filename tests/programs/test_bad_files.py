@@ -68,8 +68,15 @@ def program_of(*nodes, outputs=(1,), checks=(), **changes):
         "symbols": ["a", "n"],
         "arguments": [{"name": "x", "type": vector}, {"name": "n", "size": "n"}],
         "input_types": [vector],
-        "state": [], "weights": [], "repack": False, "updates": [], "origins": [["", "", "", "", 0]],
-        "parameters": [["x", None], ["n", None]], "positional": 2, "returns": None, "results": [{"tensor": 0}],
+        "state": [],
+        "weights": [],
+        "repack": False,
+        "updates": [],
+        "origins": [["", "", "", "", 0]],
+        "parameters": [["x", None], ["n", None]],
+        "positional": 2,
+        "returns": None,
+        "results": [{"tensor": 0}],
         "graph": {"checks": list(checks), "nodes": nodes, "outputs": list(outputs)},
     } | changes
 

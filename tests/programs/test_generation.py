@@ -46,9 +46,8 @@ def test_a_decoder_gives_eagers_logits_and_reads_what_is_filled(llama, executor,
             each.run(tokens[:1])
         each.reset()
         assert_close(each.run(tokens[:5]), expected[4])
-    assert rows_read[:7] == rows_read[9:16] == [32, 32, 64, 64, 192, 200, 200]
-    assert rows_read[8] == rows_read[17] == 32
-    assert set(rows_read[18:]) == {CAPACITY}, "anyone can write the model's own cache"
+    assert rows_read[:8] == rows_read[8:16] == [32, 32, 64, 64, 192, 200, 200, 32]
+    assert rows_read[16:] == [CAPACITY] * 8, "anyone can write the model's own cache"
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from fxlower.executors.native.compile.assembly import assemble
 from fxlower.executors.native.compile.listing import format_llvm, format_schedule
 from fxlower.executors.native.expr.definitions import is_defined
 from fxlower.executors.native.loader.artifact import NativeArtifact
+from fxlower.executors.native.loader.linker import LLVM_VERSION
 from fxlower.executors.native.micro.table import for_weights
 from fxlower.executors.native.schedule.fusion import schedule
 from fxlower.executors.native.schedule.templates import own_kernels
@@ -32,7 +33,7 @@ class NativeExecutor:
     def __init__(self, instruction_set: Isa | None = None) -> None:
         chosen = instruction_set or isa.of_host()
         assert chosen is not None
-        self.isa = chosen
+        self.isa, self.target = chosen, f"{LLVM_VERSION} {chosen!r}"
 
     def supports(self, node: Node) -> bool:
         op = node.op

@@ -23,6 +23,7 @@ class OnnxExecutor:
     updates_in_place = False
     has_own_threads = True
     wants_constant_weights = True
+    target = None
 
     def supports(self, node: Node) -> bool:
         return support.supports(node)

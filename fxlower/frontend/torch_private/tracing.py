@@ -1,6 +1,7 @@
 """Dynamo and AOTAutograd."""
 
 import contextlib
+import importlib
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -68,11 +69,27 @@ def functionalize_and_compile(
         ),
         # No input is overwritten, and torch forbids `retain_graph` where one might be.
         mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", return_value=[]),
+        _ahead_of_time().without_torchs_disk_cache() if is_compiling_ahead() else contextlib.nullcontext(),
     ):
         compiled: Callable[..., Any] = (
             compile(module, inputs) if is_flat(inputs) else flatten_graph_inputs(module, inputs, compile)
         )
     return compiled
+
+
+def is_compiling_ahead() -> bool:
+    """Whether this is `aot_compile`, whose result must pickle."""
+    return bool(functorch_config.force_autograd_cache)
+
+
+def _ahead_of_time() -> Any:
+    return importlib.import_module("fxlower.frontend.torch_private.ahead_of_time")
+
+
+def serializable_as(compiled: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """`aot_compile` saves AOTAutograd's function, if the backend's result points to that."""
+    vars(wrapper)["serialize"] = getattr(compiled, "serialize", None)
+    return wrapper
 
 
 def is_flat(inputs: Sequence[Any]) -> bool:
@@ -198,6 +215,9 @@ def graph_breaks() -> Iterator[list[tuple[str, str, int]]]:
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[..., Any]:
     """Tell AOTAutograd to pass the arguments as one list."""
+    if is_compiling_ahead():
+        picklable: Callable[..., Any] = _ahead_of_time().Picklable(function)
+        return picklable
 
     def call(args: list[Any]) -> Any:
         return function(args)

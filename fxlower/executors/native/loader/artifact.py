@@ -61,10 +61,5 @@ class NativeArtifact:
 
 
 def is_all_native(whole: artifact.Artifact) -> bool:
-    """Whether it is plain data, and needs no other executor and nothing of PyTorch."""
-    return all(
-        isinstance(step.code, NativeArtifact)
-        if isinstance(step, artifact.RunCode)
-        else not isinstance(step, artifact.CallForeign)
-        for step in whole.walk()
-    )
+    """Whether it is plain data, as it is unless another executor has a run in it."""
+    return all(isinstance(step.code, NativeArtifact) for step in whole.walk() if isinstance(step, artifact.RunCode))

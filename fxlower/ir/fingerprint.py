@@ -1,0 +1,40 @@
+"""A digest of all that compiling a graph depends on."""
+
+import dataclasses
+import hashlib
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from fxlower.ir import dims
+from fxlower.ir.graph import Graph
+from fxlower.ir.interface import Interface
+
+
+def fingerprint(graph: Graph, interface: Interface) -> str:
+    """It leaves out the weights, and the functions that ops call: an artifact holds neither."""
+    without_weights = dataclasses.replace(interface, held=[None] * len(interface.held))
+    return hashlib.sha256(repr(_plain((graph, without_weights))).encode()).hexdigest()
+
+
+def _plain(x: Any) -> object:
+    if x is None or isinstance(x, int | float | str | Enum | type):
+        return x
+    if isinstance(x, tuple | list):
+        return list(map(_plain, x))
+    if isinstance(x, set | frozenset):
+        return sorted(x)
+    if dims.is_dim(x):
+        return "size", dims.formula(x)
+    if isinstance(x, np.ndarray):
+        return x.dtype.name, x.shape, hashlib.sha256(x.tobytes()).digest()
+    if isinstance(x, Graph):
+        values = [*x.inputs, *(value for node in x.nodes for value in node.outputs)]
+        numbers = {value: number for number, value in enumerate(values)}
+        nodes = [(node.op, node.origin, [numbers[each] for each in node.inputs]) for node in x.nodes]
+        types = [(value.type, value.name) for value in values]
+        return _plain((nodes, types, [numbers[each] for each in x.outputs], x.sizes.facts()))
+    if dataclasses.is_dataclass(x):
+        return type(x), [_plain(getattr(x, name)) for name in x.__dataclass_fields__]
+    return None if callable(x) else repr(x)
