@@ -24,7 +24,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets (default: 5)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the inference suite here (.svg or .png)")
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="draw the inference or precision suite here (.svg or .png)"
+    )
     arguments = parser.parse_args()
 
     if arguments.suites == ["all"]:
@@ -38,8 +40,12 @@ def parse_arguments() -> argparse.Namespace:
             )
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if arguments.chart and ("inference" not in arguments.suites or "eager" not in (arguments.contenders or ["eager"])):
-        parser.error("--chart needs the inference suite, with eager among the contenders")
+    if arguments.chart:
+        if len(arguments.suites) != 1 or arguments.suites[0] not in chart.CHARTS:
+            parser.error(f"--chart needs one suite: {' or '.join(chart.CHARTS)}")
+        _, baseline = chart.CHARTS[arguments.suites[0]]
+        if baseline not in (arguments.contenders or [baseline]):
+            parser.error(f"--chart needs {baseline} among the contenders")
     return arguments
 
 
@@ -57,8 +63,9 @@ def main() -> None:
         report[name] = [dataclasses.asdict(table) for table in tables]
         if arguments.json:  # After every suite, so that an interrupted run keeps what it has.
             arguments.json.write_text(json.dumps(report, indent=1) + "\n")
-        if arguments.chart and name == "inference":
-            chart.draw(tables[0].rows, report["machine"], arguments.chart)
+        if arguments.chart:
+            draw, _ = chart.CHARTS[name]
+            draw(tables[0].rows, report["machine"], arguments.chart)
 
 
 if __name__ == "__main__":

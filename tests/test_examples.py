@@ -25,6 +25,7 @@ def run(monkeypatch, capsys):
     monkeypatch.setattr(LoadedPlan, "__call__", lambda *args: calls.append(None) or original(*args))
 
     def run(name, *arguments, typed=""):
+        calls.clear()
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
@@ -54,3 +55,12 @@ def test_chat(run, monkeypatch):
     answer = run("chat.py", typed="Hello!\n")
     with torch.compiler.set_stance("force_eager"):
         assert run("chat.py", typed="Hello!\n") == answer
+
+
+def test_a_saved_chat(run, monkeypatch, tmp_path):
+    load = partial(AutoModelForCausalLM.from_pretrained, num_hidden_layers=1)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load)
+    run("save_chat.py", tmp_path, "--precision", "int8", "--capacity", 512)
+    _, first, second, _ = run("run_chat.py", tmp_path, typed="Hello!\nAgain?\n").split("> ")
+    assert first.strip()
+    assert second.strip()

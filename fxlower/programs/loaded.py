@@ -19,7 +19,7 @@ from fxlower.pipeline.progress import showing
 from fxlower.programs.blueprint import Blueprint
 from fxlower.programs.program import Program
 from fxlower.runtime import cache
-from fxlower.runtime.arrays import Arrays
+from fxlower.runtime.arrays import Arrays, Located
 from fxlower.runtime.dtypes import Array
 from fxlower.runtime.function import LoadedFunction
 from fxlower.saved import container
@@ -69,9 +69,9 @@ class LoadedProgram(Program):
         self._held = self._fresh()
 
     def _fresh(self) -> list[Array]:
-        tensors = self._file.tensors
         return [
-            np.zeros(shape, dtype.numpy) if name is None else tensors[name].copy() for dtype, shape, name in self._state
+            Located.of(np.zeros(shape, dtype.numpy) if name is None else self._file.tensors[name].copy())
+            for dtype, shape, name in self._state
         ]
 
     def _contents(self) -> Contents:

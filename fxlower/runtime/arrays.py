@@ -12,6 +12,19 @@ import numpy as np
 from fxlower.runtime.dtypes import Array, DType
 
 
+class Located(np.ndarray[Any, Any]):
+    """An array that is passed in every call. Asking numpy for an address takes microseconds."""
+
+    address = 0
+    """A view of it has none."""
+
+    @staticmethod
+    def of(array: Array) -> "Located":
+        located = array.view(Located)
+        located.address = array.ctypes.data
+        return located
+
+
 class Arrays:
     """Where a method is called for each of hundreds of weights, a subclass may replace it by a function of C."""
 
@@ -40,7 +53,7 @@ class Arrays:
         return np.asarray(x)
 
     def address(self, x: Any) -> int:
-        return int(x.ctypes.data)
+        return (type(x) is Located and x.address) or int(x.ctypes.data)
 
     def address_for_writing(self, x: Any) -> int:
         if not x.flags.writeable:

@@ -8,26 +8,24 @@ import pytest
 import torch
 from torch import nn
 
-from fxlower.executors.choice import executor_named
+from fxlower.runtime import steps
 from tests.support import Compiled
 
 
 @pytest.fixture
-def executables(executor, monkeypatch):
+def executables(monkeypatch):
     """Those that are alive. Each owns its code, its session and its frozen weights."""
-    kind, references = type(executor_named(executor)), []
-    original = kind.compile
+    references, original = [], steps._Run.__init__
 
-    def compile(*args):
-        executable = original(*args)
-        references.append(weakref.ref(executable))
-        return executable
+    def load(run, *args):
+        original(run, *args)
+        references.append(weakref.ref(run._executable))
 
     def alive():
         gc.collect()
         return sum(reference() is not None for reference in references)
 
-    monkeypatch.setattr(kind, "compile", compile)
+    monkeypatch.setattr(steps._Run, "__init__", load)
     return alive
 
 
