@@ -21,7 +21,7 @@ tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
 program = fxlower.load(folder / "chat.fxl")
 
 # The program remembers the conversation, so it is given only what is new.
-unread = "<|im_start|>system\nYou are a helpful assistant."
+unread = "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
 print("> ", end="", flush=True)
 for line in sys.stdin:
     text = f"{unread}{END}\n<|im_start|>user\n{line.strip()}{END}\n<|im_start|>assistant\n"

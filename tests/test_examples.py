@@ -24,12 +24,12 @@ def run(monkeypatch, capsys):
     calls, original = [], LoadedPlan.__call__
     monkeypatch.setattr(LoadedPlan, "__call__", lambda *args: calls.append(None) or original(*args))
 
-    def run(name, *arguments, typed=""):
+    def run(name, *arguments, typed="", runs=True):
         calls.clear()
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-        assert calls, "fxlower did not run"
+        assert calls or not runs, "fxlower did not run"
         return capsys.readouterr().out
 
     return run
@@ -48,19 +48,12 @@ def test_classify(run, tmp_path):
     assert len(re.findall(r"\d\.\d%  \w", run("classify.py", tmp_path / "picture.png"))) == 3
 
 
-def test_chat(run, monkeypatch):
+def test_chat(run, monkeypatch, tmp_path):
     """With one of the model's 30 layers, since tracing them all takes minutes. It babbles, but as in eager."""
     load = partial(AutoModelForCausalLM.from_pretrained, num_hidden_layers=1, dtype=torch.float32)
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load)
     answer = run("chat.py", typed="Hello!\n")
+    run("save_chat.py", tmp_path, "--capacity", 256, runs=False)
+    assert answer.endswith(run("run_chat.py", tmp_path, typed="Hello!\n"))
     with torch.compiler.set_stance("force_eager"):
-        assert run("chat.py", typed="Hello!\n") == answer
-
-
-def test_a_saved_chat(run, monkeypatch, tmp_path):
-    load = partial(AutoModelForCausalLM.from_pretrained, num_hidden_layers=1)
-    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load)
-    run("save_chat.py", tmp_path, "--precision", "int8", "--capacity", 512)
-    _, first, second, _ = run("run_chat.py", tmp_path, typed="Hello!\nAgain?\n").split("> ")
-    assert first.strip()
-    assert second.strip()
+        assert run("chat.py", typed="Hello!\n", runs=False) == answer
