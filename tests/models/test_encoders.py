@@ -6,7 +6,8 @@ import torch
 from benchmarks import workloads
 from benchmarks.measure import relative_error
 from tests.models import zoo
-from tests.support import Compiled
+from tests.models.tasks import work_and_tasks
+from tests.support import EXECUTORS, Compiled
 
 
 @torch.no_grad()
@@ -25,6 +26,16 @@ def test_architecture(name, executor):
 @pytest.mark.parametrize("name", workloads.MAIN)
 def test_pretrained_workload(name, executor):
     assert_compiles_whole(workloads.load(name), executor)
+
+
+@pytest.mark.parametrize("executor", EXECUTORS[2:])
+@pytest.mark.parametrize("name", ["bert-1x128", "vit-base", "resnet50"])
+def test_large_kernels_have_tasks_for_many_threads(name, executor, monkeypatch):
+    kernels = work_and_tasks(64, monkeypatch)
+    assert_compiles_whole(workloads.load(name), executor)
+    large = {each for each in kernels if each[1] >= 25e6}  # Multiply-adds: about a quarter of a millisecond.
+    assert large
+    assert not [each for each in large if each[2] < 64]
 
 
 @pytest.mark.parametrize("name", ["bert", "resnet"])

@@ -155,11 +155,16 @@ class Gemm(Kernel):
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
         fn, lanes, rows, shape = ev.fn, ev.fn.isa.lanes, ev.index(self.rows), self._shape(ev)
+        units = rows.ceil_div(tuning.TASK_ROWS)
+        wanted = worker.threads.ceil_div(
+            (ev.index(self.batch.extent) * units).max(1)
+        )  # So that each thread has a task.
+        shape = shape._replace(blocks=shape.blocks.max(wanted.min(shape.vectors)))
         piece = math.ceil(tuning.PACKING_TASK_DEPTH / self.packer.depth_granule) * self.packer.depth_granule
         blocks = Blocks(
             length=ev.index(self.batch.extent) * shape.blocks,
             pieces=shape.depth.ceil_div(piece).max(1),
-            units=rows.ceil_div(tuning.TASK_ROWS),
+            units=units,
             most_units=fn.select(shape.depth > shape.step, tuning.MOST_PENDING_ROWS // tuning.TASK_ROWS, 2**31),
             step=tuning.CHUNK_ROWS // tuning.TASK_ROWS,
             words=ev.index(self.shared_bytes) >> 2,

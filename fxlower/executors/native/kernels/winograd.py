@@ -132,10 +132,12 @@ class Winograd(Kernel):
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
         fn, lanes, scratch, (strips, down, across) = ev.fn, ev.fn.isa.lanes, _Scratch(*worker.scratch), self._strips(ev)
         all_rows, all_channels = ev.index(self.conv.image.extent) * strips * down, ev.index(self.conv.channel.extent)
+        units = ev.index(self.conv.filter.extent).ceil_div(lanes)
+        wanted = worker.threads.ceil_div(units.max(1))  # So that each thread has a task.
         blocks = Blocks(
-            length=all_rows.ceil_div(fn.integer(TILES) // across),
+            length=all_rows.ceil_div(fn.integer(TILES) // across).max(wanted.min(all_rows)),
             pieces=all_channels // lanes,
-            units=ev.index(self.conv.filter.extent).ceil_div(lanes),
+            units=units,
             most_units=FILTERS // lanes,
             step=FILTERS // lanes,
             words=ev.index(self.shared_bytes) >> 2,
