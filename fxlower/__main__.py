@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fxlower.executors.choice import executor_named
 from fxlower.executors.native import isa
-from fxlower.programs.loaded import load, naming
+from fxlower.programs.loaded import is_cached, load, naming
 from fxlower.runtime import cache
 from fxlower.runtime.convention import paths_of
 from fxlower.saved import container
@@ -33,6 +33,10 @@ def main() -> None:
         rows = _program(arguments.file, arguments.verify_weights) if arguments.file else _machine()
         if arguments.compile:
             load(arguments.file)
+            if not is_cached(container.read(arguments.file)):
+                parser.exit(
+                    1, f"nothing was cached: that needs the native executor, and leave to write {cache.directory()}\n"
+                )
             rows.append(_cache())
     except (OSError, container.ProgramFileError) as error:
         parser.exit(1, f"{error}\n")

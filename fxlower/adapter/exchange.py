@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxlower.adapter.tensors import TENSORS as TENSORS
+from fxlower.adapter.tensors import TENSORS
 from fxlower.adapter.vetting import as_ordinary, require_memory, require_untraced
 from fxlower.frontend.interpret.arrays import borrowed_array
 from fxlower.frontend.lowering import CORE_DTYPES

@@ -7,10 +7,11 @@ import torch
 from torch.autograd import forward_ad
 
 from fxlower.frontend import Unfaithful, torch_private
-from fxlower.frontend.capture.strides import bytes_spanned, may_repeat_elements, overlapping_pair
+from fxlower.frontend.capture.strides import bytes_spanned, overlapping_pair
 from fxlower.frontend.lowering import TORCH_DTYPES
 from fxlower.ir import DType, Sizes
 from fxlower.ir.interface import Argument, Caller, Interface
+from fxlower.runtime.arrays import may_repeat_elements
 from fxlower.runtime.function import Function
 
 _CLASSES = (torch.Tensor, torch.nn.Parameter)

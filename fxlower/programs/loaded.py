@@ -19,7 +19,7 @@ from fxlower.pipeline.progress import showing
 from fxlower.programs.blueprint import Blueprint
 from fxlower.programs.program import Program
 from fxlower.runtime import cache
-from fxlower.runtime.arrays import Arrays, Located
+from fxlower.runtime.arrays import Arrays, Located, may_repeat_elements
 from fxlower.runtime.dtypes import Array
 from fxlower.runtime.function import LoadedFunction
 from fxlower.saved import container
@@ -59,6 +59,8 @@ class LoadedProgram(Program):
         for at in self._written:
             if not inputs[at].flags.writeable:
                 raise ValueError(f"input {self._names[at]!r} is updated in place, so it must be writeable")
+            if may_repeat_elements(inputs[at].shape, list(map(abs, inputs[at].strides))):
+                raise ValueError(f"input {self._names[at]!r} is updated in place, so its elements cannot overlap")
             if any(np.shares_memory(inputs[at], inputs[other]) for other in self._tensors if other != at):
                 raise ValueError(
                     f"input {self._names[at]!r} is updated in place, so it cannot share memory with another"
@@ -109,15 +111,24 @@ def naming(path: str | os.PathLike[str]) -> Iterator[None]:
         raise ProgramFileError(f"cannot load {path}: {error}") from error.__cause__
 
 
-def _blueprint(contents: Contents, executor: str, threads: int) -> Blueprint:
-    key = None
-    if executor in ("auto", "native") and HOST.may_run_generated_code():
-        from fxlower.executors.native.loader.linker import describe_target
+def is_cached(contents: Contents) -> bool:
+    key = _cache_key(contents)
+    return key is not None and cache.load(key) is not None
 
-        key = cache.key(describe_target(), contents.checksum)
-        if entry := cache.load(key):  # Only this user can have written it, as with the machine code in it.
-            cached: Blueprint = pickle.loads(entry)
-            return cached
+
+def _cache_key(contents: Contents) -> str | None:
+    if not HOST.may_run_generated_code():
+        return None
+    from fxlower.executors.native.loader.linker import describe_target
+
+    return cache.key(describe_target(), contents.checksum)
+
+
+def _blueprint(contents: Contents, executor: str, threads: int) -> Blueprint:
+    key = _cache_key(contents) if executor in ("auto", "native") else None
+    if entry := key and cache.load(key):  # Only this user can have written it, as with the machine code in it.
+        cached: Blueprint = pickle.loads(entry)
+        return cached
     from fxlower.programs.compiling import compile_saved
 
     with showing("read"):

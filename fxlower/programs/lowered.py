@@ -10,10 +10,12 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from fxlower.adapter import exchange
+from fxlower.adapter.vetting import require_memory
 from fxlower.finishing import function_of
 from fxlower.frontend import lower_typed, source_of, torch_private
 from fxlower.frontend.interpret.arrays import to_array
-from fxlower.ir import Array, Graph
+from fxlower.frontend.lowering import CORE_DTYPES
+from fxlower.ir import Graph
 from fxlower.ir.fingerprint import fingerprint
 from fxlower.ir.interface import Interface
 from fxlower.options import Options
@@ -36,6 +38,7 @@ class LoweredProgram(Program):
         count = len(interface.arguments) - len(interface.held)
         self._compiled, self._convention, self._held = compiled, convention, list(interface.held)
         self._names = [each.name for each in interface.arguments[:count]]
+        self._tensors = [at for at, each in enumerate(interface.arguments[:count]) if each.type]
         self._written = {each.argument for each in interface.write_backs}
         self._initial = {at: _unless_zeros(x) for at, x in enumerate(interface.held) if at + count in self._written}
         zeroed = [at + count for at, initial in self._initial.items() if initial is None]
@@ -51,11 +54,13 @@ class LoweredProgram(Program):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        given = self._convention.flatten(*torch_private.as_plain_tree((args, kwargs)))
-        if not any(isinstance(each, np.ndarray | np.generic) for each in given):
-            return self._convention.unflatten(self._call(given))
-        inputs = [exchange.tensor_of(x, self._names[at], is_written=at in self._written) for at, x in enumerate(given)]
-        return self._convention.unflatten(list(map(exchange.array_of_result, self._call(inputs))))
+        given = self._flatten(*torch_private.as_plain_tree((args, kwargs)))
+        arrays = [at for at in self._tensors if isinstance(given[at], np.ndarray | np.generic)]
+        for at in arrays:
+            given[at] = exchange.tensor_of(given[at], self._names[at], is_written=at in self._written)
+        results = self._call(given)
+        gives_arrays = 0 < len(arrays) == len(self._tensors)
+        return self._convention.unflatten(list(map(exchange.array_of_result, results)) if gives_arrays else results)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _call(self, args: Sequence[Any]) -> list[Any]:
@@ -82,9 +87,7 @@ class LoweredProgram(Program):
         state = dict.fromkeys(range(len(self._compiled.lowered.interface.held), len(self._held))) | self._initial
         with torch.inference_mode(False):
             return {
-                at: torch.zeros_like(self._held[at])
-                if initial is None
-                else exchange.TENSORS.from_numpy(initial).clone()
+                at: torch.zeros_like(self._held[at]) if initial is None else initial.clone()
                 for at, initial in state.items()
             }
 
@@ -95,9 +98,11 @@ class LoweredProgram(Program):
         return self._compiled.graph, self._compiled.lowered.interface
 
 
-def _unless_zeros(x: torch.Tensor) -> Array | None:
-    array = to_array(x)
-    return array if array.reshape(-1).view(np.uint8).any() else None
+def _unless_zeros(x: torch.Tensor) -> torch.Tensor | None:
+    """A copy. Negative zeros count as values."""
+    is_readable = torch_private.is_plain(x) and x.dtype in CORE_DTYPES
+    is_zero = is_readable and not to_array(require_memory(x)).reshape(-1).view(np.uint8).any()
+    return None if is_zero else x.detach().clone()
 
 
 def lower(graph: GraphModule | ExportedProgram, *input_types: str, **options: object) -> Program:

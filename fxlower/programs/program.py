@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
 
 from fxlower.runtime.convention import Convention
 from fxlower.saved import container
@@ -23,6 +25,8 @@ class Program(ABC):
     _convention: Convention
     _names: Sequence[str]
     """Of its flat inputs."""
+    _tensors: Sequence[int]
+    """The positions of those that are tensors."""
     _held: list[Any]
     """The arguments that follow those in each call, among them the state."""
 
@@ -36,7 +40,12 @@ class Program(ABC):
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes the model's own arguments, as tensors or numpy arrays, and returns its result as the same kind."""
-        return self._convention.unflatten(self._call(self._convention.flatten(args, kwargs)))
+        return self._convention.unflatten(self._call(self._flatten(args, kwargs)))
+
+    def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Where a Python number is wanted, one of numpy's will do."""
+        leaves = enumerate(self._convention.flatten(args, kwargs))
+        return [x.item() if isinstance(x, np.generic) and at not in self._tensors else x for at, x in leaves]
 
     @abstractmethod
     def reset(self) -> None:

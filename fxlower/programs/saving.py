@@ -3,9 +3,12 @@
 import dataclasses
 from collections.abc import Mapping
 
+import torch
+
 from fxlower import ops
 from fxlower.adapter.vetting import require_memory
 from fxlower.frontend import torch_private
+from fxlower.frontend.interpret.arrays import to_array
 from fxlower.ir import Array, DType, Graph
 from fxlower.ir.interface import Interface
 from fxlower.passes.preparation import without_large_constants
@@ -18,7 +21,9 @@ from fxlower.saved.encode import encode
 from fxlower.saved.model import SavedProgram
 
 
-def contents_of(compiled: Compiled, convention: Convention, state: Mapping[int, Array | None]) -> container.Contents:
+def contents_of(
+    compiled: Compiled, convention: Convention, state: Mapping[int, torch.Tensor | None]
+) -> container.Contents:
     """`state` has the initial values of some held tensors, by position. None stands for zeros."""
     interface, options = compiled.lowered.interface, compiled.options
     _require_no_torch(compiled.graph, interface)
@@ -33,6 +38,7 @@ def contents_of(compiled: Compiled, convention: Convention, state: Mapping[int, 
     graph, arrays = detach_weights(run_stages(compiled.graph, settings, NARROWING), settings)
     graph, constants = without_large_constants(graph)
 
+    initial = [None if x is None else to_array(x) for x in state.values()]
     names: dict[object, str] = {}
     tensors: dict[str, Array] = {}
 
@@ -46,15 +52,14 @@ def contents_of(compiled: Compiled, convention: Convention, state: Mapping[int, 
         graph,
         _keeping(interface, [*range(count), *(at + count for at in state)]),
         convention,
-        [None if each is None else stored(each) for each in state.values()],
+        [None if each is None else stored(each) for each in initial],
         [stored(each) for each in (*arrays, *constants)],
         repacks=options.freeze or not options.is_exact,
     )
-    contents = container.contents_of(encode(program), tensors)
     try:
-        decode(contents)
-    except container.ProgramFileError as error:
-        raise ValueError(f"cannot save the program, since its file would not load: {error}") from error
+        decode(contents := container.contents_of(encode(program), tensors))
+    except ValueError as error:
+        raise ValueError(f"cannot save the program, since it does not fit the format: {error}") from error
     return contents
 
 

@@ -95,6 +95,16 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+def may_repeat_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """False if each axis steps over all that the finer ones reach."""
+    reach = 0
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return 0 not in shape
+        reach += (size - 1) * stride
+    return False
+
+
 def array_at(address: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
     """A view of dense memory that someone else keeps alive."""
     size = math.prod(shape) * dtype.itemsize

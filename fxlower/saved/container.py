@@ -3,12 +3,15 @@
 The safetensors package copies what it reads and aligns to only 8 bytes, so it cannot serve weights in place.
 """
 
+import contextlib
 import hashlib
 import json
 import math
 import mmap
 import os
+import re
 import secrets
+import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,6 +70,8 @@ def write(path: Path, contents: Contents) -> None:
     draft = path.with_name(f".{secrets.token_hex(8)}.draft")
     try:
         with draft.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(path, draft)
             file.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
             file.writelines(_bytes_of(tensors[name]) for name in names)
             file.flush()
@@ -111,9 +116,12 @@ def parse_json(text: bytes, part: str) -> dict[str, Any]:
 def _metadata(metadata: Any) -> dict[str, Any]:
     if not isinstance(metadata, dict) or metadata.get("format") != _FORMAT:
         raise ProgramFileError("it is not a saved program, but a safetensors file of another kind")
-    if (version := metadata.get("version")) != str(VERSION):
+    version = str(metadata.get("version"))
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", version):
+        raise ProgramFileError("it is damaged: it states no format version")
+    if int(version) > VERSION:
         raise ProgramFileError(
-            f"it has format version {version!s:.20}, and this release reads up to {VERSION}: upgrade fxlower"
+            f"it has format version {version}, and this release reads up to {VERSION}: upgrade fxlower"
         )
     return metadata
 

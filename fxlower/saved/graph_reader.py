@@ -3,7 +3,9 @@
 What an op takes on trust from a frontend, such as that a slice lies in range, is required here.
 """
 
+import collections
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -28,6 +30,7 @@ from fxlower.saved.fields import (
     DTYPE,
     ERROR,
     MOST_ELEMENTS,
+    MOST_OPERANDS,
     SIZE,
     TEXT,
     Symbols,
@@ -77,7 +80,8 @@ def require_bounded(type: TensorType, sizes: Sizes) -> None:
     """So that no address overflows, and sympy stays quick."""
     require(type.rank <= MAX_RANK, f"the limit is {MAX_RANK} axes")
     require_small_product(type.shape)
-    for size in (type.numel, *type.shape):
+    known = math.prod(size for size in type.shape if isinstance(size, int) and size)
+    for size in (known, type.numel, *type.shape):
         sizes.require(MOST_ELEMENTS, ">=", size, f"a tensor may have {MOST_ELEMENTS} elements")
 
 
@@ -91,11 +95,12 @@ class GraphReader:
             nodes, checks = of_type(list, found["nodes"]), of_type(list, found["checks"])
             self._count += len(nodes) + len(checks)
             require(self._count <= MOST_NODES, f"the limit is {MOST_NODES} nodes")
-            checks = self._required(checks, builder.sizes, symbols)
+            waiting: dict[str, list[Any]] = collections.defaultdict(list)
+            self._require(checks, builder.sizes, symbols, waiting)
         values, bounded = list(builder.inputs), set[TensorType]()
         for number, node in enumerate(nodes):
             with reading(f"node {number} of its graph"):
-                builder.origin, known = item_of(self._origins, node["origin"]), len(symbols)
+                builder.origin = item_of(self._origins, node["origin"])
                 operands = [item_of(values, each) for each in of_type(list, node["inputs"])]
                 op = self._op(node, builder, operands, symbols)
                 _require_preconditions(op, builder.sizes, [each.type for each in operands])
@@ -104,27 +109,28 @@ class GraphReader:
                     require_bounded(type, builder.sizes)
                     bounded.add(type)
                 values += results
-                if len(symbols) > known:
-                    checks = self._required(checks, builder.sizes, symbols)
+                for name in node["binds"] if isinstance(op, ops.HostOp) else ():
+                    self._require(waiting.pop(name, []), builder.sizes, symbols, waiting)
         with reading("its graph"):
-            require(not checks, "a size check has a symbol that nothing binds")
+            require(not waiting, "a size check has a symbol that nothing binds")
             outputs = [item_of(values, each) for each in of_type(list, found["outputs"])]
             for each in outputs:
                 each.type.require_ranked()
             return builder.finish(outputs)
 
-    def _required(self, checks: list[Any], sizes: Sizes, symbols: Symbols) -> list[Any]:
-        """Returns those that must wait for a symbol."""
-        waiting = []
+    def _require(self, checks: list[Any], sizes: Sizes, symbols: Symbols, waiting: dict[str, list[Any]]) -> None:
+        """A check with a symbol that has no value yet goes to `waiting`, under that symbol."""
         for check in checks:
-            if not all(name in symbols for side in ("left", "right") for name in _names_in(check[side])):
-                waiting.append(check)
+            if unbound := [
+                name for side in ("left", "right") for name in _names_in(check[side]) if name not in symbols
+            ]:
+                require(len(unbound) <= 2 * MOST_OPERANDS, f"a size may have {MOST_OPERANDS} operands")
+                waiting[unbound[0]].append(check)
                 continue
             sizes.origin = item_of(self._origins, check["origin"])
             left, right = SIZE.read(check["left"], symbols), SIZE.read(check["right"], symbols)
             relation, error = _RELATION.read(check["relation"], symbols), ERROR.read(check["error"], symbols)
             sizes.require(left, relation, right, TEXT.read(check["message"], symbols), error)
-        return waiting
 
     def _op(self, node: Any, builder: Builder, operands: Sequence[Value], symbols: dict[str, Dim]) -> Op:
         name, sizes = TEXT.read(node["op"], symbols), builder.sizes
@@ -201,6 +207,9 @@ def _require_preconditions(op: Op, sizes: Sizes, operands: Sequence[TensorType])
                 for room in (end, last - end):
                     if not sizes.is_at_least(room, 0):  # An empty slice may start anywhere.
                         sizes.require(dims.minimum(size, 1) * room, ">=", 0, "a slice is out of range")
+        case ops.DimValue(dim):
+            sizes.require(dim, ">=", int(DType.I64.lowest), "an integer must fit 64 bits")
+            sizes.require(int(DType.I64.highest), ">=", dim, "an integer must fit 64 bits")
         case ops.Pad(widths):
             for width in (each for pair in widths for each in pair):
                 sizes.require(width, ">=", 0, "a width cannot be negative")

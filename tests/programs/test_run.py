@@ -119,6 +119,41 @@ def test_an_input_is_updated_in_place(finish):
     assert x.tolist() == array.tolist() == [2, 1, 2, 1]
     with pytest.raises(ValueError, match="cannot share memory"):
         program.run(array[:2], array[1:3])
+    with pytest.raises(ValueError, match="elements cannot overlap"):
+        program.run(torch.ones(1).expand(2), torch.ones(2))
+
+
+def test_any_tensor_gives_tensors_and_a_numpy_integer_is_a_size(finish):
+    class Head(nn.Module):
+        def forward(self, x, y, count):
+            return x + y * count
+
+    program = finish(lowered(Head(), torch.ones(2), torch.ones(2), 3, dynamic_shapes=[None, None, ANY]))
+    assert_close(program.run(torch.ones(2), np.ones(2, np.float32), np.int64(4)), torch.full((2,), 5.0))
+
+
+class Aliased(nn.Module):
+    def __init__(self, alias, dtype=torch.float32):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2, 3, dtype=dtype))
+        self.register_buffer("alias", alias(self.total))
+
+    def forward(self, x):
+        self.total.add_(x)
+        return self.alias * 2
+
+
+def test_state_may_have_two_names_but_no_view(finish):
+    program, x = finish(lowered(Aliased(lambda x: x), torch.ones(3))), torch.ones(3)
+    assert [program.run(x)[0, 0] for _ in range(2)] == [2, 4]
+    with pytest.raises(ValueError, match=r"cannot share memory, as do \[\['total', 'alias'\]\]"):
+        lowered(Aliased(lambda x: x[0]), x)
+
+
+def test_state_that_only_pytorch_can_read():
+    with pytest.warns(fxlower.FallbackWarning):
+        program = lowered(Aliased(lambda x: x, torch.complex64), x := torch.ones(3))
+    assert [each.run(x)[0, 0] for each in (program, program, program.new_session())] == [2, 4, 2]
 
 
 @torch.no_grad()

@@ -102,7 +102,9 @@ def test_a_failed_save_leaves_the_old_file_and_a_loaded_program_outlives_its_fil
         with pytest.raises(FileNotFoundError):
             new.save(path)
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], before)
+    path.chmod(0o600)
     new.save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
     assert_close([old.run(x), fxlower.load(path).run(x)], [answer, new.run(x)])
     old.save(path)
     assert path.read_bytes() == before

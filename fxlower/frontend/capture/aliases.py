@@ -8,10 +8,11 @@ from torch.fx import Graph, GraphModule, Node
 
 from fxlower.frontend import torch_private
 from fxlower.frontend.capture.hazards import Unfaithful
-from fxlower.frontend.capture.strides import may_repeat_elements, overlapping_pair
+from fxlower.frontend.capture.strides import overlapping_pair
 from fxlower.frontend.interpret.layout import view_base, view_root
 from fxlower.frontend.interpret.origins import input_name
 from fxlower.frontend.torch_private import Aliasing
+from fxlower.runtime.arrays import may_repeat_elements
 
 Function = Callable[[list[Any]], Any]
 

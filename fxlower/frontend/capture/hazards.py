@@ -12,12 +12,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxlower.frontend import torch_private
-from fxlower.frontend.capture.strides import may_repeat_elements
 from fxlower.frontend.capture.writes import call_name, destinations, strided_example
 from fxlower.frontend.interpret.origins import origin_of
 from fxlower.frontend.torch_private import dynamo_example
 from fxlower.ir import Origin
-from fxlower.runtime.arrays import extent
+from fxlower.runtime.arrays import extent, may_repeat_elements
 
 _INDEX_STORAGE = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "_reshape_alias"}
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"}

@@ -1,6 +1,8 @@
 """Brings a GraphModule or an ExportedProgram to one form: functional, with its weights as its last inputs."""
 
+import collections
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -56,7 +58,12 @@ def _from_exported(program: ExportedProgram) -> Source:
     convention, program = torch_private.convention_of(program), torch_private.with_state_as_buffers(program)
     # As AOTAutograd does: remove mutation, and expand just the ops that torch itself defines by others.
     table = torch.export.default_decompositions()
-    program = program.run_decompositions({op: rule for op, rule in table.items() if torch_private.is_composite(op)})
+    try:
+        program = program.run_decompositions({op: rule for op, rule in table.items() if torch_private.is_composite(op)})
+    except AssertionError as error:  # All that torch says of a write to memory that two inputs share.
+        if sharers := _sharing_memory({**program.state_dict, **program.constants}):
+            raise ValueError(f"tensors that are updated in place cannot share memory, as do {sharers}") from error
+        raise
     program = torch_private.without_effect_tokens(program)
     module, signature = _editable_copy(program.graph_module), program.graph_signature
     graph, state = module.graph, {**program.state_dict, **program.constants}
@@ -83,6 +90,14 @@ def _from_exported(program: ExportedProgram) -> Source:
             node.replace_all_uses_with(graph.get_attr(node.name))
         graph.erase_node(node)
     return Source(module, _move_last(graph, weights), convention, is_exported=True)
+
+
+def _sharing_memory(held: Mapping[str, object]) -> list[list[str]]:
+    names = collections.defaultdict(list)
+    for name, x in held.items():
+        if type(x) is torch.Tensor and x.layout is torch.strided:
+            names[x.untyped_storage()].append(name)
+    return [each for each in names.values() if len(each) > 1]
 
 
 def _editable_copy(module: GraphModule) -> GraphModule:

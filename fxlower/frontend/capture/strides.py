@@ -13,16 +13,6 @@ def bytes_spanned(x: torch.Tensor) -> int:
     return x.nbytes if x.is_contiguous() else x.itemsize * extent(x.shape, x.stride())
 
 
-def may_repeat_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """False if each axis steps over all that the finer ones reach."""
-    reach = 0
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return 0 not in shape
-        reach += (size - 1) * stride
-    return False
-
-
 def overlapping_pair(tensors: Sequence[torch.Tensor], written: list[int]) -> tuple[int, int] | None:
     """One of the `written` tensors, and another whose range of addresses meets its own."""
     starts = np.fromiter(map(torch_private.address_of, tensors), np.int64, len(tensors))

@@ -43,7 +43,7 @@ def with_state_as_buffers(program: torch.export.ExportedProgram) -> torch.export
     for spec, node in zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True):
         if spec.kind in (InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
             first = first_with.setdefault(id(held[spec.target]), node)
-            if first is not node and spec.kind is InputKind.CONSTANT_TENSOR:
+            if first is not node:
                 node.replace_all_uses_with(first)
                 graph.erase_node(node)
                 continue
@@ -55,9 +55,12 @@ def with_state_as_buffers(program: torch.export.ExportedProgram) -> torch.export
     for spec, result in zip(signature.output_specs, pytree.tree_leaves(graph.output_node().args[0]), strict=True):
         spec.arg.name = getattr(result, "name", spec.arg.name)
     constants = {spec.target: held[spec.target] for spec in kept if spec.target in program.constants}
+    state = {spec.target: held[spec.target] for spec in kept if spec.target in program.state_dict}
     module = torch.fx.GraphModule(program.graph_module, graph)
     module.meta.update(program.graph_module.meta)
-    return program._update(module, ExportGraphSignature(kept, signature.output_specs), constants=constants)
+    return program._update(
+        module, ExportGraphSignature(kept, signature.output_specs), state_dict=state, constants=constants
+    )
 
 
 def convention_of(program: torch.export.ExportedProgram) -> Convention:
