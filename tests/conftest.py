@@ -1,3 +1,4 @@
+import functools
 import gc
 import logging
 import os
@@ -28,8 +29,8 @@ def pytest_configure(config):
     if threads := config.getoption("--threads"):
         tuning.LEAST_WORK_TO_WAKE, tuning.LEAST_SHARED_WORK, tuning.LEAST_CHUNK_WORK = -1, 0, 1
         arrange = NativeExecutable._arrange
-        NativeExecutable._arrange = lambda self, sizes, offered: arrange(self, sizes, threads)._replace(
-            offered_threads=offered
+        NativeExecutable._arrange = functools.wraps(arrange)(
+            lambda self, sizes, offered: arrange(self, sizes, threads)._replace(offered_threads=offered)
         )
     if config.getoption("--own-team"):
         teams.openmp = types.SimpleNamespace(runtime=lambda: None, unpinned=teams.openmp.unpinned)

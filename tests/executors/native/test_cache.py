@@ -1,5 +1,6 @@
 """The disk cache, and the life of compiled code."""
 
+import dataclasses
 import errno
 import gc
 import os
@@ -14,7 +15,10 @@ import pytest
 
 from fxlower.executors.native import isa
 from fxlower.executors.native.codegen.routine import Routine
+from fxlower.executors.native.compile import objects
+from fxlower.executors.native.compile.dispatcher import Dispatch
 from fxlower.executors.native.isa import x86
+from fxlower.executors.native.loader import linker
 from fxlower.executors.native.loader.arenas import ArenaPool
 from fxlower.ops import constant
 from fxlower.runtime import cache
@@ -183,3 +187,13 @@ def test_features_that_the_host_does_not_report_are_switched_off(monkeypatch):
     host = isa.of_host.__wrapped__()
     assert {"gfni", "avx512vl"} <= set(host.absent)
     assert host.lanes == 8
+
+
+def test_a_linker_goes_with_the_last_of_its_code():
+    code = objects.object_code(Dispatch(), isa.of_host())
+    copies = (
+        dataclasses.replace(code, key=f"copy {number}") for number in range(3 * linker._LIBRARIES_FOR_EACH_LINKER)
+    )
+    linkers = [weakref.ref(linker.link(each).linker) for each in copies]
+    assert linkers[len(linkers) // 2]() is None
+    assert linkers[-1]() is not None

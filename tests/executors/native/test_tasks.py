@@ -1,5 +1,6 @@
 """However threads share a run, and whichever team they are, the answer is the same."""
 
+import inspect
 import os
 import threading
 import time
@@ -14,6 +15,7 @@ from fxlower.executors.native.expr.elements import Expr, Load
 from fxlower.executors.native.expr.index import Var
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.loader import teams
+from fxlower.executors.native.loader.executable import NativeExecutable
 from fxlower.executors.native.schedule import templates
 from fxlower.host import openmp
 from fxlower.ir import Op
@@ -40,6 +42,7 @@ def run():
 
 @pytest.fixture
 def own_team(monkeypatch):
+    monkeypatch.setattr(NativeExecutable, "_arrange", inspect.unwrap(NativeExecutable._arrange))  # Despite --threads.
     monkeypatch.setattr(openmp, "runtime", lambda: None)
 
 

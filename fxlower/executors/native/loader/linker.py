@@ -29,10 +29,13 @@ class Linked:
     address: int
     code: ObjectCode
     library: llvm.ResourceTracker
+    linker: llvm.LLJIT
     callees: tuple[Linked, ...]
 
 
 _linked: weakref.WeakValueDictionary[str, Linked] = weakref.WeakValueDictionary()
+_LIBRARIES_FOR_EACH_LINKER = 256
+"""A linker keeps 10 KB for each library that it ever had, and searches them all. It goes with its last live one."""
 _library_numbers = itertools.count()
 _lock = threading.RLock()
 HOST.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -48,13 +51,15 @@ def link(code: ObjectCode) -> Linked:
             builder.import_symbol(callee.code.symbol, callee.address)
         for name in code.imports:
             builder.import_symbol(name, HOST.address_of(name))
-        library = builder.link(_linker(), f"library{next(_library_numbers)}")
-        linked = _linked[code.key] = Linked(library[code.symbol], code, library, callees)
+        number = next(_library_numbers)
+        linker = _linker(number // _LIBRARIES_FOR_EACH_LINKER)
+        library = builder.link(linker, f"library{number}")
+        linked = _linked[code.key] = Linked(library[code.symbol], code, library, linker, callees)
         return linked
 
 
-@functools.cache
-def _linker() -> llvm.LLJIT:
+@functools.lru_cache(1)
+def _linker(generation: int) -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # The default linker maps code and constants apart, and aborts the process if they land over 2 GiB from each other.
