@@ -28,9 +28,18 @@ def test_generated_programs(first):
     assert calls["compiled"] > calls["in PyTorch"]
 
 
-@pytest.mark.parametrize("seed", [2598, 2665])
+@pytest.mark.parametrize("seed", [2598, 2665, 4463])
 def test_returned_views_that_autograd_would_rebuild_wrongly(seed):
     assert compare(seed, "numpy", collections.Counter()) is None
+
+
+@pytest.mark.parametrize("windows", [lambda x: x.unfold(0, 2, 1), lambda x: (x * 1).as_strided((4, 2), (1, 1))])
+def test_a_piece_of_overlapping_windows_has_eagers_gradient(windows):
+    x = ramp(5).requires_grad_()
+    with pytest.warns(FallbackWarning, match="a piece of windows"):
+        piece, _ = Compiled(lambda x: (windows(x).split(2)[0], x.sum()), fallback=True, may_refuse=True)(x * 1)
+    piece.backward(ramp(2, 2))
+    assert x.grad.tolist() == [1, 5, 4, 0, 0]
 
 
 def test_the_generator_finds_a_lost_offset(monkeypatch):

@@ -61,13 +61,16 @@ def require_faithful(module: GraphModule, examples: Sequence[Any]) -> None:
 def _require_faithful_result(chain: Sequence[Node], *, is_written: bool, is_detached_too: bool) -> None:
     """AOTAutograd makes a returned view that needs a gradient anew, outside the graph, and not always rightly."""
     *views, base = chain
+    is_piece = any(isinstance(dynamo_example(each), list | tuple) for each in views)
     if base.op != "placeholder":
         if is_detached_too and any(call_name(each) not in _RESHAPING and not destinations(each) for each in views):
             raise Unfaithful("it returns a view both with and without its gradient", chain[0])
     elif _may_repeat_elements(dynamo_example(base)):
         raise Unfaithful("it returns a view of an input whose elements overlap", chain[0])
-    elif is_written and any(isinstance(dynamo_example(each), list | tuple) for each in views):
+    elif is_written and is_piece:
         raise Unfaithful("it returns a piece of an input that it writes and that needs a gradient", chain[0])
+    if is_piece and any(call_name(each) in ("unfold", "as_strided") for each in views):
+        raise Unfaithful("it returns a piece of windows that may overlap, which needs a gradient", chain[0])
 
 
 def _require_faithful_write(chain: Sequence[Node]) -> None:
