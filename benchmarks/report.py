@@ -9,7 +9,7 @@ import rich.table
 import rich.text
 
 # Results go to stdout and progress to stderr, so that the tables can be piped into a file.
-results = rich.console.Console(width=140, markup=False, highlight=False)
+results = rich.console.Console(width=200, markup=False, highlight=False)
 log = rich.console.Console(stderr=True, markup=False, highlight=False, log_path=False).log
 
 

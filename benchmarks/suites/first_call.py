@@ -27,7 +27,9 @@ def through_a_saved_function(contender: str, name: str, path: str) -> float:
     """The first process saves it. A later one loads and calls it."""
     workload = workloads.load(name)
     if not os.path.exists(path):
-        compiled = torch.compile(call, backend="fxlower", options=contenders.options_of(contender), fullgraph=True)
+        # PyTorch cannot save some of its guards on transformers' code, with any backend.
+        options = contenders.options_of(contender) | {"guard_filter_fn": torch.compiler.keep_tensor_guards_unsafe}
+        compiled = torch.compile(call, backend="fxlower", options=options, fullgraph=True)
         function = compiled.aot_compile(((workload.model, *workload.args), {}))
         function.save_compiled_function(path)
         function(workload.model, *workload.args)
