@@ -36,7 +36,9 @@ def lower_captured(
         if dims.is_symbol(dim := declarations.guarded_input(size)):
             fakes.share(dim, size)
     arguments = [
-        _guarded_argument(input_name(node), each, declarations)
+        Argument(node.name, OPAQUE)
+        if torch_private.is_effect_token(node)
+        else _guarded_argument(input_name(node), each, declarations)
         for node, each in zip(placeholders, examples, strict=True)
     ]
     interface = Interface(arguments, caller, weights=weights)

@@ -104,3 +104,16 @@ def test_a_memory_budget_saves_less_and_keeps_dropouts_mask(budget):
         (ours, got), (eagers, want) = step(Compiled(fn, fallback=True)), step(fn)
     assert ours < 0.5 * eagers
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::fxlower.FallbackWarning")
+def test_ops_with_effects_in_both_passes():
+    """Each checks for errors, in an order that AOTAutograd keeps with a token."""
+
+    def spectrum(x):
+        values, vectors = torch.linalg.eig(torch.linalg.inv(x))
+        return values.abs().sum() + vectors.abs().sum()
+
+    x = torch.randn(3, 3, requires_grad=True)
+    ours, eagers = (torch.autograd.grad(each(x), x) for each in (Compiled(spectrum, fallback=True), spectrum))
+    torch.testing.assert_close(ours, eagers)

@@ -14,7 +14,12 @@ from torch._dynamo.utils import counters, flatten_graph_inputs, get_compilation_
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
-from torch._functorch._aot_autograd.descriptors import DummyAOTOutput, PlainAOTInput
+from torch._functorch._aot_autograd.descriptors import (
+    BackwardTokenAOTInput,
+    DummyAOTOutput,
+    ForwardTokenAOTInput,
+    PlainAOTInput,
+)
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
@@ -236,6 +241,11 @@ def position_in_dynamo_graph(placeholder: torch.fx.Node) -> int | None:
     """For an input of an aten graph. None for one that AOTAutograd added."""
     description = placeholder.meta.get("desc")
     return description.idx if isinstance(description, PlainAOTInput) else None
+
+
+def is_effect_token(placeholder: torch.fx.Node) -> bool:
+    """It is traced as an empty tensor, but a call passes None."""
+    return isinstance(placeholder.meta.get("desc"), ForwardTokenAOTInput | BackwardTokenAOTInput)
 
 
 def static_input_positions() -> frozenset[int]:
