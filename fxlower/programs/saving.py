@@ -9,6 +9,7 @@ from fxlower import ops
 from fxlower.adapter.vetting import require_memory
 from fxlower.frontend import torch_private
 from fxlower.frontend.interpret.arrays import to_array
+from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.ir import Array, DType, Graph
 from fxlower.ir.interface import Interface
 from fxlower.passes.preparation import without_large_constants
@@ -31,7 +32,7 @@ def contents_of(
     weights = {at + count: torch_private.resolved(x) for at, x in enumerate(interface.held) if at not in state}
     for at, x in weights.items():
         type = interface.arguments[at].type
-        if type is None or (DType.OPAQUE is not type.dtype and x.shape != type.shape) or not x.is_cpu:
+        if type is None or (CORE_DTYPES.get(x.dtype), x.shape) != (type.dtype, type.shape) or not x.is_cpu:
             raise ValueError(f"cannot save the program: its weight {interface.arguments[at].name!r} has changed type")
         require_memory(x)
     settings = dataclasses.replace(compiled.settings(weights), is_standalone=True)

@@ -93,6 +93,13 @@ def test_a_fallback_is_refused_with_its_op_and_line(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_weight_whose_dtype_has_changed_is_refused(tmp_path):
+    program = lowered(model := nn.Linear(64, 16), torch.ones(1, 64), precision="int8")
+    model.half()
+    with pytest.raises(ValueError, match="its weight 'p_weight' has changed type"):
+        program.save(tmp_path / "model.fxl")
+
+
 def test_a_failed_save_leaves_the_old_file_and_a_loaded_program_outlives_its_file(tmp_path, monkeypatch):
     x, path = torch.ones(2, 4), tmp_path / "model.fxl"
     old, new = reloaded(lowered(nn.Linear(4, 3), x), tmp_path), lowered(nn.Linear(4, 3), x)
