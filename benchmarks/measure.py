@@ -14,6 +14,7 @@ import torch
 # Each library's idle threads spin for a while after a call, and would slow the next contender.
 SETTLE_SECONDS = 0.06
 TURN_SECONDS = 0.25
+BRIEF_TURN_SECONDS = 0.015
 
 
 def seconds(function: Callable[..., object], *args: object) -> float:
@@ -22,14 +23,17 @@ def seconds(function: Callable[..., object], *args: object) -> float:
     return time.perf_counter() - start
 
 
-def interleave(calls: Mapping[Any, Callable[[], object]], rounds: int) -> dict[Any, float]:
-    """The median seconds of each call. They take turns, so that a drift of the machine reaches all alike."""
+def interleave(calls: Mapping[Any, Callable[[], object]], rounds: int, *, brief: bool = False) -> dict[Any, float]:
+    """The median seconds of each call. They take turns, so that a drift of the machine reaches all alike.
+
+    `brief` turns are for contenders that all use PyTorch's threads, and so need no pause between them.
+    """
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            time.sleep(SETTLE_SECONDS)
+            time.sleep(0 if brief else SETTLE_SECONDS)
             turn = [seconds(call)]
-            while sum(turn) < TURN_SECONDS:
+            while sum(turn) < (BRIEF_TURN_SECONDS if brief else TURN_SECONDS):
                 turn.append(seconds(call))
             samples[name] += turn[1:] or turn  # The first call of a turn wakes the threads and refills the caches.
     return {name: statistics.median(times) for name, times in samples.items()}

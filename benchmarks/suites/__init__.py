@@ -3,11 +3,12 @@
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from benchmarks import workloads
+from benchmarks import operations, workloads
 from benchmarks.peers import NARROW_PEERS, PEERS
 from benchmarks.report import Table
 from benchmarks.suites import (
     chat,
+    cliffs,
     decode,
     first_call,
     generate,
@@ -44,6 +45,7 @@ SUITES = {
     "narrowed": Suite(narrowed.run, ["eager", "fxlower"], ["bert-1x128", "smollm2-1x1"]),
     "dynamic": Suite(inference.run, ["fxlower", "fxlower+dynamic"], [*workloads.MAIN]),
     "latency": Suite(inference.run, [*PEERS, "fxlower", "fxlower+lower"], ["minilm-1x16"]),
+    "cliffs": Suite(cliffs.run, ["fxlower", "fxlower+dynamic"], [*operations.KINDS], operations.NAMES),
     "first-call": Suite(first_call.run, ["aot_eager", *EXECUTORS], ["bert-1x128"]),
     "start": Suite(start.run, ["onnxruntime", "fxlower"], ["bert-1x128"]),
     "stream": Suite(stream.run, ["aot_eager", "fxlower"], ["minilm-1x16"], TEXT_MODELS),

@@ -1,6 +1,7 @@
 """PyTorch's tensors, as the arrays that a plan runs on."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -47,6 +48,16 @@ class Tensors(Arrays):
         if torch_private.is_plain(x):
             return require_memory(x).contiguous()
         return torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x)  # Such as a lazy negation that an op gave.
+
+    def are_dense(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """A KV cache is a hundred tensors, so this makes no Python call for each."""
+        held = map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors))
+        return (
+            torch_private.are_plain(tensors)
+            and all(map(torch.Tensor.is_contiguous, tensors))
+            and not any(map(torch.Tensor.storage_offset, tensors))
+            and all(map(operator.le, map(operator.attrgetter("nbytes"), tensors), held))
+        )
 
     def permuted(self, x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
         return require_memory(x).permute(*order)

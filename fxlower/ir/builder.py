@@ -55,6 +55,11 @@ class Builder:
         self.nodes.append(copy)
         return copy
 
+    def copy_all(self, nodes: Iterable[Node], new: dict[Value, Value]) -> None:
+        """`new` maps the other graph's values to this one's, and gains the nodes' results."""
+        for node in nodes:
+            new.update(zip(node.outputs, self.copy(node, [new[each] for each in node.inputs]).outputs, strict=True))
+
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
         """Facts about sizes stay: they hold of the program, however it is lowered."""

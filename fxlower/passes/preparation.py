@@ -82,8 +82,7 @@ def with_constants(graph: Graph, arrays: Sequence[Array]) -> Graph:
     builder, count = Builder(graph.sizes), len(graph.inputs) - len(arrays)
     new = {value: builder.input(value.type, value.name) for value in graph.inputs[:count]}
     new.update(zip(graph.inputs[count:], (builder.add(ops.Constant(each)).output for each in arrays), strict=True))
-    for node in graph.nodes:
-        new.update(zip(node.outputs, builder.copy(node, [new[value] for value in node.inputs]).outputs, strict=True))
+    builder.copy_all(graph.nodes, new)
     return builder.finish(new[value] for value in graph.outputs)
 
 
@@ -96,5 +95,5 @@ def without_large_constants(graph: Graph) -> tuple[Graph, list[Array]]:
             new[node.output] = builder.input(node.output.type)
             arrays.append(node.op.array)
         else:
-            new.update(zip(node.outputs, builder.copy(node, [new[each] for each in node.inputs]).outputs, strict=True))
+            builder.copy_all([node], new)
     return builder.finish(new[value] for value in graph.outputs), arrays

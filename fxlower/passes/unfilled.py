@@ -81,8 +81,7 @@ class _Rewriter:
     def copy(self, node: Node) -> None:
         if node not in self._copied:
             self._copied.add(node)
-            copy = self.builder.copy(node, [self.new[each] for each in node.inputs])
-            self.new.update(zip(node.outputs, copy.outputs, strict=True))
+            self.builder.copy_all([node], self.new)
 
     def _ahead(self, values: Sequence[Value]) -> list[Tensor]:
         """Computes them now, ahead of their turn."""

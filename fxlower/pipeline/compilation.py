@@ -23,6 +23,7 @@ from fxlower.ir.fingerprint import fingerprint
 from fxlower.ir.interface import Caller
 from fxlower.options import Options
 from fxlower.pipeline.admission import admit_backward, admit_forward, require_no_tangents
+from fxlower.pipeline.collector import collector_paused
 from fxlower.pipeline.fallbacks import fallbacks_of, report_fallbacks, report_refusal
 from fxlower.pipeline.layers import all_but, layer_names, require_matches
 from fxlower.pipeline.observer import Observer
@@ -73,7 +74,7 @@ class Compiled:
 
     def build(self, weights: Mapping[int, torch.Tensor], layouts: Layouts = (), **how: Any) -> LoadedFunction:
         """`weights` are the frozen ones, by their position among the arguments."""
-        with showing("prepare"):
+        with showing("prepare"), collector_paused():
             settings = self.settings(weights)
             plan = partial(self.plan, settings, layouts=layouts, **how)
             if self.fingerprint and self.executor.target and not (how or self.options.keep_exact):
@@ -142,7 +143,7 @@ def compile_captured(
         function = finish(compiled)
         return admit_backward(aten, function, refuse) if caller is Caller.AUTOGRAD else function
 
-    with showing("capture"):
+    with showing("capture"), collector_paused():
         return admit_forward(module, lambda: capture(module, examples, compile), refuse)
 
 

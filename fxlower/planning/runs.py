@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fxlower import ops
 from fxlower.executors.numpy import NumpyExecutor
 from fxlower.executors.protocol import Executor
-from fxlower.ir import Graph, Node, Value, dims
+from fxlower.ir import Builder, Graph, Node, Value, dims
 
 _HOST, _NUMPY, _CHOSEN = range(_LANES := 3)
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.AsStrided)
@@ -118,20 +118,14 @@ def _producers(node: Node) -> Iterator[Node]:
 
 
 def _extract(graph: Graph, executor: Executor, nodes: Sequence[Node], writes: list[Value]) -> Run:
-    inner: dict[Value, Value] = {}
-    reads: list[Value] = []
-    copies: list[Node] = []
+    builder, inner, reads = Builder(graph.sizes), dict[Value, Value](), []
     for node in nodes:
         for value in node.inputs:
             if value not in inner:
                 reads.append(value)
-                inner[value] = Value(value.type, name=value.name)
+                inner[value] = builder.input(value.type, value.name)
         if isinstance(node.op, ops.Materialize):
             inner[node.output] = inner[node.inputs[0]]
-            continue
-        copy = Node(node.op, tuple(inner[value] for value in node.inputs), (), node.origin)
-        copy.outputs = tuple(Value(value.type, copy) for value in node.outputs)
-        inner.update(zip(node.outputs, copy.outputs, strict=True))
-        copies.append(copy)
-    inputs, outputs = [inner[value] for value in reads], [inner[value] for value in writes]
-    return Run(executor, Graph(inputs, copies, outputs, graph.sizes), reads, writes)
+        else:
+            builder.copy_all([node], inner)
+    return Run(executor, builder.finish(inner[value] for value in writes), reads, writes)

@@ -13,13 +13,14 @@ from fxlower.adapter import exchange
 from fxlower.adapter.vetting import require_memory
 from fxlower.finishing import function_of
 from fxlower.frontend import lower_typed, source_of, torch_private
-from fxlower.frontend.interpret.arrays import to_array
+from fxlower.frontend.interpret.arrays import borrowed_array
 from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.ir import Graph
 from fxlower.ir.fingerprint import fingerprint
 from fxlower.ir.interface import Interface
 from fxlower.options import Options
 from fxlower.passes.unfilled import skipping_unfilled_rows
+from fxlower.pipeline.collector import collector_paused
 from fxlower.pipeline.compilation import Compiled, compile_graph
 from fxlower.pipeline.progress import showing
 from fxlower.programs.program import Program
@@ -69,9 +70,11 @@ class LoweredProgram(Program):
 
     def reset(self) -> None:
         with torch.inference_mode():  # The only mode in which every tensor may be written.
-            for at, fresh in self._fresh_state().items():
-                if at in self._initial or self._owns_state:
-                    self._held[at].copy_(fresh)
+            for at, initial in (self._initial_with_count if self._owns_state else self._initial).items():
+                if initial is None:
+                    self._held[at].zero_()
+                else:
+                    self._held[at].copy_(initial)
 
     def new_session(self) -> "LoweredProgram":
         session = super().new_session()
@@ -79,17 +82,16 @@ class LoweredProgram(Program):
         return session
 
     def _fresh(self) -> list[Any]:
-        state = self._fresh_state()
-        return [state.get(at, each) for at, each in enumerate(self._held)]
-
-    def _fresh_state(self) -> dict[int, torch.Tensor]:
-        """With the count of filled rows, if there is one."""
-        state = dict.fromkeys(range(len(self._compiled.lowered.interface.held), len(self._held))) | self._initial
+        held = list(self._held)
         with torch.inference_mode(False):
-            return {
-                at: torch.zeros_like(self._held[at]) if initial is None else initial.clone()
-                for at, initial in state.items()
-            }
+            for at, initial in self._initial_with_count.items():
+                held[at] = torch.zeros_like(held[at]) if initial is None else initial.clone()
+        return held
+
+    @property
+    def _initial_with_count(self) -> dict[int, torch.Tensor | None]:
+        """With the count of filled rows, if there is one."""
+        return dict.fromkeys(range(len(self._compiled.lowered.interface.held), len(self._held))) | self._initial
 
     def _contents(self) -> Contents:
         return contents_of(self._compiled, self._convention, self._initial)
@@ -101,12 +103,12 @@ class LoweredProgram(Program):
 def _unless_zeros(x: torch.Tensor) -> torch.Tensor | None:
     """A copy. Negative zeros count as values."""
     is_readable = torch_private.is_plain(x) and x.dtype in CORE_DTYPES
-    is_zero = is_readable and not to_array(require_memory(x)).reshape(-1).view(np.uint8).any()
+    is_zero = is_readable and not borrowed_array(require_memory(x)).ravel("K").view(np.uint8).any()
     return None if is_zero else x.detach().clone()
 
 
 def lower(graph: GraphModule | ExportedProgram, *input_types: str, **options: object) -> Program:
     """Compile an aten-level graph for inputs of the given types, such as `"f32[batch,384]"`, or else for its own."""
-    with showing("decompose"):
+    with showing("decompose"), collector_paused():
         chosen, source = Options.parse(options), source_of(graph)
         return LoweredProgram(compile_graph(lambda: lower_typed(source, input_types), chosen), source.convention)

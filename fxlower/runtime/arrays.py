@@ -67,6 +67,10 @@ class Arrays:
     def dense(self, x: Any) -> Any:
         return x if x.flags.c_contiguous and x.flags.aligned else x.copy()
 
+    def are_dense(self, tensors: Sequence[Any]) -> bool:
+        """True only if `dense` would return each as it is."""
+        return all(x.flags.c_contiguous and x.flags.aligned for x in tensors)
+
     def permuted(self, x: Any, order: Sequence[int]) -> Any:
         return x.transpose(order)
 

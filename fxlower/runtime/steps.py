@@ -95,7 +95,7 @@ class _Run:
         self._bound = list(map(arrays.dense, bound))
         self._bound_addresses = list(map(arrays.address, self._bound))
         self._passing = [at for at in range(len(step.reads) - step.bound) if at not in step.steady]
-        self._steady = picker(sorted(step.steady))
+        self._pick_passing, self._steady = picker(self._passing), picker(sorted(step.steady))
         self._known_addresses: list[int] = []
         self._shapes = formulas.evaluator_of_each(each.shape for each in step.allocations)
         self._strides = formulas.evaluator_of_each(each.strides for each in step.allocations)
@@ -105,8 +105,9 @@ class _Run:
         arrays = self._arrays
         for promise, shape in self._promises:
             self._hold_to(promise, shape(sizes), inputs[promise.operand])
-        for at in self._passing:
-            inputs[at] = arrays.dense(inputs[at])
+        if not arrays.are_dense(self._pick_passing(inputs)):
+            for at in self._passing:
+                inputs[at] = arrays.dense(inputs[at])
         outputs = list(map(arrays.empty, self._shapes(sizes), self._strides(sizes), self._dtypes))
         for at, source in self._step.in_place:
             outputs.insert(at, inputs[source])

@@ -34,6 +34,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return torch._C._dispatch_keys(tensor).raw_repr() | _ORDINARY_KEYS == _ORDINARY_KEYS
 
 
+def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
+    kinds = set(map(torch._C.DispatchKeySet.raw_repr, map(torch._C._dispatch_keys, tensors)))
+    return all(keys | _ORDINARY_KEYS == _ORDINARY_KEYS for keys in kinds)
+
+
 def only_pretends(tensor: torch.Tensor) -> bool:
     """Whether it has no elements in memory, and no way for AOTAutograd to unwrap it."""
     is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) and not is_fake(tensor)
