@@ -72,8 +72,8 @@ def box_overlaps(a, b):
 MATRIX, IMAGE, PHOTO, VOLUME = (1024, 1536), (4, 64, 56, 56), (2, 3, 384, 512), (1, 16, 24, 48, 48)
 TOKENS, LOGITS, SOUND = (8, 256, 768), (16, 50_257), (2, 64, 8000)
 F64, I64, I32, BF16 = torch.float64, torch.int64, torch.int32, torch.bfloat16
-_UNARY = "exp log1p sin tanh erf sigmoid rsqrt atan asinh cosh acos round sign".split()
-_ACTIVATIONS = "relu gelu silu mish softplus elu hardswish leaky_relu logsigmoid glu".split()
+_UNARY = ["exp", "log1p", "sin", "tanh", "erf", "sigmoid", "rsqrt", "atan", "asinh", "cosh", "acos", "round", "sign"]
+_ACTIVATIONS = ["relu", "gelu", "silu", "mish", "softplus", "elu", "hardswish", "leaky_relu", "logsigmoid", "glu"]
 
 KINDS: dict[str, dict[str, Make]] = {
     "pointwise": {
@@ -202,7 +202,9 @@ KINDS: dict[str, dict[str, Make]] = {
             (60_000, 64),
         ),
         "histogram": op(lambda x, at, y: x.index_add(0, at, y), (1000,), indices(1000, 500_000), (500_000,)),
-        "index-put": op(lambda x, at, y: x.index_put((at,), y), MATRIX, lambda: torch.randperm(1024)[:500], (500, 1536)),
+        "index-put": op(
+            lambda x, at, y: x.index_put((at,), y), MATRIX, lambda: torch.randperm(1024)[:500], (500, 1536)
+        ),
         "one-hot": op(lambda at: F.one_hot(at, 1000), indices(1000, 1000)),
     },
     "products": {

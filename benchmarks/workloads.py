@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
-from benchmarks import inputs
+from benchmarks import inputs, networks
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BERT = "google-bert/bert-base-uncased"
@@ -82,8 +82,8 @@ def image_model(auto_class: str, name: str, height: int, width: int) -> Workload
     return Workload(MainOutput(model, "pixel_values"), (inputs.picture(name, height, width),))
 
 
-def untrained_image_model(model_type: str, *shape: int) -> Workload:
-    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(model_type))
+def untrained_image_model(model_type: str, *shape: int, **settings: object) -> Workload:
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(model_type, **settings))
     # Without real batch statistics the activations sink into denormals, which are slow.
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
@@ -126,7 +126,34 @@ HELD_OUT: dict[str, Callable[[], Workload]] = {
     "whisper-encoder": whisper_encoder,
 }
 
-ALL = MAIN | HELD_OUT
+
+_PICTURE = 1, 3, 224, 224
+_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "initializer_range": 0.2}
+CONVOLUTIONAL: dict[str, Callable[[], Workload]] = {
+    **{name: MAIN[name] for name in ("resnet50", "mobilenet-v2")},
+    "efficientnet-b0": partial(untrained_image_model, "efficientnet", *_PICTURE, **_B0),
+    "convnext-tiny": partial(untrained_image_model, "convnext", *_PICTURE),
+    "regnet-y": partial(untrained_image_model, "regnet", *_PICTURE),
+    "mobilenet-v1": partial(untrained_image_model, "mobilenet_v1", *_PICTURE),
+}
+HELD_OUT |= {
+    "resnet18-4x160": partial(
+        untrained_image_model,
+        "resnet",
+        4,
+        3,
+        160,
+        160,
+        layer_type="basic",
+        depths=[2] * 4,
+        hidden_sizes=[64, 128, 256, 512],
+    ),
+    "mobilevit-v2": partial(untrained_image_model, "mobilevitv2", 1, 3, 256, 256),
+}
+OTHER_KINDS: dict[str, Callable[[], Workload]] = {
+    name: lambda make=make: Workload(*make()) for name, make in networks.NETWORKS.items()
+}
+ALL = MAIN | HELD_OUT | CONVOLUTIONAL | OTHER_KINDS
 
 # Reported, but left out of the means. One is mostly Dynamo's guards, and the other is no real model.
 NOT_IN_MEANS = ["minilm-1x16", "pointwise"]

@@ -41,6 +41,8 @@ EXECUTORS = ["fxlower", "fxlower+onnx"]
 SUITES = {
     "inference": Suite(inference.run, [*PEERS, "fxlower", "fxlower+onnx+freeze"], [*workloads.MAIN]),
     "held-out": Suite(inference.run, [*PEERS, "fxlower"], [*workloads.HELD_OUT]),
+    "convolutional": Suite(inference.run, [*PEERS, "fxlower", "fxlower+freeze"], [*workloads.CONVOLUTIONAL]),
+    "other-kinds": Suite(inference.run, ["eager", "inductor", "fxlower"], [*workloads.OTHER_KINDS]),
     "precision": Suite(precision.run, [*NARROW_PEERS, *PRECISIONS], TRANSFORMERS),
     "narrowed": Suite(narrowed.run, ["eager", "fxlower"], ["bert-1x128", "smollm2-1x1"]),
     "dynamic": Suite(inference.run, ["fxlower", "fxlower+dynamic"], [*workloads.MAIN]),

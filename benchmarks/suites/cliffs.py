@@ -33,7 +33,7 @@ def time_case(case: Case, names: list[str], rounds: int) -> Iterator[dict[str, A
     expected = tree_leaves(eager())[0]
     for contender in names:
         torch.compiler.reset()
-        call = partial(contenders.compiled(contender, lambda *args: case.function(*args)), *case.args)
+        call = partial(contenders.compiled(contender, lambda *args: case.function(*args), fallback=True), *case.args)
         error = measure.relative_error(tree_leaves(call())[0].double(), expected.double())
         median = measure.interleave({"eager": eager, contender: call}, rounds, brief=True)
         times = {"eager ms": 1e3 * median["eager"], "ms": 1e3 * median[contender]}

@@ -1,11 +1,13 @@
 """Compile time against the length of a graph: it should grow in proportion."""
 
+import itertools
+import resource
 import time
 
 import torch
 
 import fxlower
-from benchmarks import contenders
+from benchmarks import contenders, measure
 from benchmarks.report import Table, log
 
 aten = torch.ops.aten
@@ -27,21 +29,55 @@ def chain(length: int) -> torch.fx.GraphModule:
     return torch.fx.GraphModule(torch.nn.Module(), graph)
 
 
-def compile_seconds(contender: str, length: int) -> float:
-    log(f"{contender}: a chain of {length} nodes")
-    graph = chain(length)
-    start = time.perf_counter()
-    fxlower.lower(graph, "f32[batch,16]", **contenders.options_of(contender))(torch.ones(3, 16))
-    return time.perf_counter() - start
+def unrolled(length: int) -> torch.fx.GraphModule:
+    """A recurrent cell, step by step. Each reads a row of the input, and all their results are stacked."""
+    graph = torch.fx.Graph()
+    rows, weight = graph.placeholder("rows"), graph.placeholder("weight")
+    states = [graph.call_function(aten.select.int, (rows, 0, 0))]
+    for step in range(length // 3):
+        row = graph.call_function(aten.select.int, (rows, 0, step))
+        states.append(
+            graph.call_function(
+                aten.tanh.default, (graph.call_function(aten.addmm.default, (row, states[-1], weight)),)
+            )
+        )
+    graph.output((graph.call_function(aten.stack.default, (states,)),))
+    return torch.fx.GraphModule(torch.nn.Module(), graph)
+
+
+def many_inputs(length: int) -> torch.fx.GraphModule:
+    """An optimizer's step."""
+    graph = torch.fx.Graph()
+    pairs = [(graph.placeholder(f"parameter{at}"), graph.placeholder(f"gradient{at}")) for at in range(length // 4)]
+    updated = [
+        graph.call_function(aten.sub.Tensor, (x, graph.call_function(aten.mul.Tensor, (y, 0.1)))) for x, y in pairs
+    ]
+    graph.output(updated)
+    return torch.fx.GraphModule(torch.nn.Module(), graph)
+
+
+GRAPHS = {
+    "chain": lambda length: (chain(length), ["f32[batch,16]"], [(3, 16)]),
+    "unrolled": lambda length: (unrolled(length), [f"f32[{length},8,32]", "f32[32,32]"], [(length, 8, 32), (32, 32)]),
+    "many inputs": lambda length: (many_inputs(length), ["f32[64]"] * (length // 4 * 2), [(64,)] * (length // 4 * 2)),
+}
+
+
+def cost(contender: str, name: str, length: int) -> tuple[float, float]:
+    """Seconds, and the MiB by which the peak of memory rises."""
+    for size in (48, length):  # The first pays for the imports.
+        graph, types, shapes = GRAPHS[name](size)
+        start, peak = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        fxlower.lower(graph, *types, **contenders.options_of(contender))(*map(torch.ones, shapes))
+    return time.perf_counter() - start, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak) / 1024
 
 
 def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]:
-    table = Table("Seconds for fxlower.lower and the first call, by nodes in the graph")
-    short, long = LENGTHS
-    for contender in names:
-        compile_seconds(contender, 50)  # Pays for the imports.
-        times = {length: compile_seconds(contender, length) for length in LENGTHS}
-        table.rows.append(
-            {"contender": contender, **{str(n): s for n, s in times.items()}, "ratio": times[long] / times[short]}
-        )
+    table = Table("fxlower.lower and the first call, by nodes in the graph")
+    for contender, name in itertools.product(names, GRAPHS):
+        log(f"{contender}: {name}")
+        row: dict[str, object] = {"contender": contender, "graph": name}
+        for length in LENGTHS:
+            row[f"{length} s"], row[f"{length} MiB"] = measure.in_fresh_process(cost, contender, name, length)
+        table.rows.append(row | {"ratio of seconds": row[f"{LENGTHS[1]} s"] / row[f"{LENGTHS[0]} s"]})
     return [table]

@@ -45,17 +45,19 @@ def checker(compiled: Compiled, weights: Mapping[int, torch.Tensor]) -> Function
 
 
 def _is_narrow(node: Node) -> bool:
-    if isinstance(node.op, ops.Matmul):
+    if isinstance(node.op, ops.Matmul | ops.Conv):
         return node.inputs[0].type.dtype is DType.BF16
     if isinstance(node.op, ops.Attention):
         return node.op.may_round
-    return isinstance(node.op, ops.Quantize | ops.IntMatmul | ops.Int4Matmul)
+    return isinstance(node.op, ops.Quantize | ops.IntMatmul | ops.Int4Matmul | ops.QuantizedConv)
 
 
 def _difference(node: Node, operands: list[Array], results: list[Array]) -> Difference | None:
     if isinstance(node.op, ops.Attention):
         return _attention_difference(node.op, operands, *results)
     wanted = ops.run(node.op, *operands)
+    if isinstance(node.op, ops.QuantizedConv):  # Its codes are not seen, and a few of them may go either way.
+        return _compare_roughly(results[0], wanted[0])
     if isinstance(node.op, ops.Quantize):  # A value that lies between two codes may go either way.
         is_finite = np.isfinite(wanted[1])
         is_close = (np.abs(results[0].astype(np.int16) - wanted[0]) <= 1) | ~is_finite
@@ -71,6 +73,10 @@ def _attention_difference(op: ops.Attention, operands: list[Array], result: Arra
         return None
     rounded = (each.astype(DType.BF16.numpy) for each in (q * np.float32(op.scale), k, v))
     (wanted,) = ops.run(dataclasses.replace(op, scale=1.0), *rounded, *masks)
+    return _compare_roughly(result, wanted)
+
+
+def _compare_roughly(result: Array, wanted: Array) -> Difference | None:
     return difference(torch.tensor(result).bfloat16(), torch.tensor(wanted).bfloat16())
 
 

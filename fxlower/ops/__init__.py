@@ -1,24 +1,25 @@
 """The core op set."""
 
+from fxlower.ops.attention import Attending, Attention, AttentionGradients, AttentionWithNormalizer
 from fxlower.ops.casts import Bitcast, Cast, Check, TensorStaticInfoCast
-from fxlower.ops.composites import Attention, Composite, Gelu, LayerNorm, RmsNorm, Sigmoid, Softmax
+from fxlower.ops.composites import Composite, Gelu, LayerNorm, RmsNorm, RunningExtreme, SegmentSum, Sigmoid, Softmax
 from fxlower.ops.elementwise import FUNCTIONS, Elementwise, Pointwise, Where, broadcast_shapes
 from fxlower.ops.evaluation import evaluate, run
 from fxlower.ops.heavy import Conv, Matmul, Pool
 from fxlower.ops.host import Cond, Declared, HostOp, Item, Materialize, Nonzero, TorchCall, While
 from fxlower.ops.indexing import Gather, Scatter, Take
 from fxlower.ops.movement import AsStrided, Broadcast, Concat, Pad, Reshape, Slice, Transpose
-from fxlower.ops.quantized import Compress, Int4Matmul, IntMatmul, Quantize
+from fxlower.ops.quantized import Compress, Int4Matmul, IntMatmul, Quantize, QuantizedConv
 from fxlower.ops.reduction import ArgReduce, Reduce, Scan, Topk, identity
 from fxlower.ops.sources import Constant, DimValue, Iota, constant_of
 from fxlower.ops.tensor import Number, Operand, Tensor, concat, constant, emit, full, iota, scalar
 
 __all__ = [
-    "FUNCTIONS", "ArgReduce", "AsStrided", "Attention", "Bitcast", "Broadcast", "Cast", "Check", "Composite",
-    "Compress", "Concat", "Cond", "Constant", "Conv", "Declared", "DimValue", "Elementwise", "Gather", "Gelu", "HostOp",
-    "Int4Matmul", "IntMatmul", "Iota", "Item", "LayerNorm", "Materialize", "Matmul", "Nonzero", "Number", "Operand",
-    "Pad", "Pointwise", "Pool", "Quantize", "Reduce", "Reshape", "RmsNorm", "Scan", "Scatter", "Sigmoid", "Slice",
-    "Softmax", "Take", "Tensor", "TensorStaticInfoCast", "Topk", "TorchCall", "Transpose", "Where", "While",
-    "broadcast_shapes", "concat", "constant", "constant_of", "emit", "evaluate",  "full", "identity",
-    "iota", "run", "scalar",
+    "FUNCTIONS", "ArgReduce", "AsStrided", "Attending", "Attention", "AttentionGradients", "AttentionWithNormalizer",
+    "Bitcast", "Broadcast", "Cast", "Check", "Composite", "Compress", "Concat", "Cond", "Constant", "Conv", "Declared",
+    "DimValue", "Elementwise", "Gather", "Gelu", "HostOp", "Int4Matmul", "IntMatmul", "Iota", "Item", "LayerNorm",
+    "Materialize", "Matmul", "Nonzero", "Number", "Operand", "Pad", "Pointwise", "Pool", "Quantize", "QuantizedConv",
+    "Reduce", "Reshape", "RmsNorm", "RunningExtreme", "Scan", "Scatter", "SegmentSum", "Sigmoid", "Slice", "Softmax",
+    "Take", "Tensor", "TensorStaticInfoCast", "Topk", "TorchCall", "Transpose", "Where", "While", "broadcast_shapes",
+    "concat", "constant", "constant_of", "emit", "evaluate", "full", "identity", "iota", "run", "scalar",
 ]  # fmt: skip

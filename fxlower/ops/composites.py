@@ -1,14 +1,17 @@
 """Ops that are defined by their expansion into primitives. An executor claims one, or is given the expansion."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from fxlower.ir import Builder, Op, Sizes, TensorType, Value, dims
+from fxlower.ir import Builder, DType, Op, Sizes, TensorType, Value, dims
 from fxlower.ops.elementwise import Pointwise
-from fxlower.ops.tensor import Tensor, iota
-from fxlower.runtime.dtypes import FLOATS, REALS
+from fxlower.ops.reduction import Scan
+from fxlower.ops.tensor import Tensor, full, iota
+from fxlower.runtime.dtypes import NUMBERS, REALS
+
+LONGEST_SCAN = 2**32
 
 
 @dataclass(frozen=True)
@@ -93,65 +96,60 @@ class RmsNorm(Composite):
 
 
 @dataclass(frozen=True)
-class Attention(Composite):
-    """softmax(scale * q k^T + mask) v, for q [B,H,L,E], k [B,G,S,E] and v [B,G,S,V], where G divides H.
+class RunningExtreme(Composite):
+    """An inclusive running minimum or maximum, in which NaN wins. The axis has at most `LONGEST_SCAN` elements."""
 
-    The operands may be 16-bit floats; the result is then f32. The optional mask has the result's dtype, and rank 4 that
-    broadcasts to [B,H,L,S]. If `causal`, query i sees keys 0 to i. A query whose scores are all -inf gives zeros.
+    kind: Literal["min", "max"]
+    axis: int
+
+    def infer(self, sizes: Sizes, x: TensorType) -> TensorType:
+        self.expect(0 <= self.axis < x.rank and x.dtype in NUMBERS, "bad axis or dtype")
+        sizes.require(LONGEST_SCAN, ">=", x.shape[self.axis], "the axis is too long to scan")
+        return x
+
+    def expand(self, x: Tensor) -> Tensor:
+        return scan_by_doubling(x, self.axis, lambda earlier, later: earlier.map(f"{self.kind}imum", later))
+
+
+@dataclass(frozen=True)
+class SegmentSum(Composite):
+    """Sums of consecutive rows of x [N, D], in order. Sum s takes the rows from bounds[s] up to bounds[s + 1].
+
+    Bounds are clamped into range, and one that falls counts as the highest before it.
     """
 
-    scale: float
-    causal: bool = False
-    may_round: bool = False
-    """An executor may round the operands of both products to bfloat16."""
+    def infer(self, sizes: Sizes, x: TensorType, bounds: TensorType) -> TensorType:
+        self.expect((x.rank, bounds.rank, bounds.dtype) == (2, 1, DType.I64) and x.dtype in NUMBERS, "bad operands")
+        sizes.require(bounds.numel, ">=", 1, "there must be a bound")
+        return x.with_dim(0, dims.normal(bounds.numel - 1))
 
-    def infer(self, sizes: Sizes, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType) -> TensorType:
-        self.expect(all(each.rank == 4 for each in (q, k, v, *mask)), "operands must have rank 4")
-        self.expect(q.dtype is k.dtype is v.dtype and q.dtype in FLOATS, "q, k and v must share a float dtype")
-        (batch, heads, queries, width), (_, groups, keys, _) = q.shape, k.shape
-        sizes.require_same_shape(k.shape, (batch, groups, keys, width), "the keys must fit the queries")
-        sizes.require_same_shape(v.shape[:3], (batch, groups, keys), "the values must fit the keys")
-        if heads != groups:
-            sizes.require(groups, ">=", 1, "there must be a key head")
-            sizes.require_equal(dims.mod(heads, groups), 0, "the key heads must divide the query heads")
-        for each in mask:
-            self.expect(len(mask) == 1 and each.dtype is q.dtype.widened, "the mask must have the result's dtype")
-            for have, want in zip(each.shape, (batch, heads, queries, keys), strict=True):
-                if have != 1:
-                    sizes.require_equal(have, want, "the mask must broadcast to the scores")
-        return TensorType(q.dtype.widened, (batch, heads, queries, v.shape[3]))
-
-    def scores(self, q: Tensor, k: Tensor, mask: Tensor | None = None) -> Tensor:
-        """[B,H,L,S], before the softmax."""
-        scores = _grouped_matmul(q, k.swap_axes(2, 3)) * self.scale
-        if mask is not None:
-            scores += mask
-        if self.causal:
-            visible = iota(q.builder, k.shape[2]) <= iota(q.builder, q.shape[2]).unsqueeze(1)
-            scores = visible.where(scores, -math.inf)
-        return scores
-
-    def expand(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        scores = self.scores(q, k, mask)
-        blind = scores.reduce("max", [3]).eq(-math.inf)
-        return _grouped_matmul(blind.where(0, scores.apply(Softmax(3))), v.widened())
+    def expand(self, x: Tensor, bounds: Tensor) -> Tensor:
+        (rows, width), count = x.shape, bounds.numel
+        rising = bounds.apply(RunningExtreme("max", 0))
+        starts = full(x.builder, [rows + 1], 0, DType.I64).scatter(0, rising, bounds.like(1).broadcast([count]), "add")
+        passed = starts.slice(0, 0, rows).apply(Scan("sum", 0)).unsqueeze(1)
+        # The first sum and the last take the rows outside all bounds.
+        return full(x.builder, [count + 1, width], 0, x.dtype).scatter(0, passed, x, "add").slice(0, 1, count - 1)
 
 
-def pivoted_mean(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Exact where all elements are equal, as eager's running mean is. A norm would magnify a plain sum's rounding.
+def scan_by_doubling(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """An inclusive scan for any associative `combine(earlier, later)`, in a logarithmic number of passes."""
+    place, longest = iota(x.builder, x.shape[axis]), min(x.sizes.range(x.shape[axis]).high, LONGEST_SCAN)
+    for level in range(int(max(longest - 1, 0)).bit_length()):
+        has_earlier = (place >= 2**level).reshape([x.shape[axis], *[1] * (x.rank - axis - 1)])
+        x = has_earlier.where(combine(x.take(axis, place - 2**level), x), x)
+    return x
 
-    The sum is of distances from the first element, if that is finite and equals the middle one, so is no lone outlier.
-    """
+
+def pivot_of(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The first element, if that is finite and equals the middle one, so is no lone outlier. Otherwise 0."""
     first, middle, origin = x, x, iota(x.builder, 1)
     for axis in axes:
         first, middle = first.take(axis, origin), middle.take(axis, origin + dims.floor_div(x.shape[axis], 2))
-    pivot = (first - middle).eq(0).where(first, 0)
+    return (first - middle).eq(0).where(first, 0)
+
+
+def pivoted_mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Exact where all elements are equal, as eager's running mean is. A norm would magnify a plain sum's rounding."""
+    pivot = pivot_of(x, axes)
     return pivot + (x - pivot).mean(axes)
-
-
-def _grouped_matmul(per_head: Tensor, per_group: Tensor) -> Tensor:
-    """The heads of a group become extra rows, so that keys and values are not repeated."""
-    (batch, heads, rows, inner), (_, groups, _, columns) = per_head.shape, per_group.shape
-    if heads != groups:
-        per_head = per_head.reshape((batch, groups, dims.floor_div(heads, groups) * rows, inner))
-    return (per_head @ per_group).reshape((batch, heads, rows, columns))

@@ -13,7 +13,8 @@ import numpy as np
 from fxlower.ir import Dim, DType, Sizes, TensorType, dims
 from fxlower.ops.casts import Bitcast
 from fxlower.ops.composites import Composite
-from fxlower.ops.tensor import Tensor, concat, constant
+from fxlower.ops.heavy import Windowed
+from fxlower.ops.tensor import Tensor, concat, constant, iota
 
 BLOCK = 64
 GROUP = 32
@@ -126,6 +127,40 @@ class Int4Matmul(Composite):
         step, offset = (_regrouped(blocks.slice(2, GROUP + at, 2, 2), 2, 1) for at in range(2))
         biased = concat([pairs & 15, pairs.map("shift_right", 4)], 3) * step + offset
         return a.apply(IntMatmul(), _regrouped(flip_sign_bit(biased), count * BLOCK, instead_of=3))
+
+
+@dataclass(frozen=True)
+class QuantizedConv(Composite, Windowed):
+    """A convolution in one group, of x and a weight whose rows [*window, channels] `Quantize` has made (codes, scales).
+
+    Each window of x is quantised as one row, since a scale for each pixel could not be taken out of the sum.
+    """
+
+    window: tuple[int, ...]
+
+    def infer(self, sizes: Sizes, x: TensorType, codes: TensorType, scales: TensorType) -> TensorType:
+        self._check_geometry(x, self.window)
+        self.expect(min(self.window) > 0 and codes.rank == 2, "bad window or codes")
+        rows = x.with_shape((codes.shape[0], dims.product((*self.window, x.shape[1]))))
+        for given, wanted in zip((codes, scales), Quantize().infer(sizes, rows), strict=True):
+            given.meet(sizes, wanted)
+        return TensorType(DType.F32, (x.shape[0], codes.shape[0], *self._positions(sizes, x.shape[2:], self.window)))
+
+    def expand(self, x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+        places, count = self.infer(x.sizes, x.type, codes.type, scales.type).shape[2:], len(self.window)
+        windows = x.pad([(0, 0), (0, 0), *self.padding]).move_axis(1, -1)
+        for at in reversed(range(count)):
+            starts = iota(x.builder, places[at]).unsqueeze(1) * self.strides[at]
+            windows = windows.take(1 + at, starts + iota(x.builder, self.window[at]) * self.dilations[at])
+        windows = windows.transpose([0, *range(1, 2 * count, 2), *range(2, 2 * count + 1, 2), 2 * count + 1])
+        rows = windows.reshape((x.shape[0], *places, dims.product(windows.shape[1 + count :])))
+        return quantized_product(rows, IntMatmul(), codes, scales).move_axis(-1, 1)
+
+
+def quantized_product(x: Tensor, multiply: Composite, weight: Tensor, scales: Tensor) -> Tensor:
+    """Rows of floats times the transpose of a matrix that is quantised already."""
+    rows, row_scales = x.apply_for_all(Quantize())
+    return rows.apply(multiply, weight).cast(DType.F32) * scales.reshape([scales.numel]) * row_scales
 
 
 def flip_sign_bit(x: Tensor) -> Tensor:

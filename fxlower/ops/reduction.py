@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 
 from fxlower.ir import Array, Concrete, Dim, DType, Op, Sizes, TensorType
+from fxlower.ops.selection import top_indices
 from fxlower.runtime.dtypes import BOOLS, NUMBERS
-from fxlower.runtime.selection import top_indices
 
 Reducer = Literal["sum", "prod", "min", "max"]
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}

@@ -1,13 +1,13 @@
-"""Narrows the operands of linear layers and attention. It is the only stage that may change the answer."""
+"""Narrows the operands of linear layers, convolutions and attention. No other stage may change the answer."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import NamedTuple
 
 from fxlower import ops
-from fxlower.ir import DType, Graph, Origin
+from fxlower.ir import DType, Graph, Origin, dims
 from fxlower.ops import Tensor
-from fxlower.ops.quantized import BLOCK, DEEPEST_SUM
+from fxlower.ops.quantized import BLOCK, DEEPEST_SUM, quantized_product
 from fxlower.passes.lowering.once import IsFrozen, one_shot
 from fxlower.passes.lowering.weights import as_matrix
 from fxlower.passes.rule import made_by
@@ -15,12 +15,14 @@ from fxlower.passes.rule import made_by
 FEWEST_INPUTS = BLOCK
 FEWEST_OUTPUTS = 16
 """A smaller layer, such as a classifier's head or a router, would gain nothing."""
+FEWEST_CHANNELS = 8
+"""A convolution of fewer reads a picture or a sound, and every later layer would inherit its error."""
 INT4_OUTPUTS = range(256, 16384)
 """Other layers get 8 bits. Narrow ones are cheap, and in a decoder these and the vocabulary's lose the most."""
 
 
 class Layer(NamedTuple):
-    """A product with a frozen matrix, or an attention."""
+    """A product or a convolution with frozen weights, or an attention."""
 
     origin: Origin
     weight: int | None
@@ -44,6 +46,18 @@ def narrow(graph: Graph, frozen: Collection[int], precision: str, choose: Choose
         layer = Layer(x.builder.origin, _source(matrix))
         return choose(layer, lambda: x @ factor, lambda: _product(x, matrix.swap_axes(0, 1), precision))
 
+    @one_shot(ops.Conv)
+    def narrow_convolution(op: ops.Conv, is_frozen: IsFrozen, x: Tensor, weight: Tensor) -> Tensor | None:
+        stored = weight if is_frozen(weight) else _before_widening(weight)
+        if op.transposed or op.groups > 1 or x.dtype.widened is not DType.F32 or not is_frozen(stored) or is_frozen(x):
+            return None
+        filters, channels = weight.shape[:2]
+        depth = dims.product(weight.shape[1:])
+        if channels < FEWEST_CHANNELS or filters < FEWEST_OUTPUTS or not FEWEST_INPUTS <= depth <= DEEPEST_SUM:
+            return None
+        layer = Layer(x.builder.origin, _source(stored))
+        return choose(layer, lambda: x.apply(op, weight), lambda: _convolution(op, x, stored, precision))
+
     @one_shot(ops.Attention)
     def narrow_attention(op: ops.Attention, is_frozen: IsFrozen, q: Tensor, *others: Tensor) -> Tensor | None:
         if q.dtype.widened is not DType.F32:
@@ -51,7 +65,7 @@ def narrow(graph: Graph, frozen: Collection[int], precision: str, choose: Choose
         narrowed = replace(op, may_round=True)
         return choose(Layer(q.builder.origin, None), lambda: q.apply(op, *others), lambda: q.apply(narrowed, *others))
 
-    graph = narrow_layer(graph, frozen)
+    graph = narrow_convolution(narrow_layer(graph, frozen), frozen)
     return narrow_attention(graph, frozen) if precision == "bfloat16" else graph
 
 
@@ -66,12 +80,19 @@ def _product(x: Tensor, weight: Tensor, precision: str) -> Tensor:
             for start, length in ((0, DEEPEST_SUM), (DEEPEST_SUM, depth - DEEPEST_SUM))
         )
         return first + second
-    (rows, row_scales), (columns, column_scales) = (each.apply_for_all(ops.Quantize()) for each in (x, weight))
+    codes, scales = weight.apply_for_all(ops.Quantize())
     if precision == "int4" and outputs in INT4_OUTPUTS:
-        sums = rows.apply(ops.Int4Matmul(), columns.apply(ops.Compress()))
-    else:
-        sums = rows.apply(ops.IntMatmul(), columns)
-    return sums.cast(DType.F32) * column_scales.reshape([outputs]) * row_scales
+        return quantized_product(x, ops.Int4Matmul(), codes.apply(ops.Compress()), scales)
+    return quantized_product(x, ops.IntMatmul(), codes, scales)
+
+
+def _convolution(op: ops.Conv, x: Tensor, weight: Tensor, precision: str) -> Tensor:
+    """It has no 4-bit form, since many pixels meet each weight."""
+    if precision == "bfloat16":
+        return x.cast(DType.BF16).apply(op, weight.cast(DType.BF16))
+    rows = weight.move_axis(1, -1).reshape([weight.shape[0], dims.product(weight.shape[1:])])
+    quantized = ops.QuantizedConv(op.strides, op.padding, op.dilations, weight.shape[2:])
+    return x.apply(quantized, *rows.apply_for_all(ops.Quantize()))
 
 
 def _before_widening(matrix: Tensor) -> Tensor:

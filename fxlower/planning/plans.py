@@ -9,14 +9,14 @@ from fxlower import ops
 from fxlower.executors.protocol import Dump, Executor
 from fxlower.ir import CompilerBug, DType, Graph, Node, Op, Shape, SizeCheck, Value, dims
 from fxlower.ir.interface import Interface
-from fxlower.passes.lowering import PrepackedMatmul
+from fxlower.passes.lowering import ChannelsLast, PrepackedMatmul
 from fxlower.planning.runs import Run, split_into_steps
 from fxlower.planning.signatures import signature_of
 from fxlower.runtime import artifact
 from fxlower.runtime.errors import Failure
 from fxlower.runtime.steps import Foreign
 
-HEAVY = (ops.Matmul, ops.IntMatmul, ops.Int4Matmul, PrepackedMatmul, ops.Conv, ops.Attention, ops.Pool)
+HEAVY = (ops.Matmul, ops.IntMatmul, ops.Int4Matmul, PrepackedMatmul, ChannelsLast, ops.Conv, ops.Attending, ops.Pool)
 
 
 class Planned(NamedTuple):
@@ -136,8 +136,6 @@ class Planner:
                 return artifact.ReadItem(op.symbol, **named)
             case ops.Nonzero():
                 return artifact.FindNonzero(**named)
-            case ops.Topk():
-                return artifact.SelectTop(op.axis, dims.formula(op.k), op.largest, **named)
             case ops.Cond():
                 return artifact.Branch(self.plan(op.then, dump), self.plan(op.otherwise, dump), **named)
             case ops.While():

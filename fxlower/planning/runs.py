@@ -54,12 +54,6 @@ def split_into_steps(
     return steps[::-1]
 
 
-def _is_host(node: Node, executor: Executor) -> bool:
-    if isinstance(node.op, ops.Topk):  # So that a plan without numpy's executor stays plain data.
-        return not executor.supports(node)
-    return isinstance(node.op, ops.HostOp) and not isinstance(node.op, ops.Materialize)
-
-
 def _earliest_times(graph: Graph, executor: Executor, starts_step: Callable[[Node], bool] | None) -> dict[Node, int]:
     times: dict[Node, int] = {}
     binders: dict[str, int] = {}
@@ -76,7 +70,7 @@ def _earliest_times(graph: Graph, executor: Executor, starts_step: Callable[[Nod
         if isinstance(node.op, ops.Materialize):
             lane = ready % _LANES or _CHOSEN
         else:
-            lane = _HOST if _is_host(node, executor) else _CHOSEN if executor.supports(node) else _NUMPY
+            lane = _HOST if isinstance(node.op, ops.HostOp) else _CHOSEN if executor.supports(node) else _NUMPY
         time = times[node] = ready + (lane - ready) % _LANES
         if node.op.is_effect:
             last_effect = time

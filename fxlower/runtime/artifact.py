@@ -106,13 +106,6 @@ class FindNonzero(Step):
 
 
 @dataclass(frozen=True)
-class SelectTop(Step):
-    axis: int
-    count: Formula
-    largest: bool
-
-
-@dataclass(frozen=True)
 class Branch(Step):
     then: Plan
     otherwise: Plan

@@ -11,7 +11,6 @@ from fxlower.host import openmp
 from fxlower.runtime import artifact, formulas
 from fxlower.runtime.arrays import Arrays
 from fxlower.runtime.bulk import picker
-from fxlower.runtime.selection import top_indices
 
 SymbolValues = dict[str, int]
 Perform = Callable[[list[Any], SymbolValues], Sequence[Any]]
@@ -157,19 +156,6 @@ def _(step: artifact.ReadItem, surroundings: Surroundings) -> Perform:
 def _(step: artifact.FindNonzero, surroundings: Surroundings) -> Perform:
     arrays = surroundings.arrays
     return lambda operands, sizes: [arrays.from_numpy(np.argwhere(arrays.to_numpy(operands[0])))]
-
-
-@_load.register
-def _(step: artifact.SelectTop, surroundings: Surroundings) -> Perform:
-    arrays, count = surroundings.arrays, formulas.evaluator((step.count,))
-
-    def perform(operands: list[Any], sizes: SymbolValues) -> Sequence[Any]:
-        with np.errstate(all="ignore"):
-            return [
-                arrays.from_numpy(top_indices(arrays.to_numpy(operands[0]), step.axis, count(sizes)[0], step.largest))
-            ]
-
-    return perform
 
 
 @_load.register

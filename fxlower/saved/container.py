@@ -20,7 +20,7 @@ import numpy as np
 
 from fxlower.runtime.dtypes import Array, DType
 
-VERSION = 1
+VERSION = 2
 MOST_HEADER_BYTES = 16 << 20
 MOST_TEXT_BYTES = 32 << 20
 

@@ -75,6 +75,12 @@ PLAIN_OPS = {
     "int_matmul": _op(ops.IntMatmul),
     "compress": _op(ops.Compress),
     "int4_matmul": _op(ops.Int4Matmul),
+    # Since version 2.
+    "running_extreme": _op(ops.RunningExtreme, kind=one_of(["min", "max"]), axis=AXIS),
+    "segment_sum": _op(ops.SegmentSum),
+    "attention_with_normalizer": _op(ops.AttentionWithNormalizer, scale=REAL, causal=BOOLEAN),
+    "attention_gradients": _op(ops.AttentionGradients, scale=REAL, causal=BOOLEAN),
+    "quantized_conv": _op(ops.QuantizedConv, **_GEOMETRY, window=for_each_axis(_POSITIVE)),
 }
 HOST_OPS: dict[str, type[Op]] = {"item": ops.Item, "nonzero": ops.Nonzero, "cond": ops.Cond, "while": ops.While}
 """These bind symbols or hold graphs, so the writer and the reader have code for each."""

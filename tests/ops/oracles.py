@@ -1,5 +1,8 @@
 """What each sample of `test_every_op.py` computes, in eager PyTorch. Nothing here calls an op's own definition."""
 
+import itertools
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
@@ -64,6 +67,21 @@ def _quantize(x):
     return (rotated * torch.tensor(127.0).div(peak)).round().to(torch.int8), peak / 127 / 8
 
 
+def _quantized_conv(x, rows):
+    windows = F.unfold(_padded(x), (3, 2), (1, 2), 0, (2, 1)).unflatten(1, (4, 6)).permute(0, 3, 2, 1).reshape(-1, 24)
+    (codes, scales), (weights, weight_scales) = _quantize(windows), _quantize(rows)
+    return ((codes.int() @ weights.int().T) * weight_scales.T * scales).view(2, -1, 10, 19).permute(0, 3, 1, 2)
+
+
+def _segment_sum(x, bounds):
+    edges = bounds.cummax(0).values.clamp(0, len(x)).tolist()
+    return torch.stack([x[start:stop].sum(0) for start, stop in itertools.pairwise(edges)])
+
+
+def _attention_gradients(grad, *operands):
+    return torch.func.vjp(partial(F.scaled_dot_product_attention, scale=0.1, enable_gqa=True), *operands)[1](grad)
+
+
 ORACLES = {
     **{name: _every_dtype(name) for name in FUNCTIONS},
     "constant": lambda x: torch.arange(6, dtype=torch.float64).reshape(2, 3).T,
@@ -94,6 +112,10 @@ ORACLES = {
     "quantize": _quantize,
     "int_matmul": lambda a, b: a.int() @ b.int().T,
     "int4_matmul": lambda a, b: a.int() @ b.int().T,  # A group of at most 16 neighbouring values loses nothing.
+    "quantized_conv": _quantized_conv,
+    "running_extreme": lambda x: [x.cummin(0).values, x.cummax(1).values],
+    "segment_sum": _segment_sum,
+    "attention_gradients": _attention_gradients,
     "sigmoid": torch.sigmoid,
     "gelu": lambda x: [F.gelu(x), F.gelu(x, approximate="tanh")],
     "softmax": lambda x: [x.softmax(0), x.softmax(1)],

@@ -35,6 +35,15 @@ def every_dtype(function):
     return build, *(f"{dtype}{shape}" for dtype in dtypes for shape in ["[n,19]", "[19]"][: row.arity])
 
 
+def quantized_conv(x, rows):
+    return x.map("round").apply(ops.QuantizedConv(*GEOMETRY, (3, 2)), *rows.map("round").apply_for_all(ops.Quantize()))
+
+
+def attention_gradients(grad, q, k, v):
+    result, normalizer = q.apply_for_all(ops.AttentionWithNormalizer(0.1), k, v)
+    return grad.apply_for_all(ops.AttentionGradients(0.1), normalizer, (grad * result).reduce("sum", [3]), q, k, v)
+
+
 SAMPLES = {
     **{function: every_dtype(function) for function in FUNCTIONS},
     "constant": (lambda x: ops.constant(x.builder, np.arange(6.0).reshape(2, 3).T), "f32[n]"),
@@ -71,6 +80,10 @@ SAMPLES = {
     "quantize": (lambda x: x.map("round").apply_for_all(ops.Quantize()), "f32[n,70]"),
     "int_matmul": (applied(ops.IntMatmul()), "i8[2,n,7]", "i8[19,7]"),
     "int4_matmul": (lambda a, b: a.apply(ops.Int4Matmul(), b.apply(ops.Compress())), "i8[n,128]", "i8[19,128]"),
+    "quantized_conv": (quantized_conv, "f32[2,4,n,8]", "f32[19,24]"),
+    "running_extreme": (applied(ops.RunningExtreme("min", 0), ops.RunningExtreme("max", 1)), "f32[5,19]"),
+    "segment_sum": (applied(ops.SegmentSum()), "f32[n,19]", "i64[4]"),
+    "attention_gradients": (attention_gradients, "f32[2,4,n,3]", "f32[2,4,n,8]", "f32[2,2,7,8]", "f32[2,2,7,3]"),
     "sigmoid": (applied(ops.Sigmoid()), "f32[n,19]"),
     "gelu": (applied(ops.Gelu(), ops.Gelu(approximate=True)), "f32[n,19]"),
     "softmax": (applied(ops.Softmax(0), ops.Softmax(1)), "f32[n,19]"),

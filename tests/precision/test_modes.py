@@ -70,6 +70,18 @@ def test_a_16_bit_checkpoint(precision, dtype):
     assert_narrowed(precision, Compiled(model, FASTEST, precision=precision)(x), model(x))
 
 
+@pytest.mark.parametrize(("precision", "bound"), [("bfloat16", 0.01), ("int4", 0.03)])
+@torch.no_grad()
+def test_convolutions_are_narrowed_except_the_first_and_the_grouped(precision, bound, executor):
+    layers = nn.Conv2d(3, 16, 5), nn.Conv2d(16, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.Conv2d(32, 32, 3, groups=2)
+    model, x = nn.Sequential(*layers).eval(), torch.randn(2, 3, 21, 19)
+    compiled = Compiled(model, executor, precision=precision, verify=True, dynamic=True)
+    error = (compiled(x) - model(x)).norm() / model(x).norm()
+    assert 1e-4 < error < bound
+    program = fxlower.lower(torch.export.export(model, (x,)), executor=executor, precision=precision, keep_exact=["1"])
+    torch.testing.assert_close(program.run(x), model(x))
+
+
 def test_a_sum_that_would_overflow_32_bits():
     """A block that is one large element rotates to equal ones, so every product is the largest that there can be."""
     model, x = nn.Linear(DEEPEST_SUM + 64 * 40, 16, bias=False), torch.zeros(2, DEEPEST_SUM + 64 * 40)

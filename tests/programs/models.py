@@ -5,6 +5,7 @@ from torch import nn
 
 import fxlower
 
+aten = torch.ops.aten
 ANY = torch.export.Dim.DYNAMIC
 
 
@@ -22,7 +23,7 @@ class Running(nn.Module):
 
 
 class Medley(nn.Module):
-    """The model of the files that are kept as fixtures. Do not change it."""
+    """The model of version 1's fixture. Do not change it."""
 
     def __init__(self):
         super().__init__()
@@ -61,3 +62,22 @@ def medley(model, **options):
 def reloaded(program, folder, **options):
     program.save(folder / "model.fxl")
     return fxlower.load(folder / "model.fxl", **options)
+
+
+class SecondMedley(nn.Module):
+    """The model of version 2's fixture, in int8. Do not change it.
+
+    Its convolution's windows and weights quantise without loss, so eager's answers serve.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.bags, self.conv = nn.EmbeddingBag(9, 4), nn.Conv1d(64, 16, 1)
+        self.conv.weight.data = torch.eye(16, 64)[..., None] * torch.randn(16, 1, 1)
+
+    def forward(self, tokens, scales):
+        hot = nn.functional.one_hot(tokens, 64).T[None] * scales[0]
+        heads = self.bags(tokens[:8].view(4, 2))[None, None] * scales
+        result, normalizer = aten._scaled_dot_product_flash_attention_for_cpu(heads, heads, heads)
+        backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return self.conv(hot).cummax(2).values, *backward(heads, heads, heads, heads, result, normalizer, 0.0, False)

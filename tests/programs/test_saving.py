@@ -51,7 +51,7 @@ def test_a_file_of_each_version_still_gives_its_answers(version, executor):
 
 def test_each_op_is_saved_or_is_known_not_to_be():
     concrete = {each for name in ops.__all__ if isinstance(each := getattr(ops, name), type) and issubclass(each, Op)}
-    abstract = {ops.Composite, ops.Declared, ops.HostOp, ops.Pointwise}
+    abstract = {ops.Attending, ops.Composite, ops.Declared, ops.HostOp, ops.Pointwise}
     unsaved = {ops.AsStrided, ops.Materialize, ops.TensorStaticInfoCast, ops.TorchCall}
     assert concrete - abstract - unsaved == {each.kind for each in PLAIN_OPS.values()} | set(HOST_OPS.values())
     for kind, attributes in PLAIN_OPS.values():

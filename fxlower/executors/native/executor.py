@@ -8,6 +8,7 @@ from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.compile.assembly import assemble
 from fxlower.executors.native.compile.listing import format_llvm, format_schedule
 from fxlower.executors.native.expr.definitions import is_defined
+from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.loader.artifact import NativeArtifact
 from fxlower.executors.native.loader.linker import LLVM_VERSION
 from fxlower.executors.native.micro.table import for_weights
@@ -38,19 +39,29 @@ class NativeExecutor:
     def supports(self, node: Node) -> bool:
         op = node.op
         if isinstance(op, ops.Softmax):
-            return op.axis == node.output.type.rank - 1
-        if isinstance(op, ops.Gelu | ops.Attention):
-            return node.output.type.dtype is DType.F32
+            shape = node.output.type.shape
+            is_lone = node.output.type.is_static and node.output.type.numel == shape[-1] > tuning.LONGEST_LONE_ROW
+            return op.axis == len(shape) - 1 and not is_lone
+        if isinstance(op, ops.Gelu | ops.Attending):
+            return node.outputs[0].type.dtype is DType.F32
         if isinstance(op, ops.IntMatmul):
             return (
                 node.inputs[1].type.dtype is not DType.U8
                 and len({each.type.dtype.itemsize for each in node.inputs}) == 1
             )
-        is_special = isinstance(op, ops.Constant | ops.Check | ops.Quantize | ops.Int4Matmul | lowering.PrepackedMatmul)
-        return is_special or is_defined(op) or type(op) in own_kernels.registry
+        is_special = isinstance(op, ops.Constant | ops.Check | ops.Quantize | ops.Int4Matmul | ops.QuantizedConv)
+        return (
+            is_special or isinstance(op, lowering.PrepackedMatmul) or is_defined(op) or type(op) in own_kernels.registry
+        )
 
     def lowering_passes(self) -> Sequence[lowering.Pass]:
-        return lowering.transposed_convolutions, lowering.long_reductions, lowering.for_microkernels(self._format)
+        return (
+            lowering.folded_scales,
+            lowering.choosing_layouts(self._format),
+            lowering.transposed_convolutions,
+            lowering.long_reductions,
+            lowering.for_microkernels(self._format),
+        )
 
     def _format(self, stored: DType) -> lowering.Format:
         micro = for_weights(self.isa, stored)

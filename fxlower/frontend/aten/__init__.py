@@ -19,6 +19,7 @@ from fxlower.frontend.aten import (  # noqa: F401
     norms,
     pooling,
     quantized,
+    recurrent,
     reductions,
     resampling,
     shuffles,

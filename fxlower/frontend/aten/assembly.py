@@ -141,18 +141,26 @@ def _replicated(ctx: Context, extent: Dim, before: Dim, after: Dim) -> Tensor:
 Sources = Callable[[Context, Dim, Dim, Dim], Tensor]
 
 
+def _mirror(x: Tensor, axis: int, before: Dim, after: Dim) -> tuple[Tensor, Tensor]:
+    return x.slice(axis, before, before, -1), x.slice(axis, x.shape[axis] - 2, after, -1)
+
+
+def _edges(x: Tensor, axis: int, before: Dim, after: Dim) -> tuple[Tensor, Tensor]:
+    first, last = x.slice(axis, 0, 1), x.slice(axis, x.shape[axis] - 1, 1)
+    return first.broadcast(with_dim(x.shape, axis, before)), last.broadcast(with_dim(x.shape, axis, after))
+
+
 def _pad_from_inside(sources: Sources, ctx: Context, x: Tensor, padding: Sequence[Dim]) -> Tensor:
     accept(x.dtype, ARITHMETIC)
     require_rank(x, "the input", len(padding) // 2 + 1, len(padding) // 2 + 2)
-    for axis, widths in _widths(x.rank, padding).items():
+    for axis, widths in reversed(_widths(x.rank, padding).items()):
         if widths == (0, 0):
             continue
-        (before, after), extent = widths, x.shape[axis]
-        positions = sources(ctx, extent, before, after)
+        positions = sources(ctx, x.shape[axis], *widths)
         if axis == x.rank - 1 and all(ctx.sizes.is_at_least(width, 0) for width in widths):
-            # Along the last axis a `take` is slow, so only the borders use one.
-            borders = positions.slice(0, 0, before), positions.slice(0, before + extent, after)
-            x = ops.concat([x.take(axis, borders[0]), x, x.take(axis, borders[1])], axis)
+            # Along the last axis a `take` would gather each element.
+            before, after = (_mirror if sources is _reflected else _edges)(x, axis, *widths)
+            x = ops.concat([before, x, after], axis)
         else:
             x = x.take(axis, positions)
     return x

@@ -1,5 +1,7 @@
 """Convolution, its gradients, and unfolding images into columns."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +14,8 @@ from fxlower.frontend.rules.promotion import ARITHMETIC, accept, same_dtype
 from fxlower.ir import Dim, DType, Shape, ShapeError, dims
 from fxlower.ops import Tensor
 from fxlower.runtime.dtypes import FLOATS
+
+_MOST_SLICED_TAPS = 25
 
 
 def _geometry(count: int, strides: Ints, padding: Ints, dilations: Ints, groups: int = 1) -> ops.Conv:
@@ -135,13 +139,27 @@ def _columns(ctx: Context, image: Shape, window: Ints, conv: ops.Conv) -> tuple[
     return padded, _patch_positions(ctx, conv, padded, window, tuple(counts))
 
 
+def _shifts(conv: ops.Conv, window: Ints) -> list[tuple[int, ...]]:
+    """Where each tap starts, if the taps are few and each passes over a plain slice. That needs no index."""
+    steps = [range(0, taps * step, step) for taps, step in zip(per_axis(window, 2), conv.dilations, strict=True)]
+    is_few = math.prod(map(len, steps)) <= _MOST_SLICED_TAPS
+    return list(itertools.product(*steps)) if is_few and conv.strides == (1, 1) else []
+
+
 @lowers(aten.im2col.default)
 def im2col(ctx: Context, x: Tensor, window: Ints, dilations: Ints, padding: Ints, strides: Ints) -> Tensor:
     accept(x.dtype, FLOATS | {DType.BOOL})
     require_rank(x, "the input", 3, 4)
     conv = _geometry(2, strides, padding, dilations)
     _, positions = _columns(ctx, x.shape[-2:], window, conv)
-    patches = flatten_from(x.pad([*[(0, 0)] * (x.rank - 2), *conv.padding]), x.rank - 2).take(x.rank - 2, positions)
+    padded, axis = x.pad([*[(0, 0)] * (x.rank - 2), *conv.padding]), x.rank - 2
+    if shifts := _shifts(conv, window):
+        height, width = (size - shift for size, shift in zip(padded.shape[axis:], shifts[-1], strict=True))
+        patches = ops.concat(
+            [padded.slice(axis, top, height).slice(axis + 1, left, width) for top, left in shifts], axis
+        )
+    else:
+        patches = flatten_from(padded, axis).take(axis, positions)
     return patches.reshape([*x.shape[:-3], x.shape[-3] * positions.shape[0], positions.shape[1]])
 
 
@@ -156,6 +174,14 @@ def col2im(
     ctx.sizes.require_equal(x.shape[-1], positions.shape[1], "the input must have a column for each sliding block")
     leading = [*x.shape[:-2], dims.floor_div(x.shape[-2], positions.shape[0])]
     patches = x.cast(dtype.widened if dtype in ARITHMETIC else DType.I64).reshape([*leading, *positions.shape])
-    total = add_at(ctx, patches, len(leading), positions, dims.product(padded)).reshape([*leading, *padded])
+    if shifts := _shifts(conv, window):
+        shape, total = [size - shift for size, shift in zip(padded, shifts[-1], strict=True)], patches.like(0)
+        for tap, shift in enumerate(shifts):
+            widths = [(before, last - before) for before, last in zip(shift, shifts[-1], strict=True)]
+            total += (
+                patches.slice(len(leading), tap, 1).reshape([*leading, *shape]).pad([(0, 0)] * len(leading) + widths)
+            )
+    else:
+        total = add_at(ctx, patches, len(leading), positions, dims.product(padded)).reshape([*leading, *padded])
     margins = {axis: (-before, -after) for axis, (before, after) in enumerate(conv.padding, len(leading))}
     return pad_or_crop(ctx, total, margins).cast(dtype)

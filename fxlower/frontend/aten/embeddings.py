@@ -85,11 +85,19 @@ def _embedding_bag(
         rows *= weights.widened().reshape([indices.numel, 1])
     # Padding goes to one more bag, which is dropped.
     bag = indices.eq(padding).where(bags, owner)
-    sizes = add_at(ctx, ctx.full(bag.shape, 1, DType.I64), 0, bag, bags + 1).slice(0, 0, bags)
+    bounds = offsets.cast(DType.I64).pad([(0, 1)], indices.numel).slice(0, 0, bags + 1)
+    if ctx.sizes.is_at_least(-1, padding):
+        counted, sizes = rows, bounds.slice(0, 1, bags) - bounds.slice(0, 0, bags)
+    else:
+        is_counted = indices.ne(padding).unsqueeze(1)
+        counted, sizes = (
+            is_counted.where(rows, 0),
+            is_counted.cast(DType.I64).apply(ops.SegmentSum(), bounds).squeeze(1),
+        )
     if mode == _MAX:
         result, winners = (each.slice(0, 0, bags) for each in _bag_maxima(ctx, rows, indices, bag, bags + 1))
     else:
-        result, winners = add_at(ctx, rows, 0, bag, bags + 1).slice(0, 0, bags), ctx.full([bags], 0, DType.I64)
+        result, winners = counted.apply(ops.SegmentSum(), bounds), ctx.full([bags], 0, DType.I64)
     if mode == _MEAN:
         result /= sizes.map("maximum", 1).cast(result.dtype).unsqueeze(1)
     layouts = (ctx.example_layout(each) for each in (table, weights) if each is not None)

@@ -133,11 +133,15 @@ def _attention(
         accept(mask.dtype, (q.dtype, DType.F32))
         require_rank(mask, "the mask", 2, 4)
         masks.append(mask.cast(q.dtype.widened).reshape([*[1] * (4 - mask.rank), *mask.shape]))
-    width = q.shape[3]
-    if isinstance(scale, Tensor) or (scale is None and not isinstance(width, int)):
-        factor = scale if scale is not None else floats.rsqrt(ops.scalar(q.builder, width, DType.F64))
-        return ops.Attention(1.0, causal), q.widened() * factor.cast(q.dtype.widened), masks
-    return ops.Attention(1 / math.sqrt(max(width, 1)) if scale is None else static_float(scale), causal), q, masks
+    if (factor := _varying_scale(q, scale)) is not None:
+        return ops.Attention(1.0, causal), q.widened() * factor, masks
+    return ops.Attention(1 / math.sqrt(max(q.shape[3], 1)) if scale is None else static_float(scale), causal), q, masks
+
+
+def _varying_scale(q: Tensor, scale: "Operand | None") -> Tensor | None:
+    if scale is None and not isinstance(q.shape[3], int):
+        scale = floats.rsqrt(ops.scalar(q.builder, q.shape[3], DType.F64))
+    return scale.cast(q.dtype.widened) if isinstance(scale, Tensor) else None
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
@@ -155,10 +159,8 @@ def attention(
     dtype = same_dtype(q, k, v, accepted=FLOATS)
     op, q, masks = _attention(q, dropout, causal, attn_mask, scale)
     k, v = k.cast(q.dtype), v.cast(q.dtype)
-    # The gradient subtracts the result from terms that it makes of the scores, so both must see the same roundings.
-    result = op.expand(q, k, v, *masks) if ctx.is_result_read(1) else q.apply(op, k, v, *masks)
-    normalizer = floats.log_sum_exp(op.scores(q, k, *masks), [3]).squeeze(3)
-    return result.cast(dtype), normalizer.eq(-math.inf).where(0, normalizer)
+    result, normalizer = q.apply_for_all(ops.AttentionWithNormalizer(op.scale, causal), k, v, *masks)
+    return (result if ctx.is_result_read(1) else q.apply(op, k, v, *masks)).cast(dtype), normalizer.squeeze(3)
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
@@ -178,21 +180,12 @@ def attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype = same_dtype(grad, q, k, v, accepted=FLOATS)
     op, scaled, masks = _attention(q, dropout, causal, attn_mask, scale)
-    (batch, heads, queries, width), groups = q.shape, k.shape[1]
-
-    def by_group(x: Tensor) -> Tensor:
-        """The heads that share a key become extra rows."""
-        return x.widened().reshape([batch, groups, dims.floor_div(heads, groups) * queries, x.shape[3]])
-
-    weights = by_group((op.scores(scaled, k.cast(scaled.dtype), *masks) - normalizer.unsqueeze(3)).map("exp"))
-    grad, k, v = by_group(grad), k.widened(), v.widened()
-    factor = floats.rsqrt(k.like(width)) if scale is None else convert(ctx, scale, k.dtype)
-    score_grad = weights * (grad @ v.swap_axes(2, 3) - (grad * by_group(result)).reduce("sum", [3])) * factor
-    return (
-        (score_grad @ k).reshape(q.shape).cast(dtype),
-        (score_grad.swap_axes(2, 3) @ by_group(q)).cast(dtype),
-        (weights.swap_axes(2, 3) @ grad).cast(dtype),
-    )
+    grad, operands = grad.widened(), [each.widened() for each in (scaled, k, v)]
+    statistics = normalizer.widened().unsqueeze(3), (grad * result.widened()).reduce("sum", [3])
+    of_q, of_k, of_v = grad.apply_for_all(ops.AttentionGradients(op.scale, causal), *statistics, *operands, *masks)
+    if (factor := _varying_scale(q, scale)) is not None:
+        of_q *= factor
+    return of_q.cast(dtype), of_k.cast(dtype), of_v.cast(dtype)
 
 
 @lowers(aten._trilinear.default)

@@ -12,7 +12,7 @@ from fxlower.frontend.lowering import TORCH_DTYPES, Context, Unsupported, lowers
 from fxlower.frontend.rules.promotion import accept, convert, same_dtype
 from fxlower.ir import Dim, DType, ShapeError, dims
 from fxlower.ops import Operand, Tensor
-from fxlower.ops.composites import pivoted_mean
+from fxlower.ops.composites import pivot_of, pivoted_mean
 from fxlower.runtime.dtypes import FLOATS
 
 Results = tuple[Tensor | None, ...]
@@ -251,12 +251,23 @@ def group_norm(
 ) -> Results:
     _parameter_dtype(x, weight, bias)
     grouped = _by_group(x, n, c, hw, groups)
-    mean, _, inverse_deviation = _statistics(ctx, grouped, [2, 3], eps)
-    scale = _affine(inverse_deviation, _group_parameter(weight, grouped), None)
-    result = _affine(grouped - mean, scale, _group_parameter(bias, grouped))
-    return result.cast(x.dtype).reshape(x.shape), *(
-        each.squeeze(2, 3).cast(x.dtype) for each in (mean, inverse_deviation)
-    )
+    planes, members = grouped.reshape([n, c, hw]), grouped.shape[2]
+
+    # Each pass over the elements works by channel, so that it suits any layout.
+    def for_each_channel(statistic: Tensor) -> Tensor:
+        return statistic.reshape([n, groups, 1]).take(1, ctx.iota(c) / members)
+
+    def group_mean(elements: Tensor) -> Tensor:
+        return elements.reduce("sum", [2]).reshape([n, groups, members, 1]).reduce("sum", [2]) / (members * hw)
+
+    pivot = pivot_of(grouped, [2, 3])
+    mean = pivot + group_mean(planes - for_each_channel(pivot))
+    centred = planes - for_each_channel(mean)
+    inverse_deviation = floats.rsqrt(group_mean(centred * centred) + convert(ctx, eps, planes.dtype))
+    weight, bias = _per_channel(planes, weight, bias)
+    result = _affine(centred, _affine(for_each_channel(inverse_deviation), weight, None), bias)
+    statistics = (each.squeeze(2, 3).cast(x.dtype) for each in (mean, inverse_deviation))
+    return result.cast(x.dtype).reshape(x.shape), *statistics
 
 
 @lowers(aten.native_group_norm_backward.default)

@@ -1,7 +1,7 @@
 """Sums, extremes, moments, norms and running totals."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Literal, TypeAlias
 
@@ -14,7 +14,7 @@ from fxlower.frontend.lowering import Context, Unsupported, core_dtype, lowers
 from fxlower.frontend.rules.promotion import ARITHMETIC, accept, convert, floating
 from fxlower.ir import DType, ShapeError, dims
 from fxlower.ops import Operand, Tensor
-from fxlower.ops.composites import pivoted_mean
+from fxlower.ops.composites import LONGEST_SCAN, pivoted_mean, scan_by_doubling
 from fxlower.runtime.dtypes import FLOATS
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -186,23 +186,12 @@ lowers(aten.cumsum.default)(partial(_running, "sum"))
 lowers(aten.cumprod.default)(partial(_running, "prod"))
 
 
-def _scan_by_doubling(ctx: Context, x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """An inclusive scan for any associative `combine(earlier, later)`, in a logarithmic number of passes."""
-    longest = ctx.sizes.range(x.shape[axis]).high
-    if math.isinf(longest):
-        raise Unsupported("the scanned axis has no bound on its size")
-    place = ctx.iota(x.shape[axis])
-    for level in range(int(max(longest - 1, 0)).bit_length()):
-        x = along(place >= 2**level, axis, x.rank).where(combine(x.take(axis, place - 2**level), x), x)
-    return x
-
-
 def _running_extreme(kind: Extreme, ctx: Context, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """Among equals, and among NaNs, the latest wins."""
     axis, line = wrap_axis(dim, x.rank), orderable(at_least_1d(x))
-    values = _scan_by_doubling(ctx, line, axis, lambda a, b: a.map(f"{kind}imum", b))
+    values = line.apply(ops.RunningExtreme(kind, axis))
     records = (line.eq(values) | floats.is_nan(line)).where(along(ctx.iota(line.shape[axis]), axis, line.rank), 0)
-    positions = _scan_by_doubling(ctx, records, axis, lambda a, b: a.map("maximum", b))
+    positions = records.apply(ops.RunningExtreme("max", axis))
     return values.cast(x.dtype).reshape(x.shape), positions.reshape(x.shape)
 
 
@@ -213,4 +202,7 @@ lowers(aten.cummin.default)(partial(_running_extreme, "min"))
 @lowers(aten.logcumsumexp.default)
 def logcumsumexp(ctx: Context, x: Tensor, dim: int) -> Tensor:
     dtype, line = accept(x.dtype, FLOATS), at_least_1d(x).cast(DType.F64)
-    return _scan_by_doubling(ctx, line, wrap_axis(dim, x.rank), floats.log_add_exp).cast(dtype).reshape(x.shape)
+    axis = wrap_axis(dim, x.rank)
+    if ctx.sizes.range(line.shape[axis]).high > LONGEST_SCAN:
+        raise Unsupported("the scanned axis has no bound on its size")
+    return scan_by_doubling(line, axis, floats.log_add_exp).cast(dtype).reshape(x.shape)

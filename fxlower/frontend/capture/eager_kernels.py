@@ -12,6 +12,7 @@ from fxlower.frontend.capture.random_fills import RANDOM_FILLS
 from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.frontend.torch_private import (
     OpOverload,
+    by_eagers_definition,
     check,
     memory_format,
     positional_arguments,
@@ -159,7 +160,20 @@ for _target in (aten.hardshrink_backward.default, aten.softshrink_backward.defau
 for _name in SAMPLERS:
     supply_fake_kernel(getattr(aten, f"{_name}_backward").default, partial(_fake_source_gradient, _name))
 
+
+def _pad_circular(x: torch.Tensor, padding: Sequence[int]) -> Any:
+    """As one concatenation for each axis. Eager's definition would be a chain of writes to slices."""
+    axes = range(-1, -1 - len(padding) // 2, -1)
+    is_plain = len(padding) % 2 == 0 and x.dim() - len(axes) in (1, 2)
+    if not (is_plain and all(0 <= width <= x.shape[axes[at // 2]] for at, width in enumerate(padding))):
+        return by_eagers_definition(aten._pad_circular.default, x, padding)
+    for axis, before, after in zip(axes, padding[::2], padding[1::2], strict=True):
+        x = torch.cat([x.narrow(axis, x.shape[axis] - before, before), x, x.narrow(axis, 0, after)], axis)
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 EAGER_KERNELS: dict[OpOverload, Callable[..., Any] | None] = {
+    aten._pad_circular.default: _pad_circular,
     aten.dropout.default: _dropout,
     aten.hardshrink.default: None,
     aten.istft.default: _istft,

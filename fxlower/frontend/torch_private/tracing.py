@@ -264,3 +264,8 @@ def python_definition(target: OpOverload) -> Callable[..., Any]:
     """What torch traces in place of a composite op."""
     definition: Callable[..., Any] = target.py_kernels[torch._C.DispatchKey.CompositeImplicitAutograd]
     return definition
+
+
+def by_eagers_definition(target: OpOverload, *args: Any) -> Any:
+    """Calls a composite op's C++, whatever Python stands in for it."""
+    return target._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)

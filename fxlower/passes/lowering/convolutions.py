@@ -1,11 +1,12 @@
-"""A transposed convolution as a matrix product."""
+"""Rewrites of convolutions that hold in any layout."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from fxlower import ops
-from fxlower.ir import Op, Shape, Sizes, TensorType, dims
+from fxlower.ir import Graph, Node, Op, Shape, Sizes, TensorType, dims
 from fxlower.ops import Tensor
-from fxlower.passes.lowering.once import IsFrozen, one_shot
+from fxlower.passes.lowering.once import IsFrozen, Rebuilding, one_shot
 
 
 @dataclass(frozen=True)
@@ -30,3 +31,27 @@ def transposed_convolutions(op: ops.Conv, is_frozen: IsFrozen, x: Tensor, weight
     products = left @ x.reshape((batch, op.groups, depth, dims.product(places)))
     spread = products.reshape((batch, filters * op.groups, *window, *places))
     return spread.apply(Overlap(op, op.infer(x.sizes, x.type, weight.type).shape))
+
+
+def folded_scales(graph: Graph, frozen: Collection[int]) -> Graph:
+    """A frozen factor for each channel of a convolution's result, such as a batch norm's, goes into its weights."""
+    if not (frozen and any(isinstance(node.op, ops.Conv) for node in graph.nodes)):
+        return graph
+    new, users, returned = Rebuilding(graph, frozen, folded_scales), graph.users(), set(graph.outputs)
+
+    def folded(node: Node) -> Tensor | None:
+        conv = node.inputs[0].node if node.op == ops.Elementwise("mul") else None
+        if not (conv and isinstance(conv.op, ops.Conv)) or users[conv.output] != [node] or conv.output in returned:
+            return None
+        x, weight, scale = (new[each] for each in (*conv.inputs, node.inputs[1]))
+        per_channel = (1, weight.shape[0], *[1] * (x.rank - 2))
+        if conv.op.transposed or weight.dtype is not scale.dtype or scale.shape not in (per_channel, per_channel[1:]):
+            return None
+        if not (new.is_frozen(weight) and new.is_frozen(scale)):
+            return None
+        new.builder.origin = conv.origin
+        return x.apply(conv.op, weight * scale.reshape((*per_channel[1:], 1)))
+
+    for node in graph.nodes:
+        new.replace(node, folded(node))
+    return new.finish()

@@ -6,12 +6,47 @@ from typing import Any
 
 from fxlower.ir import Builder, CompilerBug, Graph, Node, Op, Value
 from fxlower.ops import Tensor
+from fxlower.passes.dead_code import without_dead_nodes
 from fxlower.passes.preparation import Known
 
 Pass = Callable[[Graph, Collection[int]], Graph]
 """Also takes the positions of the inputs that are frozen."""
 IsFrozen = Callable[[Tensor], bool]
 """Whether a value comes from constants and frozen inputs alone, and will be computed only once."""
+
+
+class Rebuilding:
+    """A graph's copy under construction. `new` has what stands for each of the old values so far."""
+
+    def __init__(self, graph: Graph, frozen: Collection[int], of_subgraphs: Pass) -> None:
+        self.builder = Builder(graph.sizes)
+        self.new = {value: self.builder.input(value.type, value.name) for value in graph.inputs}
+        self._outputs, self._of_subgraphs = graph.outputs, of_subgraphs
+        self._known, self._examined = Known(self.builder.inputs[at] for at in frozen), 0
+
+    def __getitem__(self, old: Value) -> Tensor:
+        return Tensor(self.builder, self.new[old])
+
+    def is_frozen(self, x: Tensor) -> bool:
+        self._known.extend(self.builder.nodes[self._examined :])
+        self._examined = len(self.builder.nodes)
+        return self._known.is_worth_keeping(x.value)
+
+    def replace(self, node: Node, replacement: Tensor | None) -> None:
+        """None keeps the node."""
+        if replacement is None:
+            subgraphs = {} if node.op.is_pure else node.subgraphs()
+            bodies: dict[str, Any] = {name: self._of_subgraphs(body, ()) for name, body in subgraphs.items()}
+            op = dataclasses.replace(node.op, **bodies) if bodies else None
+            copy = self.builder.copy(node, [self.new[value] for value in node.inputs], op)
+            self.new.update(zip(node.outputs, copy.outputs, strict=True))
+        elif replacement.type.is_same(self.builder.sizes, node.output.type):
+            self.new[node.output] = replacement.value
+        else:
+            raise CompilerBug(f"a pass replaced {node.output.type} by {replacement.type}, at {node.origin}")
+
+    def finish(self) -> Graph:
+        return without_dead_nodes(self.builder.finish(self.new[value] for value in self._outputs))
 
 
 def one_shot(*op_types: type[Op]) -> Callable[[Callable[..., Tensor | None]], Pass]:
@@ -21,32 +56,12 @@ def one_shot(*op_types: type[Op]) -> Callable[[Callable[..., Tensor | None]], Pa
         def run(graph: Graph, frozen: Collection[int]) -> Graph:
             if not any(isinstance(node.op, op_types) for node in graph.walk()):
                 return graph
-            builder = Builder(graph.sizes)
-            new = {value: builder.input(value.type, value.name) for value in graph.inputs}
-            known, examined = Known(builder.inputs[at] for at in frozen), 0
-
-            def is_frozen(x: Tensor) -> bool:
-                nonlocal examined
-                known.extend(builder.nodes[examined:])
-                examined = len(builder.nodes)
-                return known.is_worth_keeping(x.value)
-
+            new = Rebuilding(graph, frozen, run)
             for node in graph.nodes:
-                inputs, builder.origin = [new[value] for value in node.inputs], node.origin
-                tensors = (Tensor(builder, value) for value in inputs)
-                if isinstance(node.op, op_types) and (replacement := rule(node.op, is_frozen, *tensors)) is not None:
-                    if not replacement.type.is_same(graph.sizes, node.output.type):
-                        raise CompilerBug(f"{rule.__name__} replaced {node.output.type} by {replacement.type}")
-                    new[node.output] = replacement.value
-                else:
-                    new.update(zip(node.outputs, _copy(builder, node, inputs, run), strict=True))
-            return builder.finish(new[value] for value in graph.outputs)
+                new.builder.origin, operands = node.origin, (new[value] for value in node.inputs)
+                new.replace(node, rule(node.op, new.is_frozen, *operands) if isinstance(node.op, op_types) else None)
+            return new.finish()
 
         return run
 
     return make
-
-
-def _copy(builder: Builder, node: Node, inputs: list[Value], run: Pass) -> tuple[Value, ...]:
-    bodies: dict[str, Any] = {} if node.op.is_pure else {name: run(body, ()) for name, body in node.subgraphs().items()}
-    return builder.copy(node, inputs, dataclasses.replace(node.op, **bodies) if bodies else None).outputs

@@ -1,5 +1,6 @@
 """Puts the operands of matrix products in the forms that an executor's microkernels read."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,10 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fxlower import ops
-from fxlower.ir import Array, Concrete, Dim, DType, Op, Sizes, TensorType, dims
+from fxlower.ir import Array, Concrete, Dim, DType, Op, Sizes, TensorType, Value, dims
 from fxlower.ops import Tensor
 from fxlower.ops.quantized import BIAS, flip_sign_bit
 from fxlower.passes.lowering.once import IsFrozen, Pass, one_shot
+
+_MOST_UNPACKED_PRODUCTS = 3
+"""A matrix that has more, as in an unrolled loop, is packed in each call for the rest of them."""
 
 
 class Format(NamedTuple):
@@ -48,6 +52,8 @@ class PrepackedMatmul(Op):
     columns: int
     is_compressed: bool = False
     """Its rows were 4-bit blocks, and stand for biased u8."""
+    of_windows: bool = False
+    """x is a convolution's [..., groups, K], which is too large to store. Each group has its own whole strips."""
 
     def infer(self, sizes: Sizes, x: TensorType, strips: TensorType) -> TensorType:
         return TensorType(DType.F32 if x.dtype.is_float else DType.I32, (*x.shape[:-1], self.columns))
@@ -64,27 +70,35 @@ def as_matrix(x: Tensor, factor: Tensor) -> Tensor | None:
 
 def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:
     """Frozen weights are prepacked. Other integer operands get the dtypes and whole words that they need."""
+    products: Counter[Value] = Counter()
 
     @one_shot(ops.Matmul, ops.IntMatmul, ops.Int4Matmul)
     def fit_product(op: Op, is_frozen: IsFrozen, x: Tensor, factor: Tensor) -> Tensor | None:
         if isinstance(op, ops.Matmul):
             matrix = as_matrix(x, factor)
-            if matrix is None or x.dtype.widened is not DType.F32 or not is_frozen(matrix) or is_frozen(x):
+            if matrix is None or x.dtype.widened is not DType.F32 or is_frozen(x):
                 return None
-            return _prepacked(x, matrix.swap_axes(0, 1), format_of(x.dtype))
+            products[matrix.value] += 1
+            pays = is_frozen(matrix) or products[matrix.value] > _MOST_UNPACKED_PRODUCTS
+            return prepacked(x, matrix.swap_axes(0, 1), format_of(x.dtype)) if pays else None
         integers = format_of(DType.U8)
         if isinstance(op, ops.Int4Matmul):
-            return _prepacked(x, factor, integers, is_compressed=True) - _bias_times_sums(x)
+            return prepacked(x, factor, integers, is_compressed=True) - _bias_times_sums(x)
         if x.dtype is factor.dtype is DType.I8 and is_frozen(factor) and factor.numel > 0 and not is_frozen(x):
-            return _prepacked(x, flip_sign_bit(factor), integers) - _bias_times_sums(x)
+            return prepacked(x, flip_sign_bit(factor), integers) - _bias_times_sums(x)
         return _in_place(x, factor, integers)
 
     return fit_product
 
 
-def _prepacked(x: Tensor, weight: Tensor, form: Format, *, is_compressed: bool = False) -> Tensor:
-    strips = weight.apply(Prepack(form.lanes, form.depth))
-    return _in_whole_words(x.cast(form.broadcast), form).apply(PrepackedMatmul(weight.shape[0], is_compressed), strips)
+def prepacked(x: Tensor, weight: Tensor, form: Format, *, is_compressed: bool = False) -> Tensor:
+    """x times the transpose of the weight. With [groups, N, K] for that, x is windows."""
+    (*groups, columns, depth), matrix = weight.shape, weight
+    if groups:
+        matrix = weight.pad([(0, 0), (0, -columns % form.lanes), (0, 0)])
+        matrix = matrix.reshape([dims.product(matrix.shape[:2]), depth])
+    op, strips = PrepackedMatmul(columns, is_compressed, bool(groups)), matrix.apply(Prepack(form.lanes, form.depth))
+    return _in_whole_words(x.cast(form.broadcast), form).apply(op, strips)
 
 
 def _in_place(x: Tensor, weight: Tensor, form: Format) -> Tensor:

@@ -52,8 +52,22 @@ DOMAINS = {
     "log": np.geomspace(1e-44, 1e38, 20001),
     "log1p": np.geomspace(1e-7, 1e38, 20001) - 1,
     **dict.fromkeys(["sin", "cos", "tan"], np.concatenate([np.geomspace(1, 1e12, 20001), np.arange(4000) * np.pi / 2])),
+    **dict.fromkeys(["asin", "acos", "atanh"], both_signs(1 - np.geomspace(1e-7, 1, 20001))),
+    **dict.fromkeys(["atan", "asinh"], np.geomspace(1e-3, 1e38, 20001)),
+    **dict.fromkeys(["sinh", "cosh"], np.linspace(-89.4, 89.4, 20000)),
+    "acosh": 1 + np.geomspace(2e-7, 1e38, 20001),
 }
-MOST_ULPS = {"tan": 4, "tanh": 3, "expm1": 2.5, "erf": 2.5}
+MOST_ULPS = {
+    "tan": 4,
+    "tanh": 3,
+    "expm1": 2.5,
+    "erf": 2.5,
+    "asin": 3.5,
+    "acos": 3.5,
+    "atan": 3,
+    "asinh": 2.5,
+    "acosh": 2.5,
+}
 """The others are within 2."""
 
 
@@ -69,9 +83,20 @@ def test_inline_functions_are_accurate_throughout(name, dtype):
     """Against long doubles, whose own error is a two-thousandth of a double's last place."""
     near_zero = both_signs(np.concatenate([np.linspace(1e-3, 5, 20001), np.geomspace(1e-30, 1, 999)]))
     x = np.concatenate([DOMAINS[name], near_zero]).astype(dtype)
-    x = x[x > {"log": 0, "log1p": -1}.get(name, -np.inf)]
-    exact = np.array([math.erf(each) for each in x]) if name == "erf" else getattr(np, name)(x.astype(np.longdouble))
+    x = x[x > {"log": 0, "log1p": -1, "acosh": 1}.get(name, -np.inf)]
+    x = x[abs(x) < 1] if name in ("asin", "acos", "atanh") else x
+    definition = FUNCTIONS[name].compute
+    exact = np.array([math.erf(each) for each in x]) if name == "erf" else definition(x.astype(np.longdouble))
     assert max(ulps(lambda x: x.map(name), x, exact=exact)) <= MOST_ULPS.get(name, 2)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_remainders_are_exact(dtype):
+    generator = np.random.default_rng(0)
+    y = (generator.standard_normal(30000) * 10 ** generator.uniform(-9, 9, 30000)).astype(dtype)
+    multiples = (y * (2 ** generator.uniform(0, 55, 30000)).round()).astype(dtype)
+    x = np.nextafter(multiples, multiples * generator.integers(0, 3, 30000).astype(dtype))
+    agrees(lambda x, y: x.map("rem", y), x, y, symbolic=False, rtol=0, atol=0)
 
 
 def test_powers_are_accurate_throughout():

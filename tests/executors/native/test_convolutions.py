@@ -1,24 +1,26 @@
 """Convolutions, alone and in chains, at sizes that leave every kind of ragged edge."""
 
+import functools
+
 import numpy as np
 import pytest
 
-from fxlower.ir import DType
-from fxlower.ops import Conv, Pool, constant
-from tests.executors.native.harness import agrees, define, kernels, random
+from fxlower.executors.native.schedule.fusion import schedule
+from fxlower.executors.numpy import NumpyExecutor
+from fxlower.ir import DType, Graph, Value
+from fxlower.ops import ArgReduce, Conv, Pool, Transpose, concat, constant, iota
+from fxlower.passes.lowering import folded_scales
+from tests.executors.graphs import assert_same, trace
+from tests.executors.native.harness import HOST_ISA, agrees, call, define, kernels, lowered, random
 
 HALVES = [DType.BF16, DType.F16]
 
 CONVOLUTIONS = {
     "3x3": ((2, 5, 9, 21), (7, 5, 3, 3), 1, 1, 1, 1),
     "3x3 and deep": ((1, 130, 14, 14), (50, 130, 3, 3), 1, 1, 1, 1),
-    "3x3 of several blocks": ((1, 144, 14, 14), (100, 144, 3, 3), 1, 1, 1, 1),
     "3x3 of odd size": ((2, 64, 19, 37), (64, 64, 3, 3), 1, 1, 1, 1),
-    "3x3 of several strips": ((2, 48, 3, 131), (49, 48, 3, 3), 1, 1, 1, 1),
-    "3x3 with several images to a block": ((7, 80, 5, 8), (150, 80, 3, 3), 1, 1, 1, 1),
-    "3x3 on a column": ((1, 48, 250, 1), (48, 48, 3, 3), 1, 1, 1, 1),
     "3x3 with wide padding": ((1, 48, 2, 3), (48, 48, 3, 3), 1, 4, 1, 1),
-    "3x3 without padding": ((1, 64, 18, 34), (70, 64, 3, 3), 1, 0, 1, 1),
+    "3x3 without padding": ((1, 64, 18, 34), (80, 64, 3, 3), 1, 0, 1, 1),
     "1x1": ((2, 9, 7, 7), (20, 9, 1, 1), 1, 0, 1, 1),
     "1x1 with stride": ((1, 9, 13, 38), (5, 9, 1, 1), 2, 0, 1, 1),
     "tiny images": ((9, 6, 3, 3), (8, 3, 3, 3), 1, 1, 1, 2),
@@ -67,130 +69,127 @@ def test_convolution_in_other_dtypes(name, dtype):
     )
 
 
-# name: (input, channels, first window, depthwise window, stride, padding, dilation)
-EXPANSIONS = {
-    "short": ((2, 5, 9, 21), 7, 1, 3, 1, 1, 1),
-    "tall": ((2, 5, 75, 19), 7, 1, 3, 1, 1, 1),
-    "stride": ((1, 4, 67, 38), 6, 1, 5, 2, 2, 1),
-    "several strips": ((1, 3, 40, 333), 61, 1, 3, 1, 0, 1),
-    "whole chunks": ((1, 60, 25, 48), 96, 1, 3, 1, 1, 1),
-    "stride past the window": ((1, 3, 100, 170), 17, 1, 2, 4, 1, 1),
-    "deep": ((2, 70, 7, 7), 101, 1, 3, 1, 1, 1),
-    "after a stem": ((1, 3, 50, 20), 8, 3, 3, 1, 1, 1),
-    "dilated": ((1, 2, 70, 18), 5, 1, 3, 1, 4, 4),
-    "rows of only padding": ((1, 2, 9, 18), 5, 1, 3, 1, 40, 1),
-    "1-D": ((2, 6, 333), 10, 1, 4, 1, 3, 1),
-    "to one pixel": ((1, 4, 7, 7), 8, 1, 7, 1, 0, 1),
-    "to one column": ((2, 4, 30, 3), 8, 1, 3, 1, 0, 1),
-}
+def channels_last(op, *, of_weight=False):
+    """The op on an input and a result whose channels come last, with an epilogue."""
+
+    def function(x, *weights):
+        y = x.move_axis(-1, 1).apply(op, *(each.move_axis(-1, 1) if of_weight else each for each in weights))
+        return (y * 2).map("maximum", -1).move_axis(1, -1)
+
+    return function
 
 
-def expansion(name, between=lambda y: y, dtype=DType.F32):
-    shape, channels, first, second, *geometry = EXPANSIONS[name]
-    rank = len(shape) - 2
-
-    def function(x, expand, filters, scale):
-        y = (x.apply(convolution(rank, 1, first // 2, 1, 1), expand) * scale + scale).map("maximum", 0).cast(dtype)
-        return between(y).apply(convolution(rank, *geometry, channels), filters) * scale
-
-    shapes = shape, (channels, shape[1], *[first] * rank), (channels, 1, *[second] * rank)
-    # Whole numbers keep the sums exact, so that both sides round alike in between.
-    return (
-        function,
-        *((2 * random(*each)).round().astype(dtype.numpy) for each in shapes),
-        random(channels, *[1] * rank),
-    )
-
-
-def with_symbolic_images(function, x, *weights):
+def with_frozen(function, x, *weights):
+    """Where the sizes are symbolic, those of the weights then stay known."""
     return lambda x: function(x, *(constant(x.builder, each) for each in weights)), x
 
 
-@pytest.mark.parametrize("name", ["3x3 of several strips", "3x3 with several images to a block"])
-def test_winograd_on_symbolic_images(name):
-    shape, weight_shape, *geometry = CONVOLUTIONS[name]
-    operands = random(*shape), random(*weight_shape) / np.float32(32)
-    function, x = with_symbolic_images(lambda x, w: x.apply(convolution(2, *geometry), w), *operands)
-    assert kernels(function, x, symbolic=True) == ["Winograd"]
+# name: (input with its channels last, weight, stride, padding, dilation, groups, kernel)
+CHANNELS_LAST = {
+    "3x3 of several blocks": ((3, 9, 13, 144), (80, 144, 3, 3), 1, 1, 1, 1, "Winograd"),
+    "3x3 on a column": ((2, 70, 1, 32), (48, 32, 3, 3), 1, 2, 1, 1, "Winograd"),
+    "1x1": ((2, 19, 21, 20), (37, 20, 1, 1), 1, 0, 1, 1, "PrepackedGemm"),
+    "1x1 with stride": ((2, 13, 38, 9), (150, 9, 1, 1), 2, 1, 1, 1, "PrepackedGemm"),
+    "stem": ((2, 30, 40, 3), (24, 3, 7, 7), 2, 3, 1, 1, "PrepackedGemm"),
+    "dilated and deep": ((2, 13, 14, 70), (140, 70, 3, 3), 1, 2, 2, 1, "PrepackedGemm"),
+    "wide groups": ((2, 5, 7, 60), (57, 20, 3, 2), 1, 1, 1, 3, "PrepackedGemm"),
+    "a line read in place": ((1, 90, 16), (20, 16, 5), 2, 0, 1, 1, "PrepackedGemm"),
+    "3-D": ((2, 5, 6, 7, 4), (16, 4, 3, 2, 3), 1, 1, 1, 1, "PrepackedGemm"),
+    "depthwise": ((2, 9, 21, 37), (37, 1, 3, 3), 1, 1, 1, 37, "ChannelStencil"),
+    "depthwise with stride and dilation": ((2, 9, 37, 16), (16, 1, 2, 5), 3, 2, 2, 16, "ChannelStencil"),
+    "depthwise 1-D": ((2, 50, 9), (9, 1, 7), 1, 3, 1, 9, "ChannelStencil"),
+    "narrow groups": ((2, 5, 11, 24), (24, 8, 3, 3), 1, 1, 1, 3, "ChannelStencil"),
+    "pairs in 3-D": ((2, 3, 4, 5, 22), (22, 2, 2, 3, 2), 2, 1, 1, 11, "ChannelStencil"),
+}
+
+
+@pytest.mark.parametrize("name", CHANNELS_LAST)
+def test_channels_last_costs_no_transposition(name):
+    shape, weight_shape, *geometry, kernel = CHANNELS_LAST[name]
+    weight = random(*weight_shape) / np.float32(np.prod(weight_shape[1:]) ** 0.5)
+    function, x = with_frozen(channels_last(convolution(len(shape) - 2, *geometry)), random(*shape), weight)
+    launches = schedule(lowered(function, [x], symbolic=False)[0], HOST_ISA).launches
+    assert type(launches[-1].kernel).__name__ == kernel
+    assert name == "1x1 with stride" or all(value.node for each in launches[:-1] for value in each.read)
     agrees(function, x, atol=3e-5)
 
 
-@pytest.mark.parametrize("name", EXPANSIONS)
-def test_a_convolution_joins_the_depthwise_one_that_reads_it(name):
-    assert kernels(*expansion(name)) == ["Expansion"]
-    agrees(*expansion(name), symbolic=False, atol=2e-4)
-    agrees(*with_symbolic_images(*expansion(name)), atol=2e-4)
+@pytest.mark.parametrize("of_weight", [False, True])
+def test_winograd_transforms_weights_of_either_layout_on_the_way(of_weight):
+    function = channels_last(convolution(2, 1, 1, 1, 1), of_weight=of_weight)
+    operands = random(2, 9, 13, 80), random(*((96, 3, 3, 80) if of_weight else (96, 80, 3, 3))) / np.float32(27)
+    assert kernels(function, *operands) == ["Winograd"]
+    agrees(function, *operands, symbolic=False, atol=3e-5)
 
 
-def test_an_expansion_with_symbolic_images_or_16_bit_elements():
-    assert kernels(*with_symbolic_images(*expansion("tall")), symbolic=True) == ["Expansion"]
-    assert kernels(*expansion("stride", dtype=DType.BF16)) == ["Expansion"]
-    agrees(*expansion("stride", dtype=DType.BF16), symbolic=False, atol=2e-4)
+@pytest.mark.parametrize(("name", "dtype"), [("stem", DType.BF16), ("wide groups", DType.F16), ("stem", DType.F64)])
+def test_channels_last_in_other_dtypes(name, dtype):
+    shape, weight_shape, *geometry, _ = CHANNELS_LAST[name]
+    operands = random(*shape, dtype=dtype), random(*weight_shape, dtype=dtype)
+    agrees(channels_last(convolution(2, *geometry)), *operands, symbolic=False, atol=2e-4)
 
 
-def projected(name, filters, between=lambda y: y.map("maximum", 0)):
-    """An expansion, then a pointwise convolution with a residual."""
-    expand, *operands = expansion(name)
-    (hidden,) = define(expand, *operands)
-    weight = random(filters, hidden.shape[1], 1, 1) / np.float32(np.abs(hidden).max())
-
-    def function(x, project, residual, *weights):
-        y = between(expand(x, *weights)).apply(convolution(2, 1, 0, 1, 1), project)
-        return y + residual.broadcast(y.shape) if isinstance(y.shape[2], int) else y
-
-    return function, operands[0], weight, random(len(hidden), filters, *hidden.shape[2:]), *operands[1:]
+@pytest.mark.parametrize("kind", ["sum", "max"])
+def test_pools_and_transposed_convolutions_with_channels_last(kind):
+    x = random(2, 9, 21, 19)
+    x[0, 5, 5, 0], x[1, :4, :4, 1] = np.nan, -np.inf
+    agrees(channels_last(Pool((2, 1), ((1, 1), (1, 2)), (1, 2), kind, (3, 3))), x)
+    spread = channels_last(convolution(2, 2, 1, 1 + (kind == "max"), 1, transposed=True))
+    agrees(*with_frozen(spread, random(2, 5, 7, 6), random(6, 20, 3, 4)))
 
 
-@pytest.mark.parametrize(
-    ("name", "filters"),
-    [("tall", 3), ("several strips", 24), ("whole chunks", 128), ("stride", 70), ("after a stem", 1)],
-)
-def test_a_projection_joins_its_expansion(name, filters):
-    assert kernels(*projected(name, filters)) == ["Expansion"]
-    agrees(*projected(name, filters), symbolic=False, atol=1e-4)
+BETWEEN = {
+    "residual and gate": lambda y: y + y * y.reduce("sum", [2, 3]).map("tanh"),
+    "pad and slice": lambda y: y.pad([(0, 0), (1, 0), (2, 1), (0, 3)], 2).slice(1, 0, 16).slice(3, 5, 3, -2),
+    "concat": lambda y: concat([y.slice(1, 8, 8), -y.slice(1, 0, 8)], 1),
+    "upsample": lambda y: y.unsqueeze(3).broadcast((2, 16, 6, 2, 7)).reshape((2, 16, 12, 7)),
+    "take": lambda y: y.take(3, iota(y.builder, 4).unsqueeze(1) + iota(y.builder, 2)).reduce("max", [4]).squeeze(4),
+    "groups": lambda y: (g := y.reshape((2, 4, 4, 42)), (g - g.mean([2, 3])).reshape(y.shape))[1],
+    "argmax": lambda y: y * y.apply(ArgReduce("max", 1)).cast(y.dtype),
+    "channels merged with rows": lambda y: y.reshape((2, 96, 7)).map("abs").reshape(y.shape),
+    "shuffle": lambda y: y.reshape((2, 2, 8, 6, 7)).swap_axes(1, 2).reshape(y.shape),
+}
 
 
-@pytest.mark.parametrize("name", ["to one pixel", "to one column"])
-def test_a_projection_of_an_image_with_an_axis_of_one(name):
-    agrees(*projected(name, 5), symbolic=False, atol=1e-4)
-
-
-def test_a_projection_with_symbolic_images():
-    function, x = with_symbolic_images(*projected("several strips", 24))
-    assert kernels(function, x, symbolic=True) == ["Expansion"]
-    agrees(function, x, atol=1e-4)
-
-
-def test_a_projection_that_reads_through_a_view_stays_apart():
-    chain = projected("tall", 3, lambda y: y.slice(2, 74, 75, -1))
-    assert kernels(*chain) == ["Expansion", "Gemm"]
-    agrees(*chain, symbolic=False, atol=1e-4)
-
-
-def test_an_epilogue_that_varies_with_the_pixel_joins_unless_it_is_a_residual():
-    _, x, *weights = expansion("tall")
-
-    def biased(x, bias, *weights):
-        return expansion("tall", lambda y: y + bias)[0](x, *weights)
-
-    for shape, expected in (
-        ((75, 19), ["Expansion"]),
-        ((7, 75, 19), ["Expansion"]),
-        ((2, 7, 75, 19), ["Gemm", "Depthwise"]),
-    ):
-        assert kernels(biased, x, random(*shape), *weights) == expected
-        agrees(biased, x, random(*shape), *weights, symbolic=False, atol=2e-4)
-
-
-@pytest.mark.parametrize(("kind", "expected"), [("sum", ["Expansion"]), ("max", ["Gemm", "Depthwise"])])
-def test_pooling_after_a_convolution(kind, expected):
+@pytest.mark.parametrize("name", BETWEEN)
+def test_the_layout_is_carried_through_the_ops_between_convolutions(name):
     def function(x, weight):
-        return x.apply(convolution(2, 1, 0, 1, 1), weight).apply(Pool((2, 2), ((1, 1), (1, 2)), (1, 1), kind, (3, 3)))
+        op = convolution(2, 1, 0, 1, 1)
+        return BETWEEN[name](x.move_axis(-1, 1).apply(op, weight)).apply(op, weight).move_axis(1, -1)
 
-    x, weight = random(2, 3, 53, 37), random(5, 3, 1, 1)
-    x[0, 0, 5, 5], x[1, 1, :4, :4] = np.nan, -np.inf
-    assert kernels(function, x, weight) == expected
-    agrees(function, x, weight, atol=1e-4)
+    operands = random(2, 6, 7, 16), random(16, 16, 1, 1) / np.float32(4)
+    graph, _ = lowered(function, operands, symbolic=False)
+    assert not any(isinstance(node.op, Conv) for node in graph.nodes)
+    is_carried = name not in ("channels merged with rows", "shuffle")
+    transposed = [node for node in graph.nodes if isinstance(node.op, Transpose) and node.output.type.numel > 256]
+    assert bool(transposed) != is_carried
+    agrees(function, *operands, symbolic=False, machines=[HOST_ISA], atol=1e-4)
+
+
+def test_a_lone_convolution_keeps_its_channels_first_and_a_chain_does_not():
+    def chain(length):
+        return lambda x, w: functools.reduce(lambda y, _: y.apply(convolution(2, 1, 0, 1, 1), w), range(length), x)
+
+    operands = random(1, 16, 20, 20), random(16, 16, 1, 1)
+    assert kernels(chain(1), *operands) == ["Gemm"]
+    assert kernels(chain(3), *operands).count("PrepackedGemm") == 3
+
+
+@pytest.mark.parametrize("is_read_twice", [False, True])
+def test_a_frozen_scale_is_folded_into_the_weights(is_read_twice):
+    def function(x, weight, scale):
+        y = x.apply(convolution(2, 1, 0, 1, 1), weight)
+        return y * scale + (y if is_read_twice else 1)
+
+    frozen = with_frozen(function, random(1, 3, 5, 5), random(4, 3, 1, 1), random(4, 1, 1))
+    graph, sizes = trace(frozen[0], frozen[1:])
+    folded = folded_scales(
+        Graph([*graph.inputs, Value(graph.inputs[0].type)], graph.nodes, graph.outputs, graph.sizes), [1]
+    )
+    (product,) = (node for node in folded.nodes if node.op.name == "mul")
+    assert (product.output.type.shape == (4, 3, 1, 1)) != is_read_twice
+    results = call(NumpyExecutor().compile(folded, None), folded, sizes, frozen[1:] * 2)
+    assert_same(results, define(*frozen))
 
 
 @pytest.mark.parametrize("dtype", [DType.F32, DType.F64], ids=str)
@@ -203,31 +202,13 @@ def test_a_library_function_after_a_narrow_pool(dtype):
     agrees(function, x, symbolic=False, rtol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "between",
-    [lambda y: y.swap_axes(2, 3), lambda y: y.slice(2, 74, 75, -1), lambda y: y.slice(1, 6, 7, -1)],
-    ids=["transposed", "upside down", "channels reversed"],
-)
-def test_a_convolution_that_is_read_through_a_view_stays_apart(between):
-    assert "Expansion" not in kernels(*expansion("tall", between))
-    agrees(*expansion("tall", between), symbolic=False, atol=2e-4)
-
-
-def test_a_depthwise_convolution_transposes_its_input_once():
+def test_a_planar_depthwise_convolution_transposes_its_input_once():
     def function(x, weight):
         return x.transpose((0, 3, 1, 2)).apply(convolution(2, 1, 1, 1, 20), weight)
 
-    operands = random(2, 9, 11, 20), random(20, 1, 3, 3)
+    operands = random(2, 9, 11, 20), random(40, 1, 3, 3)
     assert kernels(function, *operands) == ["TransposingLoop", "Depthwise"]
     agrees(function, *operands)
-
-
-def test_channels_last_convolution():
-    def function(x, weight):
-        y = x.transpose((0, 3, 1, 2)).apply(convolution(2, 1, 1, 1, 1), weight.transpose((0, 3, 1, 2)))
-        return y.transpose((0, 2, 3, 1))
-
-    agrees(function, random(2, 9, 11, 20), random(7, 3, 3, 20), atol=1e-4)
 
 
 @pytest.mark.parametrize("geometry", [(2, 1, 1, 1), (1, 0, 2, 2), (3, 0, 1, 6), (2, 1, 3, 1)], ids=str)

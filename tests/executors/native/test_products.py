@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from fxlower.ir import DType
-from fxlower.ops import Attention, Gelu, constant
-from tests.executors.native.harness import agrees, random
+from fxlower.ops import Attention, AttentionGradients, AttentionWithNormalizer, Gelu, constant
+from tests.executors.native.harness import agrees, kernels, random
 
 HALVES = [DType.BF16, DType.F16]
 SIZES = [(1, 70, 33), (3, 64, 101), (5, 7, 3), (17, 33, 1), (37, 1, 50), (197, 300, 55), (70, 2100, 800), (300, 20, 64)]
@@ -110,3 +110,28 @@ def test_attention_keeps_nan_and_survives_no_keys(queries):
     q[0, 0, 0, 0] = np.nan
     agrees(attend, q, k, k)
     agrees(attend, random(1, queries, 2, 8), k[:, :0], k[:, :0])
+
+
+@pytest.mark.parametrize(("queries", "keys", "causal", "is_masked"), [(70, 150, True, False), (3, 131, False, True)])
+def test_attention_gradients_hold_no_score_matrix(queries, keys, causal, is_masked):
+    def function(grad, q, k, v, *mask):
+        operands = [each.swap_axes(1, 2) for each in (k, v)]
+        result, normalizer = q.apply_for_all(AttentionWithNormalizer(0.3, causal), *operands, *mask)
+        statistics = normalizer, (grad * result).reduce("sum", [3])
+        return normalizer, *grad.apply_for_all(AttentionGradients(0.3, causal), *statistics, q, *operands, *mask)
+
+    mask = np.where(random(2, 1, queries, keys) > 0.5, -np.inf, 1).astype(np.float32)
+    mask[0, 0, 0] = -np.inf
+    operands = random(2, 6, queries, 83), random(2, 6, queries, 24), random(2, keys, 3, 24), random(2, keys, 3, 83)
+    assert kernels(function, *operands, *[mask] * is_masked) == ["TiledAttention", "Loop", "AttentionGradients"]
+    agrees(function, *operands, *[mask] * is_masked, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [DType.F64, DType.I64, DType.I8], ids=str)
+def test_products_without_a_microkernel_are_tiled(dtype):
+    def function(a, b):
+        return a @ b.swap_axes(1, 2) + 1
+
+    operands = random(2, 19, 23, dtype=dtype), random(2, 45, 23, dtype=dtype)
+    assert kernels(function, *operands) == ["PlainGemm"]
+    agrees(function, *operands)

@@ -9,7 +9,7 @@ from fxlower.executors.native.executor import NativeExecutor
 from fxlower.executors.native.schedule.fusion import schedule
 from fxlower.executors.native.schedule.memory import plan_arena
 from fxlower.ops import Attention, Conv, Gelu, LayerNorm, RmsNorm, Scatter, Softmax, concat
-from tests.executors.native.harness import HOST_ISA, kernels, random, trace
+from tests.executors.native.harness import HOST_ISA, kernels, lowered, random, trace
 
 
 def linear(x, weight):
@@ -47,12 +47,12 @@ def test_costly_work_is_not_repeated():
 @pytest.mark.parametrize("symbolic", [False, True])
 def test_a_row_is_computed_once_for_all_its_passes(symbolic):
     def function(x, weight):
-        return x.map("sinh").apply(LayerNorm(1e-5), weight, weight).apply(Softmax(1))
+        return x.map("sqrt").apply(LayerNorm(1e-5), weight, weight).apply(Softmax(1))
 
     files = {}
     graph, _ = trace(function, [random(9, 40), random(40)], symbolic)
     NativeExecutor().compile(graph, files.__setitem__)
-    assert len(re.findall(r"call .*@sinhf", files["kernels.ll"])) == 1
+    assert len(re.findall(r"call .*@llvm.sqrt.v", files["kernels.ll"])) == 1
 
 
 def test_a_product_with_two_readers_is_computed_once():
@@ -65,7 +65,7 @@ def test_a_product_with_two_readers_is_computed_once():
 
 @pytest.mark.parametrize(
     ("weight", "stride", "groups", "kernel"),
-    [((64, 64, 3, 3), 1, 1, "Winograd"), ((64, 64, 3, 3), 2, 1, "Gemm"), ((64, 1, 3, 3), 1, 64, "Depthwise")],
+    [((64, 64, 3, 3), 2, 1, "Gemm"), ((64, 1, 3, 3), 1, 64, "Depthwise")],
 )
 def test_a_convolution_takes_its_norm_and_activation(weight, stride, groups, kernel):
     def function(x, weight, scale):
@@ -106,12 +106,12 @@ def test_a_chain_of_scatters_updates_one_slot():
     assert len(plan_arena(plan.launches, {*graph.inputs, *plan.outputs}).slot_bytes) == 1
 
 
-def test_only_the_first_thread_writes_a_slice_into_an_input():
+def test_only_a_write_to_an_input_waits_for_the_checks():
     def function(x, positions, rows):
         return tuple(each.apply(Scatter(0, step=1), positions, rows) for each in (x, x * 2))
 
     graph, _ = trace(function, [random(900, 800), np.arange(700)[:, None], random(700, 800)], symbolic=False)
-    assert [step.kernel.is_ordered for step in schedule(graph, HOST_ISA).launches] == [False, True, False, False]
+    assert [step.may_write_input for step in schedule(graph, HOST_ISA).launches] == [True, True, False, False]
 
 
 def test_kernels_are_shared_between_different_symbols():
@@ -119,6 +119,21 @@ def test_kernels_are_shared_between_different_symbols():
     first, second = schedule(graph, HOST_ISA).launches
     assert first.kernel == second.kernel
     assert first.sizes != second.sizes
+
+
+def test_the_steps_of_an_unrolled_loop_share_their_kernels_and_pack_their_weight():
+    def distinct_kernels(steps):
+        def function(rows, weight):
+            state = rows.slice(0, 0, 1)
+            for step in range(steps):
+                state = (state @ weight + rows.slice(0, step, 1)).map("tanh")
+            return state
+
+        graph, _ = lowered(function, [random(40, 8, 32), random(32, 32)], symbolic=False)
+        return {step.kernel for step in schedule(graph, HOST_ISA).launches}
+
+    assert distinct_kernels(40) == distinct_kernels(9)
+    assert "PrepackedGemm" in {type(each).__name__ for each in distinct_kernels(9)}
 
 
 def test_a_long_concatenation_is_one_small_kernel_many_times():

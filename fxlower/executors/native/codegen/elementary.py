@@ -1,4 +1,4 @@
-"""Exponentials, logarithms and sines in either precision, by range reduction and Taylor series."""
+"""Elementary functions in either precision, by range reduction and Taylor series."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from fxlower.executors.native.codegen.function import Register, Variable
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436026")
 _HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529104874722961539")
+_LARGEST_SQUARED = 1e18
 _LARGEST_REDUCED_ANGLE = 2.0**30
 """Beyond it, three doubles of pi are too few."""
 
@@ -172,6 +173,89 @@ def power(x: Register, y: Register) -> Register:
     return _unless_special(ordinary, is_special, "pow", x, y)
 
 
+def _magnitude(x: Register) -> Register:
+    return x.fn.intrinsic("fabs", x)
+
+
+def _signed_like(x: Register, magnitude: Register) -> Register:
+    return x.fn.intrinsic("copysign", magnitude, x)
+
+
+def _half_exp(x: Register) -> Register:
+    """It is halved first, so that it overflows no sooner than it must."""
+    first, second, fraction = _exponential(x)
+    return (first * 0.5).fma(fraction, first * 0.5) * second
+
+
+def cosh(x: Register) -> Register:
+    half = _half_exp(_magnitude(x))
+    return half + 0.25 / half
+
+
+def sinh(x: Register) -> Register:
+    size, series = _magnitude(x), [1 / math.factorial(2 * n + 1) for n in range(1, _FORMATS[x.element].terms + 1)]
+    half = _half_exp(size)
+    near = polynomial(x * x, series).fma(x * x * size, size)
+    return _signed_like(x, x.fn.select(size < 1, near, half - 0.25 / half))
+
+
+def _log_of_one_and(excess: Register, x: Register) -> Register:
+    """Where x is too large to square, 1 + excess is 2x."""
+    fn, is_large = x.fn, x > _LARGEST_SQUARED
+    return log1p(fn.select(is_large, x, excess)) + fn.select(is_large, fn.constant(math.log(2), x.element), 0)
+
+
+def asinh(x: Register) -> Register:
+    size = _magnitude(x)
+    return _signed_like(x, _log_of_one_and(size + x * x / (x.fn.intrinsic("sqrt", x.fma(x, 1)) + 1), size))
+
+
+def acosh(x: Register) -> Register:
+    return x.fn.select(x < 1, math.nan, _log_of_one_and(x - 1 + x.fn.intrinsic("sqrt", x.fma(x, -1)), x))
+
+
+def atanh(x: Register) -> Register:
+    size = _magnitude(x)
+    return _signed_like(x, log1p(size * 2 / (1 - size)) * 0.5)
+
+
+def _angle(rise: Register, run: Register) -> Register:
+    """Of a point with no negative coordinate. It is reduced to within an eighth of pi of a multiple of a quarter."""
+    fn, form, element = rise.fn, _FORMATS[rise.element], rise.element
+    is_steep = rise > run
+    slope = fn.select(is_steep, run, rise) / fn.select(is_steep, rise, run)
+    is_middling = slope > math.tan(math.pi / 8)
+    rest = fn.select(is_middling, (slope - 1) / (slope + 1), slope)
+    rest = fn.select(is_steep, -rest, rest)
+    quarters = fn.select(is_middling, 1, fn.select(is_steep, fn.constant(2, element), 0))
+    high, low = _parts(_HALF_PI / 2, 2, form.fraction_bits + 1)
+    series = [(-1) ** n / (2 * n + 1) for n in range(1, form.fraction_bits * 3 // 8 + 2)]
+    return quarters.fma(high, polynomial(rest * rest, series).fma(rest * rest * rest, quarters * low) + rest)
+
+
+def _turned_back(angle: Register, x: Register) -> Register:
+    """Its mirror image, where x has its sign bit."""
+    return x.fn.select(x.bitcast(_FORMATS[x.element].bits) < 0, math.pi - angle, angle)
+
+
+def _other_side(x: Register) -> Register:
+    return x.fn.intrinsic("sqrt", (-x).fma(x, 1))
+
+
+def atan2(y: Register, x: Register) -> Register:
+    angle = _signed_like(y, _turned_back(_angle(_magnitude(y), _magnitude(x)), x))
+    return _unless_special(angle, angle.ne(angle), "atan2", y, x)
+
+
+def fmod(x: Register, y: Register) -> Register:
+    """Exact: while the rounded quotient has few enough bits, it is right or one too large."""
+    fn, dividend, divisor = x.fn, _magnitude(x), _magnitude(y)
+    quotient = fn.intrinsic("floor", dividend / divisor)
+    rest = (-quotient).fma(divisor, dividend)
+    is_special = ~(quotient < 2.0 ** _FORMATS[x.element].fraction_bits) | rest.ne(rest)
+    return _unless_special(_signed_like(x, fn.select(rest < 0, rest + divisor, rest)), is_special, "fmod", x, y)
+
+
 FUNCTIONS: dict[str, Callable[..., Register]] = {
     "exp": exp,
     "expm1": expm1,
@@ -182,4 +266,14 @@ FUNCTIONS: dict[str, Callable[..., Register]] = {
     "cos": _circular("cos", lambda sine, cosine: cosine),
     "tan": _circular("tan", Register.__truediv__),
     "pow": power,
+    "fmod": fmod,
+    "asin": lambda x: _signed_like(x, _angle(_magnitude(x), _other_side(x))),
+    "acos": lambda x: _turned_back(_angle(_other_side(x), _magnitude(x)), x),
+    "atan": lambda x: _signed_like(x, _angle(_magnitude(x), x.fn.constant(1, x.element, x.lanes))),
+    "atan2": atan2,
+    "sinh": sinh,
+    "cosh": cosh,
+    "asinh": asinh,
+    "acosh": acosh,
+    "atanh": atanh,
 }

@@ -6,14 +6,15 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fxlower.executors.native.codegen import arithmetic
 from fxlower.executors.native.codegen.arithmetic import MEMORY, REGISTER
-from fxlower.executors.native.codegen.function import FunctionBuilder, Integer, Pointer, Register, Variable
+from fxlower.executors.native.codegen.function import BITS, FunctionBuilder, Integer, Pointer, Register, Variable
 from fxlower.executors.native.codegen.isa import CACHE_LINE
 from fxlower.executors.native.expr.elements import (
     LONGEST_SHUFFLED_STRIDE,
+    SHUFFLED_STRIDES,
     Accumulator,
     Apply,
     CachedRow,
@@ -27,18 +28,25 @@ from fxlower.executors.native.expr.elements import (
     Within,
     contiguity,
     literal,
+    substitute,
 )
-from fxlower.executors.native.expr.index import Atom, Division, Index, Lookup, Quotient, Var, product
+from fxlower.executors.native.expr.index import ONE, Atom, Division, Index, Lookup, Quotient, Var, product
 from fxlower.executors.native.expr.terms import Term, find, walk
 from fxlower.ir import DType
 from fxlower.ops import identity
 
+Combine = Callable[[Register, Register], Register]
 COMBINERS = {"sum": "add", "prod": "mul", "min": "minimum", "max": "maximum"}
 _LONGEST_F32_SUM = 128
-"""An accumulator that may take more terms than this is f64."""
+"""After so many terms in each lane, an f32 sum is added to a total in f64."""
 WIDE = 4
 """Registers in a wide vector, which gives a reduction independent accumulators and longer runs of memory."""
-_SHORTEST_WIDE_FOLD = 1024
+_SHORTEST_WIDE_FOLD = 256
+_MOST_WIDE_OPERATIONS = 8
+"""A longer body hides the latency of one accumulator by itself."""
+_BYTES_AHEAD = 2048
+_ROWS_AHEAD = 8
+_LONGEST_ROW_IN_L1 = 1 << 14
 _FAR = 1 << 30
 
 
@@ -67,6 +75,33 @@ class Evaluator:
         self._buffers = buffers
         fn.known.update(known.items())
         self._vector_axis: Var | None = None
+        self._streamed: Var | None = None
+        self._descending: Var | None = None
+
+    @contextmanager
+    def streaming(self, outermost: Var) -> Iterator[None]:
+        """Tensors that move on with this axis are fetched ahead. Hardware does not do that for masked accesses."""
+        self._streamed = outermost
+        yield
+        self._streamed = None
+
+    @contextmanager
+    def descending(self, axis: Var | None) -> Iterator[None]:
+        """A streaming loop goes down the rows of this axis, and not along them."""
+        outer, self._descending = self._descending, axis
+        yield
+        self._descending = outer
+
+    def fetch_ahead(self, first: Pointer, offset: Index, stride: int = 1) -> None:
+        streamed, itemsize = self._streamed, BITS[first.element] // 8
+        moving = (atom for atom in offset.parts if streamed in atom.variables and not isinstance(atom, Lookup))
+        if streamed is None or not (streamed.extent == ONE or any(moving)):
+            return
+        ahead = self.fn.integer(_BYTES_AHEAD)
+        if self._descending and (pitch := offset.stride(self._descending)) and not pitch.variables:
+            ahead = ahead.max(self.index(pitch) * (_ROWS_AHEAD * itemsize))
+        for line in range(0, stride * self.lanes * itemsize, CACHE_LINE):
+            (first.to("i8") + ahead + line).prefetch()
 
     @contextmanager
     def bind(self, values: Mapping[Term, Register], hoisting: Sequence[Term] = ()) -> Iterator[None]:
@@ -111,10 +146,12 @@ class Evaluator:
             yield span.origin + step
 
     @contextmanager
-    def vectors(self, span: Span, *, aligned: bool = True, wide: bool = False) -> Iterator[Register]:
-        """A vector loop with a masked tail. `aligned` promises that the nest's range is cut at whole vectors."""
+    def vectors(
+        self, span: Span, *, aligned: bool = True, wide: bool = False, whole: bool = False
+    ) -> Iterator[Register]:
+        """A vector loop with a masked tail, unless it is `whole`. `aligned`: the nest is cut at whole vectors."""
         lanes, extent = self.fn.isa.lanes * (WIDE if wide else 1), span.axis.extent.constant
-        is_full = aligned and extent is not None and extent % lanes == 0
+        is_full = whole or (aligned and extent is not None and extent % lanes == 0)
         with (
             self.fn.loop(span.start, span.stop, lanes) as step,
             self.vector(span.axis, step, None if is_full else self.fn.first_lanes(span.stop - step, lanes), lanes),
@@ -134,15 +171,25 @@ class Evaluator:
         """Of the first lane."""
         return self._buffers[place.buffer].to(MEMORY[place.dtype]) + self.index(place.offset)
 
-    def prefetch(self, expr: Expr) -> None:
-        """Ask for the memory that a vector of the expression would load, unless it is scattered."""
-        for load in find(Load, [expr]):
-            stride = None if find(Lookup, [load]) else self._stride(load.offset)
+    def prefetch(self, *exprs: Expr) -> None:
+        """Ask for the memory that a vector of each would load, unless it is scattered.
+
+        An index that is data is read for this, so the variables that it depends on must be in range.
+        """
+        guarded = {load for load in find(Load, find(Guard, exprs)) if find(Lookup, [load])}
+        for load in (load for load in find(Load, exprs) if load not in guarded):
+            stride = None if any(map(self._varies, find(Lookup, [load]))) else self._stride(load.offset)
             if stride is not None and stride <= LONGEST_SHUFFLED_STRIDE:
                 for offset in range(0, stride * self.lanes * load.dtype.itemsize, CACHE_LINE):
                     (self.address(load).to("i8") + offset).prefetch(locality=2)
 
+    def prefetch_later(self, expr: Expr, axis: Var, distance: int) -> None:
+        """`prefetch`, at a later step that may be out of range."""
+        loads = (load for load in find(Load, [expr]) if not find(Lookup, [load]))
+        self.prefetch(*(substitute(load, axis, axis.index + distance) for load in loads))
+
     def store(self, place: Load, value: Register) -> None:
+        self.fetch_ahead(self.address(place), place.offset)
         self.write(self.address(place), value)
 
     def finish(self, place: Load, epilogue: Expr, sums: Register) -> None:
@@ -236,6 +283,7 @@ class Evaluator:
                 value = self._load(self._buffers[expr.buffer].to(MEMORY[expr.dtype]), expr.offset)
                 return value.ne(0) if expr.dtype is DType.BOOL else value
             case Recall():
+                self._fetch_row_ahead(expr.row, self._row(expr.row) + self.index(expr.index))
                 return self._load(self._row(expr.row), expr.index)
             case Position():
                 return self._index_lanes(expr.index)
@@ -257,7 +305,9 @@ class Evaluator:
         if not self._varies(offset):
             return (base + self.index(offset)).load()
         lanes, mask = self.lanes, self.mask
-        match self._stride(offset):
+        if (stride := self._stride(offset)) in SHUFFLED_STRIDES:
+            self.fetch_ahead(base + self.index(offset), offset, abs(stride or 1))
+        match stride:
             case 1:
                 return (base + self.index(offset)).load(lanes, mask)
             case -1:
@@ -269,7 +319,10 @@ class Evaluator:
                 spread = [lanes if n % stride else n // stride for n in range(lanes << (stride - 1).bit_length())]
                 wanted = mask.shuffle([min(lane, lanes) for lane in spread], self.fn.constant(0, "i1", lanes))
                 return (base + self.index(offset)).load(len(spread), wanted).shuffle(range(0, stride * lanes, stride))
-        return (base + self._index_lanes(offset)).gather(mask)
+        addresses = base + self._index_lanes(offset)
+        if stride is None:
+            self.fetch_ahead(Pointer(addresses.address.lane(0), base.element), offset)
+        return addresses.gather(mask)
 
     def _within(self, test: Within) -> Register:
         extent = self.index(test.extent)
@@ -312,32 +365,69 @@ class Evaluator:
         if row not in self.fn.known:
             start = Pointer(self.fn.known[RowMemory(row)], element)
             with self.whole_nest([row.axis], [row.body]) as span, self.vectors(span) as step:
+                self._fetch_row_ahead(row, start + step)
                 self.write(start + step, self(row.body))
             self.fn.known[row] = start.address
         return Pointer(self.fn.known[row], element)
+
+    def _fetch_row_ahead(self, row: CachedRow, place: Pointer) -> None:
+        if self.mask is not None and row.bytes.constant not in range(_LONGEST_ROW_IN_L1):
+            (place.to("i8") + _BYTES_AHEAD).prefetch()
 
     def _fold(self, fold: Fold) -> Register:
         fn, body, inner = self.fn, fold.body, fold.axes[-1]
         across = self._varies(fold)  # Each lane has a reduction of its own.
         along = not across and inner.extent.constant not in range(4) and contiguity(body, inner) >= 0
-        wide = along and (inner.extent.constant or 0) >= _SHORTEST_WIDE_FOLD
-        lanes = self.lanes if across else fn.isa.lanes * (WIDE if wide else 1) if along else 1
+        lanes = self.lanes if across else fn.isa.lanes if along else 1
         length = product(axis.extent for axis in fold.axes).constant
         is_long = length is None or length > _LONGEST_F32_SUM * (lanes if along else 1)
-        is_real_sum = fold.kind == "sum" and fold.dtype.is_float
-        dtype = DType.F64 if is_real_sum and is_long else fold.dtype
-        combine = functools.partial(arithmetic.apply, COMBINERS[fold.kind], dtype, dtype)
-
+        dtype = DType.F64 if fold.kind == "sum" and fold.dtype is DType.F32 and is_long else fold.dtype
         self.hoist([body])  # Outside the loops' scope, so that a row is still known to its later readers.
-        total = Variable(self(literal(identity(fold.kind, dtype), dtype)).splat(lanes))
-        with self.whole_nest(fold.axes, [body]) as span, self.vectors(span, wide=wide) if along else self.steps(span):
-            if is_real_sum and dtype is body.dtype and isinstance(body, Apply) and body.function == "mul":
+        total = self._identity(fold, dtype, lanes)
+        with self.whole_nest(fold.axes, [body]) as span, self.descending(inner if across and is_long else None):
+            if along and _suits_wide_vectors(fold):
+                whole = span.stop & -(lanes * WIDE)
+                self._add_in_blocks(fold, replace(span, stop=whole), total, dtype, wide=True)
+                span = replace(span, start=whole)
+            if along and dtype is not fold.dtype:
+                self._add_in_blocks(fold, span, total, dtype)
+            else:
+                self._add(Fold(fold.kind, fold.axes, body.cast(dtype)), span, total, along=along)
+        result = horizontal(total.get(), _combiner(fold, dtype)) if along else total.get()
+        return arithmetic.cast(result, dtype, fold.dtype)
+
+    def _identity(self, fold: Fold, dtype: DType, lanes: int) -> Variable:
+        return Variable(self(literal(identity(fold.kind, dtype), dtype)).splat(lanes))
+
+    def _add_in_blocks(self, fold: Fold, span: Span, total: Variable, dtype: DType, *, wide: bool = False) -> None:
+        """Each block has an accumulator of its own, which may be wider in lanes and narrower in dtype."""
+        lanes = total.get().lanes
+        own_lanes = lanes * (WIDE if wide else 1)
+        with self.fn.blocks(span.start, span.stop, _LONGEST_F32_SUM * own_lanes) as (start, length):
+            partial = self._identity(fold, fold.dtype, own_lanes)
+            self._add(fold, replace(span, start=start, stop=start + length), partial, along=True, wide=wide)
+            folded = halved(partial.get(), _combiner(fold, fold.dtype), lanes)
+            total.set(_combiner(fold, dtype)(total.get(), arithmetic.cast(folded, fold.dtype, dtype)))
+
+    def _add(self, fold: Fold, span: Span, total: Variable, *, along: bool, wide: bool = False) -> None:
+        fn, body = self.fn, fold.body
+        with self.vectors(span, wide=wide, whole=wide) if along else self.steps(span):
+            if fold.kind == "sum" and fold.dtype.is_float and isinstance(body, Apply) and body.function == "mul":
                 updated = fn.intrinsic("fma", *map(self, body.operands), total.get())
             else:
-                updated = combine(total.get(), self(body.cast(dtype)))
+                updated = _combiner(fold, fold.dtype)(total.get(), self(body))
             total.set(fn.select(self.mask, updated, total.get()) if along and self.mask is not None else updated)
-        result = horizontal(total.get(), combine) if along else total.get()
-        return arithmetic.cast(result, dtype, fold.dtype)
+
+
+def _combiner(fold: Fold, dtype: DType) -> Combine:
+    return functools.partial(arithmetic.apply, COMBINERS[fold.kind], dtype, dtype)
+
+
+def _suits_wide_vectors(fold: Fold) -> bool:
+    inner = fold.axes[-1]
+    operations = sum(isinstance(term, Apply) and inner in term.variables for term in walk(fold.body))
+    is_simple = operations <= _MOST_WIDE_OPERATIONS and not any(inner in x.variables for x in find(Guard, [fold.body]))
+    return is_simple and inner.extent.constant not in range(_SHORTEST_WIDE_FOLD)
 
 
 class RowMemory(Term):
@@ -354,9 +444,15 @@ def _saturated(distance: Register) -> Register:
     return distance.max(-_FAR).min(_FAR).convert("trunc", "i32")
 
 
-def horizontal(vector: Register, combine: Callable[[Register, Register], Register]) -> Register:
-    """Combine the lanes of a vector, pairwise."""
-    while vector.lanes > 2:
+def halved(vector: Register, combine: Combine, lanes: int) -> Register:
+    """Combine the halves of a vector until so many lanes are left."""
+    while vector.lanes > lanes:
         half = vector.lanes // 2
         vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
-    return combine(vector.lane(0), vector.lane(1))
+    return vector
+
+
+def horizontal(vector: Register, combine: Combine) -> Register:
+    """Combine the lanes of a vector, pairwise."""
+    pair = halved(vector, combine, 2)
+    return combine(pair.lane(0), pair.lane(1))

@@ -1,8 +1,8 @@
 """Transcendental functions on vectors.
 
-The common ones are inline, since they sit in loops and epilogues where a call would spill every register. They are good
+They are inline, since they sit in loops and epilogues where a call would spill every register. They are good
 to about two units in the last place. The coefficients of the f32 activations are minimax fits over the ranges named
-beside them; the others are Taylor's. All other functions call the C library, a lane at a time.
+beside them; the others are Taylor's. Only `erf` and `pow` in f64 call the C library, a lane at a time.
 """
 
 import functools

@@ -30,13 +30,18 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
     places = {value: len(sizes) + slot for value, slot in arena.slot_of.items()}
     places |= {value: at for at, value in enumerate([*constants, *given], len(sizes) + len(arena.slot_bytes))}
 
-    accesses = [Access([places[v] for v in each.written], [places[v] for v in each.read]) for each in launches]
+    accesses = [
+        Access(
+            [places[v] for v in each.written], [places[v] for v in each.read], bool(each.check), each.may_write_input
+        )
+        for each in launches
+    ]
     calls = [
         KernelCall(
             object_code(each.kernel, isa),
             (*(sizes[each.sizes[size]] for size in each.kernel.sizes), *access.written, *access.read),
             waits,
-            each.kernel.is_ordered,
+            each.may_write_input,
             Failure.of(each.check.error, each.check.message) if each.check else None,
         )
         for each, access, waits in zip(launches, accesses, barriers(accesses), strict=True)

@@ -36,13 +36,14 @@ class Dispatch(Routine):
             code, flags = launch.follow("i8"), (launch + 1).load()
             with fn.when((flags & layout.WAITS).ne(0)):
                 Barrier().call(fn, state.table)
-            is_ordered = (flags & layout.IS_ORDERED).ne(0)
-            # Checks and writes to inputs are ordered, so only the first thread need stop. The others do no harm.
-            with fn.when(~is_ordered | (number | state.failed.load()).eq(0)):
+            # Every thread decides alike, since it has waited for the earlier checks and ignores the later ones.
+            has_failed = (table + layout.FAILED_LAUNCH).atomic_load().compare("ult", count.get())
+            is_check, may_write = ((flags & flag).ne(0) for flag in (layout.IS_CHECK, layout.MAY_WRITE_INPUT))
+            with fn.when(fn.select(is_check, number.eq(0) & ~has_failed, ~(may_write & has_failed))):
                 fn.call(code.address.name, "void", [state.table, launch + 3])
-                with fn.when(is_ordered & state.failed.load().ne(0)):
+                with fn.when(is_check & state.failed.load().ne(0)):
                     (table + layout.FAILED_LAUNCH).store(count.get())
-            with fn.when(is_ordered):  # It counts as one task.
+            with fn.when(is_check):  # It counts as one task.
                 state.phase_stop.store(state.phase_stop.load() + 1)
                 with fn.when(number.eq(0)):
                     (table + layout.DONE).atomic_add(1)

@@ -25,6 +25,7 @@ from fxlower.executors.native.expr.elements import (
 )
 from fxlower.executors.native.expr.index import ONE, ZERO, Index, Lookup, Point
 from fxlower.ir import DType, Op, dims
+from fxlower.ops.heavy import Windowed
 from fxlower.ops.reduction import Reducer
 from fxlower.passes import lowering
 
@@ -233,14 +234,17 @@ def _(op: ops.RmsNorm, out: Indexable, point: Point, x: Indexable) -> Expr:
     return row[point[-1]] * _inverse_root(_mean(row, "k", lambda element: element * element) + op.eps)
 
 
-def window_element(op: ops.Conv | ops.Pool, x: Indexable, leading: Point, place: Point, tap: Point, fill: Expr) -> Expr:
-    """What a tap of the window at a place of the result covers."""
-    steps = zip(place, tap, op.strides, op.dilations, op.padding, strict=True)
-    source = [index * stride + offset * dilation - before for index, offset, stride, dilation, (before, _) in steps]
+def window_source(op: Windowed, place: Point, tap: Point) -> Point:
+    """Where a tap of the window at a place of the result lies in the input, along the first few axes."""
+    steps = zip(place, tap, op.strides, op.dilations, op.padding, strict=False)
+    return tuple(index * stride + offset * dilation - before for index, offset, stride, dilation, (before, _) in steps)
+
+
+def window_element(op: Windowed, x: Indexable, leading: Point, place: Point, tap: Point, fill: Expr) -> Expr:
+    """What that tap covers."""
+    source, extents = window_source(op, place, tap), x.shape[len(leading) :]
     padded = [axis for axis, widths in enumerate(op.padding) if widths != (0, 0)]
-    return bounded(
-        [source[axis] for axis in padded], [x.shape[2 + axis] for axis in padded], x[(*leading, *source)], fill
-    )
+    return bounded([source[axis] for axis in padded], [extents[axis] for axis in padded], x[(*leading, *source)], fill)
 
 
 @define.register
@@ -280,7 +284,7 @@ def _(op: ops.Conv, out: Indexable, point: Point, x: Indexable, weight: Indexabl
 
 @define.register
 def _(op: ops.Matmul, out: Indexable, point: Point, a: Indexable, b: Indexable) -> Expr:
-    """For the dtypes that the product template does not have."""
+    """For the dtypes that have no GEMV, where there are too few columns for a GEMM."""
     *batch, row, column = point
     return fold("sum", "k", a.shape[-1:], lambda k: a[(*batch, row, *k)] * b[(*batch, *k, column)])
 
@@ -305,6 +309,31 @@ def _(op: lowering.Overlap, out: Indexable, point: Point, spread: Indexable) -> 
 
     counts = (ix.size(dims.ceil_div(extent.as_dim(), skip)) for extent, skip in zip(window, skips, strict=True))
     return fold("sum", "k", tuple(counts), element)
+
+
+@define.register
+def _(op: lowering.Unfold, out: Indexable, point: Point, x: Indexable) -> Expr:
+    return window_element(op, x, point[:1], point[1 : len(x.shape)], point[len(x.shape) :], literal(0, x.dtype))
+
+
+@dataclass(frozen=True)
+class _ChannelsFirst(Indexable):
+    """A tensor whose channels come last, as an op that expects them first sees it."""
+
+    stored: Indexable
+
+    @staticmethod
+    def of(x: Indexable) -> _ChannelsFirst:
+        return _ChannelsFirst(x.number, x.dtype, (x.shape[0], x.shape[-1], *x.shape[1:-1]), x)
+
+    def __getitem__(self, point: Sequence[Index]) -> Expr:
+        return self.stored[(point[0], *point[2:], point[1])]
+
+
+@define.register
+def _(op: lowering.ChannelsLast, out: Indexable, point: Point, x: Indexable, *weights: Indexable) -> Expr:
+    moved = point[0], point[-1], *point[1:-1]
+    return define(op.op, _ChannelsFirst.of(out), moved, _ChannelsFirst.of(x), *weights[:1])
 
 
 @define.register

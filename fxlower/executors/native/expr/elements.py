@@ -17,8 +17,7 @@ T = TypeVar("T", bound=Term)
 
 LONGEST_SHUFFLED_STRIDE = 4
 """Up to this stride a vector is loaded whole and then thinned out, which is faster than a gather."""
-SCRATCH = -1
-"""Stands for the thread's scratch memory among a kernel's buffers."""
+SHUFFLED_STRIDES = -1, *range(1, LONGEST_SHUFFLED_STRIDE + 1)
 
 
 class Expr(Term):
@@ -261,6 +260,5 @@ def split_folds(term: T) -> T:
 
 def contiguity(term: Term, var: Var) -> int:
     """How well the loads suit vectors along `var`: consecutive ones count for it, gathered ones far more against."""
-    shuffled = -1, *range(1, LONGEST_SHUFFLED_STRIDE + 1)
     strides = [load.offset.stride(var) for load in find(Load, [term]) if var in load.variables]
-    return sum(1 if stride is not None and stride.constant in shuffled else -8 for stride in strides)
+    return sum(1 if stride is not None and stride.constant in SHUFFLED_STRIDES else -8 for stride in strides)

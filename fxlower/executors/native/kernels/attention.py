@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fxlower.executors.native.codegen import vector_math
 from fxlower.executors.native.codegen.evaluator import Evaluator, Span, horizontal
 from fxlower.executors.native.codegen.function import Pointer, Register, Variable, concatenate
 from fxlower.executors.native.codegen.isa import MOST_LANES
@@ -53,6 +54,13 @@ class Heads:
     def work(self, queries: Index) -> Index:
         return self.head.extent * queries * self.keys * (self.features + self.value_features + _SOFTMAX_WORK)
 
+    def announce(self, ev: Evaluator, ahead: Lookahead, keys: Block, *, values: bool) -> None:
+        """List the memory of some keys, or of their values."""
+        matrix, width = (self.value, self.value_features) if values else (self.key, self.features)
+        stride = matrix.depth_stride if values else matrix.row_stride
+        with ev.fn.loop(keys.start, keys.stop) as key:
+            ahead.add(ev.address(matrix.first) + key * ev.index(stride), ev.index(width) * matrix.dtype.itemsize)
+
 
 class _Panel(NamedTuple):
     """Some queries, one in each lane, and what they keep in scratch memory from one block of keys to the next."""
@@ -85,6 +93,8 @@ class TiledAttention(Kernel):
     mask: Packer | None
     epilogue: Epilogue
     narrowed: Narrowed | None = None
+    normalizers: Load | None = None
+    """The first of a head's, if they are wanted."""
 
     @property
     def work(self) -> Index:
@@ -138,9 +148,15 @@ class TiledAttention(Kernel):
             keys = Block(key, (self._visible(ev, panel.queries) - key).min(tuning.KEY_BLOCK))
             with fn.when(key.eq(0) | (keys.length > 0)):  # Even without keys, the sums must be cleared.
                 self._attend(ev, panel, keys, scratch)
-        with self._panels(ev, scratch, queries) as (own, pitch, _, totals, _, sums):
+        with self._panels(ev, scratch, queries) as (own, pitch, peaks, totals, _, sums):
             with fn.loop(0, pitch, lanes) as lane:
                 _scale_rows(sums + lane, pitch, value_features, _reciprocal((totals + lane).load(lanes)))
+                if self.normalizers is not None:
+                    peak, total = ((each + lane).load(lanes) for each in (peaks, totals))
+                    normalizer = fn.select(total.eq(0), 0, peak + vector_math.apply("log", total))
+                    (ev.address(self.normalizers) + own.start + lane).store(
+                        normalizer, fn.first_lanes(own.length - lane)
+                    )
             with fn.blocks(0, value_features, tuning.CHUNK_ROWS) as (row, height):
                 self.epilogue.store(ev, Block(row, height), own, sums + row * pitch, pitch)
 
@@ -162,22 +178,30 @@ class TiledAttention(Kernel):
         fn, lanes, heads, (queries, pitch, peaks, totals, packed, sums) = ev.fn, ev.fn.isa.lanes, self.heads, panel
         scores, (by_key, by_feature) = scratch[0], self._operands(ev, keys, scratch)
 
-        def multiply(micro: Microkernel, unit: Unit, left: Rows, depth: Register, right: Pointer, out: Sums) -> None:
+        def multiply(
+            micro: Microkernel, unit: Unit, left: Rows, depth: Register, right: Pointer, out: Sums, then: Block
+        ) -> None:
+            ahead = Lookahead(fn)
+            if self.narrowed is None:
+                with fn.when(queries.length < tuning.FEWEST_UNHURRIED_QUERIES):
+                    heads.announce(ev, ahead, then, values=out.start is scores)
             words = depth.ceil_div(micro.depth)
             block = Panels(micro, right, pitch, words).block(pitch // lanes, words)
-            MultiplyBlock(micro, unit).call(fn, left, block, out, Lookahead(fn).wanted())
+            MultiplyBlock(micro, unit).call(fn, left, block, out, ahead.wanted())
 
         if self.mask is not None:
             self.mask.pack(ev, keys, queries, Panels(widening(fn.isa), scores, pitch, keys.length))
-        multiply(*by_key, ev.index(heads.features), packed, Sums(scores, pitch, fn.integer(self.mask is not None)))
+        multiply(
+            *by_key, ev.index(heads.features), packed, Sums(scores, pitch, fn.integer(self.mask is not None)), keys
+        )
         with fn.loop(0, pitch, lanes) as lane:
             if heads.causal:
-                _hide_later_keys(scores + lane, pitch, keys, queries.start + lane)
+                hide_later_keys(scores + lane, pitch, keys, queries.start + lane)
             places = scores + lane, peaks + lane, totals + lane
             correction = _advance_softmax(*places, pitch, keys.length, in_pairs=self.narrowed is not None)
             with fn.when(keys.start > 0):
                 _scale_rows(sums + lane, pitch, ev.index(heads.value_features), correction)
-        multiply(*by_feature, keys.length, scores, Sums(sums, pitch, keys.start))
+        multiply(*by_feature, keys.length, scores, Sums(sums, pitch, keys.start), Block(keys.stop, keys.length))
 
     def _operands(self, ev: Evaluator, keys: Block, scratch: Sequence[Pointer]) -> list[tuple[Microkernel, Unit, Rows]]:
         """A block of keys, and the features of their values, as the rows that are broadcast."""
@@ -197,7 +221,7 @@ class TiledAttention(Kernel):
         ]
 
 
-def _hide_later_keys(scores: Pointer, pitch: Register, keys: Block, first_query: Register) -> None:
+def hide_later_keys(scores: Pointer, pitch: Register, keys: Block, first_query: Register) -> None:
     fn, lanes = pitch.fn, pitch.fn.isa.lanes
     with fn.loop((first_query + 1).max(keys.start), keys.stop) as key:
         place = scores + (key - keys.start) * pitch

@@ -1,4 +1,4 @@
-"""Convolutions in which each output channel reads one input channel, and pooling.
+"""Convolutions in which each output channel reads one input channel, and pooling, with the channels first.
 
 The sums of a few rows, one vector wide, stay in registers from the first tap to the epilogue. Each vector of the input
 is read once for all the rows that need it.
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from fxlower.executors.native.codegen import arithmetic
 from fxlower.executors.native.codegen.evaluator import WIDE, Evaluator
 from fxlower.executors.native.codegen.function import Register, Variable
-from fxlower.executors.native.expr.elements import Expr, Load, bounded, literal, substitute
+from fxlower.executors.native.expr.elements import Expr, Load, bounded, literal
 from fxlower.executors.native.expr.index import Index, Var
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
@@ -52,10 +52,6 @@ class Sliding:
         """From the window's first element to just past its last."""
         assert self.tap.extent.constant
         return (self.tap.extent.constant - 1) * self.dilation + 1
-
-    def span(self, places: int) -> int:
-        """How much of the padded input some consecutive places of the result cover."""
-        return (places - 1) * self.stride + self.reach
 
 
 @dataclass(frozen=True)
@@ -134,11 +130,10 @@ class Depthwise(Kernel):
     def _prefetch_next_plane(self, ev: Evaluator, top: Register, left: Register, lanes: int) -> None:
         """A tile reads a little of many rows, which the processor does not see as a stream."""
         taps, y, x = self.taps, self.taps.y, self.taps.x
-        upcoming = substitute(taps.inside, taps.plane, taps.plane.index + 1)
         with ev.vector(x.padded, left * x.stride, None, lanes * x.stride):
             for row in range(taps.tile_rows * y.stride):
                 with ev.bind({y.padded: top * y.stride + row}):
-                    ev.prefetch(upcoming)
+                    ev.prefetch_later(taps.inside, taps.plane, 1)
 
     def _tile_lanes(self, register: int) -> int:
         width = self.taps.x.place.extent.constant
@@ -164,10 +159,10 @@ class Depthwise(Kernel):
                 with ev.bind({y.padded: top + row}):
                     inputs = ev(element).splat(span).shuffle(range(0, span, x.stride))
                 for weight, total in readers[row]:
-                    total.set(_combined(total.get(), inputs, weight))
+                    total.set(with_tap(total.get(), inputs, weight))
 
 
-def _combined(total: Register, inputs: Register, weight: Register | None) -> Register:
+def with_tap(total: Register, inputs: Register, weight: Register | None) -> Register:
     return (
         arithmetic.apply("maximum", DType.F32, DType.F32, total, inputs)
         if weight is None

@@ -30,11 +30,6 @@ class Kernel(Routine):
         """An estimate, in the units of `tuning`."""
 
     @property
-    def is_ordered(self) -> bool:
-        """Whether the first thread runs it whole, with no tasks, and only if no check has failed."""
-        return False
-
-    @property
     def scratch_bytes(self) -> Sequence[Index]:
         """Of each buffer that a thread needs for itself."""
         return ()

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 from fxlower.executors.native.codegen import arithmetic
-from fxlower.executors.native.codegen.evaluator import COMBINERS, Evaluator, RowMemory
-from fxlower.executors.native.codegen.function import Register, Variable, concatenate
+from fxlower.executors.native.codegen.evaluator import Evaluator, RowMemory
+from fxlower.executors.native.codegen.function import Register, concatenate
 from fxlower.executors.native.expr.elements import (
     LONGEST_SHUFFLED_STRIDE,
     CachedRow,
@@ -17,13 +16,11 @@ from fxlower.executors.native.expr.elements import (
     Guard,
     Load,
     contiguity,
-    literal,
     split_axis,
     split_folds,
-    substitute,
 )
-from fxlower.executors.native.expr.index import ONE, ZERO, Index, Lookup, Var, number, product, total
-from fxlower.executors.native.expr.terms import Term, find, walk
+from fxlower.executors.native.expr.index import ONE, ZERO, Index, Lookup, Var, number, product, total, unflatten
+from fxlower.executors.native.expr.terms import Rewriter, Term, find, walk
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.tasks import (
@@ -32,8 +29,6 @@ from fxlower.executors.native.kernels.tasks import (
 )
 from fxlower.executors.native.micro.transpose import transposed
 from fxlower.ir import DType
-from fxlower.ops import identity
-from fxlower.ops.reduction import Reducer
 
 
 @dataclass(frozen=True)
@@ -43,16 +38,10 @@ class Loop(Kernel):
     axes: tuple[Var, ...]
     out: Load
     value: Expr
-    combine: str | None = None
-    """For a scatter: "replace", or the function that merges the value with what is there. Points may then collide."""
 
     @property
     def work(self) -> Index:
         return loop_work(self._points, self.value)
-
-    @property
-    def is_ordered(self) -> bool:
-        return self.combine is not None
 
     @property
     def scratch_bytes(self) -> Sequence[Index]:
@@ -79,20 +68,27 @@ class Loop(Kernel):
             any(inner in fold.variables for fold in find(Fold, [self.value]))
             and (inner.extent.constant or 0) >= tuning.SHORTEST_WIDE_LOOP
         )
-        points, unit = ev.index(self._points), tuning.LOOP_TASK_ELEMENTS if is_vectorised else 1
         with (
-            nullcontext(Block(ev.fn.integer(0), points)) if self.is_ordered else worker.ranges(points, unit) as own,
+            worker.ranges(ev.index(self._points), ev.index(self._task_points)) as own,
             ev.bind(memory),
+            ev.streaming(self.axes[0]),
             ev.nest(self.axes, own.start, own.stop, [self.out.offset, self.value]) as span,
             ev.vectors(span, wide=is_wide) if is_vectorised else ev.steps(span),
         ):
-            merged = self.value if self.combine in (None, "replace") else self.out.map(self.combine, self.value)
-            ev.store(self.out, ev(merged))
+            ev.store(self.out, ev(self.value))
+
+    @property
+    def _task_points(self) -> Index:
+        """A row is not cut if each of its parts would reduce it all again."""
+        inner = self.axes[-1]
+        if any(inner not in fold.variables for fold in find(Fold, [self.value])):
+            return inner.extent
+        return number(tuning.LOOP_TASK_ELEMENTS) if self._is_vectorised else ONE
 
 
 @dataclass(frozen=True)
 class InterleavingLoop(Kernel):
-    """For an innermost axis too short to fill a vector: it is unrolled, and the lanes run along the one before."""
+    """For innermost axes too short to fill a vector: they are unrolled, and the lanes run along the one before."""
 
     axes: tuple[Var, ...]
     out: Load
@@ -106,6 +102,7 @@ class InterleavingLoop(Kernel):
         count, points = len(self.values), ev.index(product(axis.extent for axis in self.axes))
         with (
             worker.ranges(points, tuning.LOOP_TASK_ELEMENTS) as own,
+            ev.streaming(self.axes[0]),
             ev.nest(self.axes, own.start, own.stop, [self.out.offset, *self.values]) as span,
             ev.vectors(span),
         ):
@@ -113,6 +110,7 @@ class InterleavingLoop(Kernel):
             together = concatenate([ev(value).splat(ev.lanes) for value in self.values])
             mask = None if ev.mask is None else ev.mask.shuffle([n // count for n in order])
             mixed = together.shuffle([n % count * ev.lanes + n // count for n in order])
+            ev.fetch_ahead(ev.address(self.out), self.out.offset, count)
             ev.address(self.out).store(arithmetic.in_memory(mixed), mask)
 
 
@@ -159,30 +157,39 @@ class TransposingLoop(Kernel):
         fn, lanes = ev.fn, ev.fn.isa.lanes
         squares = [fn.allocate(arithmetic.MEMORY[load.dtype], lanes * lanes) for load in self.crossed]
         for load, square in zip(self.crossed, squares, strict=True):
-            lines, mask = [], fn.first_lanes(rows.length)
+            lines, mask = [], _mask(self.across, rows)
             for n in range(lanes):  # A ragged square repeats its last column.
                 with ev.bind({self.across: rows.start, self.inner: columns.start + (columns.length - 1).min(n)}):
                     lines.append(ev.address(load).load(lanes, mask))
+                    (ev.address(load) + tuning.SQUARES_AHEAD * lanes).prefetch(locality=2)
             for n, line in enumerate(transposed(lines)):
                 (square + n * lanes).store(line)
         with fn.loop(0, rows.length) as row, ev.bind({self.across: rows.start + row}):
             loaded: dict[Term, Register] = {
                 load: (square + row * lanes).load(lanes) for load, square in zip(self.crossed, squares, strict=True)
             }
-            with ev.vector(self.inner, columns.start, fn.first_lanes(columns.length)), ev.bind(loaded):
+            with ev.vector(self.inner, columns.start, _mask(self.inner, columns)), ev.bind(loaded):
+                (ev.address(self.out) + tuning.SQUARES_AHEAD * lanes).prefetch(locality=2)
                 ev.store(self.out, ev(self.value))
 
 
-def loop_over(var: Var, out: Load, value: Expr, combine: str | None = None, row: Index = ONE) -> Kernel:
+def _mask(axis: Var, steps: Block) -> Register | None:
+    fn, extent = steps.length.fn, axis.extent.constant
+    return None if extent and extent % fn.isa.lanes == 0 else fn.first_lanes(steps.length)
+
+
+def loop_over(var: Var, out: Load, value: Expr, row: Index = ONE) -> Kernel:
     """The kernel that stores the value for each `var`. If it holds rows, the nest is first cut at their length."""
     axes, (_, out, value) = split_axis(var, [var.index // row, out, split_folds(value)])
     *others, inner = axes
-    if combine is not None or not others or out.offset.stride(inner) != ONE or find(Fold, [value]):
-        return Loop(axes, out, value, combine)
-    count = inner.extent.constant
-    if count is not None and count <= LONGEST_SHUFFLED_STRIDE and out.offset.stride(others[-1]) == inner.extent:
-        values = tuple(substitute(value, inner, number(n)) for n in range(count))
-        return InterleavingLoop(tuple(others), substitute(out, inner, ZERO), values)
+    if not others or out.offset.stride(inner) != ONE or find(Fold, [value]):
+        return Loop(axes, out, value)
+    for cut in range(1, len(axes)):
+        count = product(axis.extent for axis in axes[cut:]).constant
+        if count is not None and count <= LONGEST_SHUFFLED_STRIDE and out.offset.stride(axes[cut - 1]) == number(count):
+            points = (unflatten(number(n), tuple(axis.extent for axis in axes[cut:])) for n in range(count))
+            places = [Rewriter(dict[Term, Term](zip(axes[cut:], point, strict=True)).get) for point in points]
+            return InterleavingLoop(axes[:cut], places[0](out), tuple(place(value) for place in places))
     guarded = set(find(Load, find(Guard, [value])))
     gathered = [
         load
@@ -227,41 +234,9 @@ class Verify(Kernel):
     def work(self) -> Index:
         return ZERO
 
-    @property
-    def is_ordered(self) -> bool:
-        return True
-
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
-        with ev.fn.when(~ev(self.condition)):
+        with ev.streaming(Var("check", ONE)), ev.fn.when(~ev(self.condition)):
             worker.fail()
-
-
-@dataclass(frozen=True)
-class RunningTotal(Kernel):
-    """out = the inclusive scan of value along `step`, for each `line`."""
-
-    kind: Reducer
-    line: Var
-    step: Var
-    out: Load
-    value: Expr
-
-    @property
-    def work(self) -> Index:
-        return loop_work(self.line.extent * self.step.extent, self.value)
-
-    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
-        dtype = DType.F64 if self.value.dtype.is_float else self.value.dtype
-        with (
-            worker.tasks(ev.index(self.line.extent)) as own,
-            ev.nest([self.line], own.start, own.stop, []) as lines,
-            ev.steps(lines),
-        ):
-            running = Variable(ev(literal(identity(self.kind, dtype), dtype)))
-            with ev.whole_nest([self.step], [self.out.offset]) as span, ev.steps(span):
-                element = ev(self.value.cast(dtype))
-                running.set(arithmetic.apply(COMBINERS[self.kind], dtype, dtype, running.get(), element))
-                ev.store(self.out, arithmetic.cast(running.get(), dtype, self.out.dtype))
 
 
 def loop_work(points: Index, value: Term) -> Index:

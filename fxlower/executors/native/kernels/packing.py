@@ -8,7 +8,7 @@ from fxlower.executors.native.codegen.evaluator import Evaluator, Span
 from fxlower.executors.native.codegen.function import Integer, Pointer, Register
 from fxlower.executors.native.codegen.isa import CACHE_LINE, MOST_LANES
 from fxlower.executors.native.codegen.lookahead import Lookahead
-from fxlower.executors.native.expr.elements import SCRATCH, Apply, Expr, Load, contiguity, split_axis, substitute
+from fxlower.executors.native.expr.elements import Apply, Expr, Load, contiguity, split_axis, substitute
 from fxlower.executors.native.expr.index import ONE, ZERO, Index, Lookup, Var, flatten, number, product, unflatten
 from fxlower.executors.native.expr.terms import Rewriter, Term, find
 from fxlower.executors.native.kernels import tuning
@@ -40,6 +40,10 @@ class Matrix:
         return Matrix(substitute(substitute(element, row, ZERO), depth, ZERO), row_stride, depth_stride)
 
     @property
+    def transposed(self) -> Matrix:
+        return Matrix(self.first, self.depth_stride, self.row_stride)
+
+    @property
     def unit(self) -> Unit:
         return Unit.DEPTH if self.depth_stride == ONE else Unit.ROWS if self.row_stride == ONE else Unit.NEITHER
 
@@ -60,6 +64,8 @@ class Staged:
 
     packer: Packer
     """Its columns are the rows."""
+    rows_ahead: int = tuning.ROWS_AHEAD
+    """Which later row to fetch, if any."""
     unit = Unit.DEPTH
 
     @property
@@ -67,7 +73,7 @@ class Staged:
         return self.packer.value.dtype
 
     def stage(self, ev: Evaluator, micro: Microkernel, rows: Block, depth: Block, memory: Pointer) -> Rows:
-        self.packer.copy_columns(ev, depth, rows, memory, depth.length, ahead=tuning.ROWS_AHEAD)
+        self.packer.copy_columns(ev, depth, rows, memory, depth.length, ahead=self.rows_ahead)
         return Rows(memory.to(micro.broadcast_word), depth.length, ev.fn.integer(1), rows.length)
 
 
@@ -194,7 +200,7 @@ class Packer:
 
         def copy(out: Pointer) -> None:
             ev.write(out, self._element(ev))
-            ev.prefetch(substitute(self.value, row, row.index + tuning.ROWS_AHEAD))
+            ev.prefetch_later(self.value, row, tuning.ROWS_AHEAD)
 
         with ev.nest([row], depth.start, depth.stop, [self.value]) as rows, ev.steps(rows, [self.value]) as k:
             from_row = replace(panels, start=panels.start + (k - depth.start) * panels.pitch)
@@ -219,7 +225,7 @@ class Packer:
             place = panels.column(first) + (column - columns.start - first) + (tap - depth.start) * panels.pitch
             ev.write(place + step * (panels.pitch * window), self._element(ev))
             for row in self.column_axes[-2:-1]:
-                ev.prefetch(substitute(self.value, row, row.index + tuning.IMAGE_ROWS_AHEAD))
+                ev.prefetch_later(self.value, row, tuning.IMAGE_ROWS_AHEAD)
 
     def copy_columns(
         self, ev: Evaluator, depth: Block, columns: Block, out: Pointer, pitch: Integer, ahead: int = 0
@@ -235,7 +241,7 @@ class Packer:
             value = ev(self.value)
             ev.write((out + n * pitch).to(value.element) + (position - depth.start * per_word), value)
             if ahead:
-                ev.prefetch(substitute(self.value, self.column_axes[0], self.column_axes[0].index + ahead))
+                ev.prefetch_later(self.value, self.column_axes[0], ahead)
 
     def _pack_transposed(self, ev: Evaluator, depth: Block, columns: Block, panels: Panels) -> None:
         fn, lanes = ev.fn, ev.fn.isa.lanes
@@ -306,7 +312,7 @@ def _announce(
     ev: Evaluator, ahead: Lookahead, terms: list[Expr], line: Var, lines: Block, axis: Var, along: Block
 ) -> None:
     loads = [load for load in find(Load, terms) if line in load.variables and load.offset.stride(axis) == ONE]
-    loads = [load for load in loads if load.buffer != SCRATCH and not find(Lookup, [load])]
+    loads = [load for load in loads if not find(Lookup, [load])]
     for load in loads:
         stride, size = load.offset.stride(line), along.length * load.dtype.itemsize
         step = ev.fn.integer(1)

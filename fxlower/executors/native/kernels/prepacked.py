@@ -1,12 +1,13 @@
 """Products with weights that were packed beforehand. Rows of the other operand are broadcast from where they lie.
 
-Nothing is packed or transposed at run time, and a task is some rows times one strip of columns.
+Nothing is transposed at run time, and a task is some rows times a few strips of columns. A convolution's windows are
+copied to the cache a chunk of rows at a time.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from fxlower.executors.native.codegen.evaluator import Evaluator
 from fxlower.executors.native.codegen.function import Pointer, Register
@@ -16,8 +17,8 @@ from fxlower.executors.native.expr.elements import Expr, Load
 from fxlower.executors.native.expr.index import Index, Var, number
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Choice, Kernel
-from fxlower.executors.native.kernels.packing import Epilogue, Matrix
-from fxlower.executors.native.kernels.tasks import Block, Worker, equal_part, even_blocks
+from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer, Staged
+from fxlower.executors.native.kernels.tasks import Block, Worker, equal_part
 from fxlower.executors.native.micro.gemm import MultiplyBlock
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS
 from fxlower.executors.native.micro.operands import PackedBlock, Sums, Unit
@@ -28,38 +29,50 @@ from fxlower.executors.native.micro.table import for_weights
 @dataclass(frozen=True)
 class PrepackedFactors:
     row: Var
+    group: Var
     column: Var
     depth: Var
     left: Expr
+    """A load once the schedule is finished, unless it is a convolution's windows."""
     weights: Expr
-    """Their first element. Both are loads once the schedule is finished."""
+    """The load of their first element."""
     is_compressed: bool
+    of_windows: bool
 
 
 def prepacked_kernel(isa: Isa, factors: PrepackedFactors, out: Load, value: Expr) -> Kernel:
-    row, column, depth, left, weights, is_compressed = (getattr(factors, each.name) for each in fields(factors))
+    row, column, depth, left, weights = factors.row, factors.column, factors.depth, factors.left, factors.weights
+    assert isinstance(weights, Load)
     micro = for_weights(isa, weights.dtype)
-    storage = Compressed(micro) if is_compressed else Plain(micro, weights.dtype)
+    storage = Compressed(micro) if factors.is_compressed else Plain(micro, weights.dtype)
     epilogue = Epilogue.of(out, value, row, column, transposed=False)
-    parts = row.extent, column.extent, depth.extent, Matrix.of(left, row, depth), weights, storage, epilogue
+    if isinstance(left, Load) and not factors.of_windows:
+        matrix: Matrix | Staged = Matrix.of(left, row, depth)
+    else:
+        matrix = Staged(Packer.of(left, depth, row, along_depth=True), rows_ahead=0)
+    parts = row.extent, factors.group, column.extent, depth.extent, matrix, weights, storage, epilogue
+    if factors.of_windows or (row.extent.constant or 0) > MOST_COLUMNS:
+        return PrepackedGemm(*parts)
     if row.extent.constant is None:
         return Choice(row.extent, MOST_COLUMNS, PrepackedGemv(*parts), PrepackedGemm(*parts))
-    return PrepackedGemv(*parts) if row.extent.constant <= MOST_COLUMNS else PrepackedGemm(*parts)
+    return PrepackedGemv(*parts)
 
 
 @dataclass(frozen=True)
 class _Prepacked(Kernel):
     rows: Index
+    group: Var
     columns: Index
+    """Of each group."""
     depth: Index
-    matrix: Matrix
+    matrix: Matrix | Staged
     weights: Load
     storage: Storage
     epilogue: Epilogue
 
     @property
     def work(self) -> Index:
-        return self.columns * self._words * (self.rows + tuning.STREAMING_WORK)
+        return self.group.extent * self.columns * self._words * (self.rows + tuning.STREAMING_WORK)
 
     @property
     def _words(self) -> int:
@@ -71,7 +84,8 @@ class _Prepacked(Kernel):
 
     def _strips(self, ev: Evaluator, strips: Block, depth: Block) -> Strips:
         stride = self._bytes(ev.fn.integer(self._words))
-        start = ev.address(self.weights).to("i8") + strips.start * stride + self._bytes(depth.start)
+        first = ev.index(self.group.step) * ev.index(self.columns).ceil_div(ev.fn.isa.lanes) + strips.start
+        start = ev.address(self.weights).to("i8") + first * stride + self._bytes(depth.start)
         return Strips(start, stride, strips.length, depth.length)
 
 
@@ -85,6 +99,7 @@ class PrepackedGemv(_Prepacked):
         fn, lanes, micro, (sums,) = ev.fn, ev.fn.isa.lanes, self.storage.micro, worker.scratch
         rows, columns = Block(fn.integer(0), ev.index(self.rows)), ev.index(self.columns)
         pitch = fn.integer(tuning.STREAMED_COLUMNS)
+        assert isinstance(self.matrix, Matrix)
         with (
             worker.tasks(columns.ceil_div(lanes)) as chunk,
             fn.blocks(chunk.start, chunk.stop, tuning.STREAMED_COLUMNS // lanes) as own,
@@ -100,37 +115,50 @@ class PrepackedGemv(_Prepacked):
 @dataclass(frozen=True)
 class PrepackedGemm(_Prepacked):
     @property
+    def _width(self) -> int:
+        """Of a block of columns. Windows are copied again for each."""
+        return tuning.PREPACKED_COLUMNS * (2 if isinstance(self.matrix, Staged) else 1)
+
+    @property
     def scratch_bytes(self) -> Sequence[Index]:
-        sums = number(4 * tuning.PREPACKED_ROWS * tuning.PREPACKED_COLUMNS)
-        decoded = number(4 * min(self._words, tuning.DEEPEST_PREPACKED_BLOCK) * tuning.PREPACKED_COLUMNS)
-        return (sums,) if self.storage.is_ready else (sums, decoded)
+        depth = min(self._words, tuning.DEEPEST_PREPACKED_BLOCK)
+        decoded = depth * self._width * (not self.storage.is_ready)
+        staged = tuning.CHUNK_ROWS * depth * isinstance(self.matrix, Staged)
+        return [number(4 * words) for words in (tuning.PREPACKED_ROWS * self._width, decoded, staged)]
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
-        fn, lanes, micro = ev.fn, ev.fn.isa.lanes, self.storage.micro
+        fn, lanes, micro, groups = ev.fn, ev.fn.isa.lanes, self.storage.micro, ev.index(self.group.extent)
         rows, strips = ev.index(self.rows), ev.index(self.columns).ceil_div(lanes)
+        blocks = strips.ceil_div(self._width // lanes)
         # Each band of rows reads all the weights, so there are more only where the columns are too few to share.
-        wanted = (worker.threads * tuning.TASKS_FOR_EACH_THREAD * micro.vectors // 2) // strips
+        wanted = (worker.threads * (tuning.TASKS_FOR_EACH_THREAD // 2)).ceil_div((groups * blocks).max(1))
         bands = rows.ceil_div(tuning.PREPACKED_ROWS).max(wanted.min(rows // (2 * tuning.CHUNK_ROWS // 3)))
+        bands = fn.select(bands > 1, bands.round_up(wanted.min(worker.threads)), bands)
+        blocks = blocks.max(worker.threads.ceil_div((bands * groups).max(1)).min(strips))
         with (
-            worker.tasks(bands * strips, step=micro.vectors) as chunk,
-            even_blocks(chunk, strips, strips) as (band, own),
-            fn.blocks(own.start, own.stop, tuning.PREPACKED_COLUMNS // lanes) as block,
+            worker.tasks(bands * groups * blocks) as chunk,
+            fn.loop(chunk.start, chunk.stop) as task,
+            ev.bind({self.group: task // blocks % groups}),
         ):
-            self._emit_block(ev, equal_part(rows, band, bands, micro.rows), Block(*block), *worker.scratch)
+            band = equal_part(rows, task // blocks // groups, bands, micro.rows)
+            with fn.when(band.length > 0):
+                self._emit_block(ev, band, equal_part(strips, task % blocks, blocks), *worker.scratch)
 
     def _depth_step(self, isa: Isa) -> int:
-        deepest = min(tuning.panel_words(isa) // 2 // tuning.PREPACKED_COLUMNS, tuning.DEEPEST_PREPACKED_BLOCK)
+        deepest = min(tuning.panel_words(isa) // 2 // self._width, tuning.DEEPEST_PREPACKED_BLOCK)
         granules = -(-self._words // MOST_LANES // 2)
         return -(-granules // -(-self._words // deepest)) * MOST_LANES * 2
 
-    def _emit_block(self, ev: Evaluator, rows: Block, strips: Block, sums: Pointer, *decoded: Pointer) -> None:
+    def _emit_block(
+        self, ev: Evaluator, rows: Block, strips: Block, sums: Pointer, decoded: Pointer, staged: Pointer
+    ) -> None:
         fn, lanes, micro, step = ev.fn, ev.fn.isa.lanes, self.storage.micro, self._depth_step(ev.fn.isa)
-        columns, pitch = strips.scaled(lanes, ev.index(self.columns)), fn.integer(tuning.PREPACKED_COLUMNS)
+        columns, pitch = strips.scaled(lanes, ev.index(self.columns)), fn.integer(self._width)
         with fn.blocks(0, self._words, step) as (k, words):
             is_last, source = (k + step >= self._words), self._strips(ev, strips, Block(k, words))
             start, room = source.start, fn.integer(self._words)
             if not self.storage.is_ready:
-                (start,), room = decoded, words
+                start, room = decoded, words
                 DecodeStrips(self.storage).call(fn, source, start.to(micro.packed_word))
             block = PackedBlock(start.to(micro.packed_word), fn.integer(lanes), room, strips.length, words)
             next_depth = Block(fn.select(is_last, 0, k + step), fn.integer(min(step, self._words)))
@@ -141,7 +169,12 @@ class PrepackedGemm(_Prepacked):
                 with fn.when(is_last):
                     self.epilogue.announce(ev, ahead, chunk, columns)
                 own = sums + (row - rows.start) * pitch if step < self._words else sums
-                left, out = self.matrix.rows(ev, micro, chunk, k), Sums(own.to(micro.sum_word), pitch, k)
+                if isinstance(self.matrix, Staged):
+                    with ev.streaming(self.matrix.packer.column_axes[0]):
+                        left = self.matrix.stage(ev, micro, chunk, Block(k, words), staged)
+                else:
+                    left = self.matrix.rows(ev, micro, chunk, k)
+                out = Sums(own.to(micro.sum_word), pitch, k)
                 MultiplyBlock(micro, Unit.DEPTH, in_strips=True).call(fn, left, block, out, ahead.wanted())
                 with fn.when(is_last):
                     self.epilogue.store(ev, chunk, columns, own, pitch)

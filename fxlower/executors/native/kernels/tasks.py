@@ -115,9 +115,9 @@ class Worker:
             yield Block(state.chunk_start.load(), state.chunk_stop.load() - state.chunk_start.load())
 
     @contextmanager
-    def ranges(self, total: Register, unit: int) -> Iterator[Block]:
+    def ranges(self, total: Register, unit: Integer) -> Iterator[Block]:
         """A phase whose tasks are `unit` steps of an axis."""
-        with self.tasks(total.ceil_div(unit)) as chunk:
+        with self.tasks(total.ceil_div(total.fn.integer(unit).max(1))) as chunk:
             yield chunk.scaled(unit, total)
 
 

@@ -32,7 +32,20 @@ LOOP_TASK_ELEMENTS = 64
 PATCH_SIDE = 64
 """Of the patches in which a transposition uses up each page and cache line that it touches."""
 MOST_CROSSED_LOADS = 4
+SQUARES_AHEAD = 4
 SHORTEST_WIDE_LOOP = 256
+LONGEST_LONE_ROW = 1 << 15
+"""The softmax of a longer row, if it is the only one, is expanded so that threads can share it."""
+
+# Scatters and sorts.
+LISTED_UPDATES = 256
+GATHERED_ROWS_AHEAD = 16
+FILTER_WORK, SORT_WORK = 16, 512
+"""For each element, and for each that is wanted."""
+FEWEST_IN_GROUP = 8
+"""With fewer elements for each wanted one, a filter would keep too many."""
+LONGEST_COUNTED_SORT = 8
+"""In vectors."""
 
 # GEMM and GEMV.
 TASK_ROWS = 16
@@ -80,6 +93,8 @@ KEYS_AT_ONCE = 4
 """An exponential is one long chain of dependent steps, so several are interleaved."""
 MOST_SEPARATE_QUERIES = 3
 """Up to this many are quicker one by one than in the lanes of a vector."""
+FEWEST_UNHURRIED_QUERIES = 32
+"""With fewer, keys and values come too slowly from memory unless they are fetched ahead."""
 MOST_WIDE_KEYS = 32
 """With no more, rounding keys and values to bfloat16 costs what it saves."""
 FEWEST_SPLIT_KEYS = 256
@@ -87,8 +102,7 @@ TASKS_FOR_EACH_THREAD = 4
 """Keys are split until there are this many."""
 
 # Convolutions and pools.
-FEWEST_WINOGRAD_CHANNELS = 32
-FEWEST_WINOGRAD_PIXELS = 36
+MOST_STENCIL_PIXELS = 8
 FEWEST_PIXELS_ALONE = 48
 TALLEST_DEPTHWISE_WINDOW = 64
 LONGEST_DEPTHWISE_STRIDE = 16
@@ -101,10 +115,14 @@ TALLEST_POOLED_WINDOW = 16
 # Fusion.
 MOST_REPEATED_COST = 1
 """Operations that are computed again at each read rather than stored."""
+SHORTEST_TAKEN_ROW = 8
+"""Taking shorter ones is a gather."""
 MOST_FORMULA_COST = 8
 """Operations on a weight that a product does on the way, rather than have it stored."""
 MOST_FUSED_PARTS = 12
 """A longer concatenation takes a kernel for each part, which equal parts share."""
+FARTHEST_FIXED_START = 16
+"""A load that starts further in takes that as an argument, so that the steps of an unrolled loop share a kernel."""
 DEEPEST_FUSION = 32
 MOST_INLINED = 256
 """With `DEEPEST_FUSION`, this bounds the size of one kernel, and with it recursion and LLVM's time."""

@@ -1,256 +1,231 @@
 """3x3 convolutions by Winograd's F(2x2, 3x3), which needs 16 products for a tile of four outputs instead of 36.
 
-The filters are transformed a block at a time on every call, which keeps the rule that weights are read in place.
-Inputs, filters and results are transposed on the way, so tiles are the rows of the products and filters the columns:
+The channels come last, so tiles are the rows of the products and filters the columns:
 
     for each block of tiles, and for each block of filters that is this thread's:
-        for each block of channels:
-            transform the inputs and the filters, unless that has been done, and multiply
+        transform the inputs, unless that has been done
+        multiply; filters that are not frozen are transformed on the way, a block of channels at a time
         transform the sums, and run the epilogue
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from fxlower.executors.native.codegen.evaluator import Evaluator, Span
 from fxlower.executors.native.codegen.function import Pointer, Register, Variable
 from fxlower.executors.native.codegen.isa import MOST_LANES, Isa
 from fxlower.executors.native.codegen.lookahead import Lookahead
-from fxlower.executors.native.expr.elements import Expr, Load, split_folds, substitute
+from fxlower.executors.native.expr.elements import Expr, Load, split_folds
 from fxlower.executors.native.expr.index import Index, Var, number
 from fxlower.executors.native.kernels.kernel import Kernel
-from fxlower.executors.native.kernels.packing import Matrix, Panels
-from fxlower.executors.native.kernels.tasks import (
-    Block,
-    Blocks,
-    Worker,
-    equal_part,
-    even_blocks,
-    packed_blocks,
-)
+from fxlower.executors.native.kernels.tasks import Block, Blocks, Worker, equal_part, packed_blocks
 from fxlower.executors.native.micro.gemm import MultiplyBlock
-from fxlower.executors.native.micro.operands import Rows, Sums, Unit
+from fxlower.executors.native.micro.operands import PackedBlock, Rows, Sums, Unit
 from fxlower.executors.native.micro.table import widening
-from fxlower.executors.native.micro.transpose import Squares, TransposeSquares
 from fxlower.executors.native.micro.winograd import (
     CHANNELS,
-    FILTER_PLANE,
+    FILTER_PLANE_DEPTH,
     FILTERS,
-    INPUT_PLANE,
     PRODUCTS,
-    SUMS_PLANE,
     TAPS,
     TILES,
     TransformFilters,
-    TransformInputs,
-    TransformSums,
+    transformed_inputs,
+    transformed_sums,
 )
 
-CHANNEL_MULTIPLE = MOST_LANES
-_WIDEST_STRIP = 31
-"""In tiles. Their inputs are whole vectors."""
+_STAGGER = MOST_LANES
+"""Words between rows and between planes, which would otherwise share cache sets."""
+_SUMS_PLANE = TILES * FILTERS + _STAGGER
+_TILES_IN_A_PIECE = 4
 
 
 @dataclass(frozen=True)
 class Windows:
-    """A 3x3 convolution, whose result is at [image, filter, y, x]. It has at least one whole vector of filters."""
+    """A 3x3 convolution, whose result is at [image, y, x, filter]. Its channels and filters are whole vectors."""
 
     image: Var
-    filter: Var
     y: Var
     x: Var
+    filter: Var
     channel: Var
-    depth: Var
-    """Over the channels and the taps."""
     padded_y: Var
     padded_x: Var
     element: Expr
     """Of the padded input; zero anywhere outside it."""
-    weight: Expr
-
-
-class _Scratch(NamedTuple):
-    inputs: Pointer
-    filters: Pointer
-    sums: Pointer
-    pixels: Pointer
-    """Those of a patch, for one vector of channels or filters."""
-
-
-class _Patch(NamedTuple):
-    """The rectangle of tiles that a block has in one strip."""
-
-    rows: Block
-    columns: Block
-    first_tile: Register
-    """Its place in the block."""
+    weights: Expr
+    """The first of them."""
+    transform: TransformFilters | None
+    """None if they are transformed already, as [vector of filters][16][channel][lane]."""
 
 
 @dataclass(frozen=True)
 class Winograd(Kernel):
-    """Images are cut into equal upright strips. A block of tiles is a run of their rows, and may span several."""
-
     conv: Windows
-    filters: Matrix
     out: Load
     value: Expr
 
     @staticmethod
     def of(isa: Isa, conv: Windows, out: Load, value: Expr) -> Winograd:
-        assert isinstance(conv.weight, Load)
-        return Winograd(conv, Matrix.of(conv.weight, conv.filter, conv.depth), out, split_folds(value))
+        return Winograd(conv, out, split_folds(value))
 
     @property
     def work(self) -> Index:
         conv = self.conv
-        return (
-            conv.image.extent
-            * conv.filter.extent
-            * conv.channel.extent
-            * conv.y.extent
-            * conv.x.extent
-            * (PRODUCTS // 4)
-        )
+        return conv.image.extent * conv.y.extent * conv.x.extent * conv.filter.extent * (self._channels * PRODUCTS // 4)
+
+    @property
+    def _channels(self) -> int:
+        assert self.conv.channel.extent.constant is not None
+        return self.conv.channel.extent.constant
+
+    @property
+    def _input_plane(self) -> int:
+        return TILES * (self._channels + _STAGGER) + _STAGGER
 
     @property
     def scratch_bytes(self) -> Sequence[Index]:
-        pixels = (2 * TILES + 2) * (2 * _WIDEST_STRIP + 2) * MOST_LANES
-        return self.shared_bytes, *(
-            number(4 * words) for words in (PRODUCTS * FILTER_PLANE, PRODUCTS * SUMS_PLANE, pixels)
-        )
+        filters = PRODUCTS * FILTER_PLANE_DEPTH * FILTERS * bool(self.conv.transform)
+        return self.shared_bytes, number(4 * PRODUCTS * _SUMS_PLANE), number(4 * filters)
 
     @property
     def shared_bytes(self) -> Index:
         """A block of transformed inputs."""
-        return (self.conv.channel.extent + CHANNELS) * math.ceil(PRODUCTS * INPUT_PLANE / CHANNELS) * 4
+        return number(4 * PRODUCTS * self._input_plane)
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
-        fn, lanes, scratch, (strips, down, across) = ev.fn, ev.fn.isa.lanes, _Scratch(*worker.scratch), self._strips(ev)
-        all_rows, all_channels = ev.index(self.conv.image.extent) * strips * down, ev.index(self.conv.channel.extent)
-        units = ev.index(self.conv.filter.extent).ceil_div(lanes)
-        wanted = worker.threads.ceil_div(units.max(1))  # So that each thread has a task.
+        fn, lanes, (own_inputs, sums, filters), (down, across) = ev.fn, ev.fn.isa.lanes, worker.scratch, self._grid(ev)
+        all_tiles, units = ev.index(self.conv.image.extent) * down * across, ev.index(self.conv.filter.extent) // lanes
+        wanted = worker.threads.ceil_div(units)  # So that each thread has a task.
         blocks = Blocks(
-            length=all_rows.ceil_div(fn.integer(TILES) // across).max(wanted.min(all_rows)),
-            pieces=all_channels // lanes,
+            length=all_tiles.ceil_div(TILES).max(wanted.min(all_tiles)),
+            pieces=fn.integer(TILES // _TILES_IN_A_PIECE),
             units=units,
             most_units=FILTERS // lanes,
             step=FILTERS // lanes,
             words=ev.index(self.shared_bytes) >> 2,
             can_be_kept=fn.constant(1, "i1"),
         )
-        held_filters = Variable(fn.integer(-1))
-        with packed_blocks(worker, blocks, scratch.inputs) as task:
-            rows, vectors = equal_part(all_rows, task.number, blocks.length), task.to_compute
-            scratch = scratch._replace(inputs=task.memory)
-            with fn.blocks(0, all_channels, CHANNELS) as (channel, depth):
-                channels, needed_filters = (
-                    Block(channel, depth),
-                    (vectors.start * lanes + vectors.length) * all_channels + channel,
-                )
-                self._transform_inputs(ev, scratch, rows, channels.within(task.to_pack.scaled(lanes, all_channels)))
-                with fn.when(vectors.length > 0):
-                    with fn.when(held_filters.get().ne(needed_filters)):
-                        self._transform_filters(ev, scratch, vectors, channels)
-                        held_filters.set(needed_filters)
-                    vector = fn.select(channels.stop >= all_channels, vectors.stop % blocks.units, vectors.start)
-                    upcoming = self._weights(ev, vector, channels.stop % all_channels)
-                    self._multiply(ev, scratch, rows.length * across, vectors.length, channels, upcoming)
-            self._store(ev, scratch, rows, vectors)
+        held = Variable(fn.integer(-1))
+        with packed_blocks(worker, blocks, own_inputs) as task:
+            tiles, vectors = equal_part(all_tiles, task.number, blocks.length), task.to_compute
+            self._transform_inputs(ev, tiles.start, task.to_pack.scaled(_TILES_IN_A_PIECE, tiles.length), task.memory)
+            with fn.when(vectors.length > 0):
+                left = Rows(task.memory, fn.integer(self._channels + _STAGGER), fn.integer(1), tiles.length)
+                if self.conv.transform:
+                    self._multiply_transforming(ev, self.conv.transform, left, vectors, sums, filters, held)
+                else:
+                    self._multiply_transformed(ev, left, vectors, sums)
+                self._store(ev, tiles, vectors, sums)
 
-    def _strips(self, ev: Evaluator) -> tuple[Register, Register, Register]:
-        """Their number in an image, and the tiles down and across each."""
-        down, across = (ev.index(axis.extent).ceil_div(2) for axis in (self.conv.y, self.conv.x))
-        strips = across.ceil_div(_WIDEST_STRIP)
-        return strips, down, across.ceil_div(strips.max(1)).max(1)
+    def _grid(self, ev: Evaluator) -> tuple[Register, Register]:
+        """The tiles down and across an image."""
+        return ev.index(self.conv.y.extent).ceil_div(2), ev.index(self.conv.x.extent).ceil_div(2)
 
     @contextmanager
-    def _patches(self, ev: Evaluator, rows: Block) -> Iterator[_Patch]:
-        strips, down, across = self._strips(ev)
-        with even_blocks(rows, down, down) as (strip, own):
-            first_tile = (strip * down + own.start - rows.start) * across
-            with ev.bind({self.conv.image: strip // strips}):
-                yield _Patch(own, Block(strip % strips * across, across), first_tile)
+    def _at(self, ev: Evaluator, tile: Register) -> Iterator[tuple[Register, Register]]:
+        """Binds the tile's image, and gives its top left pixel."""
+        down, across = self._grid(ev)
+        with ev.bind({self.conv.image: tile // across // down}):
+            yield tile // across % down * 2, tile % across * 2
 
-    def _first_filter(self, ev: Evaluator, vector: Register) -> Register:
-        """A last vector that would not be whole overlaps the one before."""
-        lanes = ev.fn.isa.lanes
-        return (vector * lanes).min(ev.index(self.conv.filter.extent) - lanes)
+    def _transform_inputs(self, ev: Evaluator, first: Register, tiles: Block, out: Pointer) -> None:
+        fn, conv = ev.fn, self.conv
 
-    def _weights(self, ev: Evaluator, vector: Register, channel: Register) -> Pointer:
-        filter_stride = ev.index(self.filters.row_stride)
-        return ev.address(self.filters.first) + self._first_filter(ev, vector) * filter_stride + channel * TAPS
+        def element(y: Register, x: Register) -> Register:
+            with ev.bind({conv.padded_y: y, conv.padded_x: x}):
+                return ev(conv.element).splat(ev.lanes)
 
-    def _transform_inputs(self, ev: Evaluator, scratch: _Scratch, rows: Block, channels: Block) -> None:
-        fn, conv, lanes = ev.fn, self.conv, ev.fn.isa.lanes
-        square = fn.allocate("float", lanes * lanes)
-        with self._patches(ev, rows) as patch, fn.loop(0, channels.length, lanes) as first:
-            pitch = (2 * patch.columns.length + 2).round_up(lanes)
-            with (
-                fn.loop(0, 2 * patch.rows.length + 2) as y,
-                fn.loop(0, pitch, lanes) as x,
-                ev.bind({conv.padded_y: 2 * patch.rows.start + y}),
-                ev.vector(conv.padded_x, 2 * patch.columns.start + x, None),
-            ):
-                ev.hoist([conv.element])
-                with fn.loop(0, lanes) as lane, ev.bind({conv.channel: channels.start + first + lane}):
-                    ev.write(square + lane * lanes, ev(conv.element))
-                    ev.prefetch(substitute(conv.element, conv.channel, conv.channel.index + lanes))
-                place = Squares(scratch.pixels + (y * pitch + x) * lanes, lanes, 0)
-                TransposeSquares().call(fn, Squares(square, lanes, 0), place, 1)
-            out = _inputs(scratch, channels) + patch.first_tile * CHANNELS + first
-            TransformInputs().call(fn, scratch.pixels, pitch, patch.rows.length, patch.columns.length, out)
+        with (
+            fn.loop(tiles.start, tiles.stop) as tile,
+            self._at(ev, first + tile) as (top, left),
+            ev.streaming(conv.padded_x),
+            ev.whole_nest([conv.channel], []) as channels,
+            ev.vectors(channels) as channel,
+        ):
+            for n, value in transformed_inputs([[element(top + y, left + x) for x in range(4)] for y in range(4)]):
+                (out + tile * (self._channels + _STAGGER) + channel + n * self._input_plane).store(value)
 
-    def _transform_filters(self, ev: Evaluator, scratch: _Scratch, vectors: Block, channels: Block) -> None:
-        fn, panels = (
-            ev.fn,
-            Panels.of(widening(ev.fn.isa), scratch.filters, vectors.length * ev.fn.isa.lanes, channels.length),
-        )
-        with fn.loop(0, vectors.length) as n:
-            source = self._weights(ev, vectors.start + n, channels.start), ev.index(self.filters.row_stride)
-            TransformFilters().call(fn, *source, channels.length, panels.column(n * fn.isa.lanes), panels.pitch)
+    def _weights(self, ev: Evaluator) -> Pointer:
+        assert isinstance(self.conv.weights, Load)
+        return ev.address(self.conv.weights)
+
+    def _multiply_transformed(self, ev: Evaluator, left: Rows, vectors: Block, sums: Pointer) -> None:
+        fn, lanes, plane = ev.fn, ev.fn.isa.lanes, self._channels * ev.fn.isa.lanes
+        strips, depth = self._weights(ev) + vectors.start * (PRODUCTS * plane), fn.integer(self._channels)
+
+        def announce(ahead: Lookahead, product: Register) -> None:
+            following = strips + fn.select(product < PRODUCTS - 1, product + 1, vectors.length * PRODUCTS) * plane
+            with fn.loop(0, vectors.length) as vector:
+                ahead.add(following + vector * (PRODUCTS * plane), fn.integer(4 * plane))
+
+        right = PackedBlock(strips, fn.integer(lanes), depth * PRODUCTS, vectors.length, depth)
+        self._multiply(left, right, Sums(sums, fn.integer(FILTERS), fn.integer(0)), announce)
+
+    def _multiply_transforming(
+        self,
+        ev: Evaluator,
+        transform: TransformFilters,
+        left: Rows,
+        vectors: Block,
+        sums: Pointer,
+        filters: Pointer,
+        held: Variable,
+    ) -> None:
+        fn, lanes, all_channels = ev.fn, ev.fn.isa.lanes, self._channels
+        room, stride, share = PRODUCTS * FILTER_PLANE_DEPTH, all_channels * TAPS, FILTERS // PRODUCTS
+        channel_stride, runs = (1, TAPS) if transform.has_channels_last else (TAPS, 1)
+        with fn.blocks(0, all_channels, CHANNELS) as (channel, depth):
+            first = self._weights(ev) + vectors.start * (lanes * stride) + channel * channel_stride
+            needed = (vectors.start * lanes + vectors.length) * all_channels + channel
+            with fn.when(held.get().ne(needed)), fn.loop(0, vectors.length) as n:
+                transform.call(
+                    fn, first + n * (lanes * stride), stride, all_channels, depth, filters + n * (room * lanes)
+                )
+            held.set(needed)
+            to_next_filters = vectors.length * (lanes * stride) - channel * channel_stride
+            upcoming = first + fn.select(channel + depth < all_channels, depth * channel_stride, to_next_filters)
+
+            def announce(ahead: Lookahead, product: Register) -> None:
+                with fn.loop(product * share, (product + 1) * share) as row, fn.loop(0, runs) as run:
+                    ahead.add(upcoming + row * stride + run * all_channels, depth * (4 * channel_stride))
+
+            right = PackedBlock(filters, fn.integer(lanes), fn.integer(room), vectors.length, depth)
+            out = Sums(sums, fn.integer(FILTERS), channel)
+            self._multiply(left._replace(start=left.start + channel), right, out, announce)
 
     def _multiply(
-        self, ev: Evaluator, scratch: _Scratch, tiles: Register, vectors: Register, channels: Block, upcoming: Pointer
+        self, left: Rows, right: PackedBlock, sums: Sums, announce: Callable[[Lookahead, Register], None]
     ) -> None:
-        """Each of the products also fetches its share of the `upcoming` block of weights."""
-        fn, panels = ev.fn, Panels.of(widening(ev.fn.isa), scratch.filters, vectors * ev.fn.isa.lanes, channels.length)
+        """The operands are those of the first product. Each product fetches a share of later weights."""
+        fn = left.length.fn
         with fn.loop(0, PRODUCTS) as n:
-            ahead, share = Lookahead(fn), FILTERS // PRODUCTS
-            with fn.loop(n * share, (n + 1) * share) as number:
-                ahead.add(upcoming + number * ev.index(self.filters.row_stride), channels.length * (TAPS * 4))
-            left = Rows(_inputs(scratch, channels) + n * INPUT_PLANE, fn.integer(CHANNELS), fn.integer(1), tiles)
-            right = replace(panels, start=panels.start + n * FILTER_PLANE).block(vectors, channels.length)
-            sums = Sums(scratch.sums + n * SUMS_PLANE, fn.integer(FILTERS), channels.start)
-            MultiplyBlock(panels.micro, Unit.DEPTH).call(fn, left, right, sums, ahead.wanted())
+            announce(ahead := Lookahead(fn), n)
+            MultiplyBlock(widening(fn.isa), Unit.DEPTH, in_strips=True).call(
+                fn,
+                left._replace(start=left.start + n * self._input_plane),
+                right._replace(start=right.start + n * (right.panel_depth // PRODUCTS) * fn.isa.lanes),
+                sums._replace(start=sums.start + n * _SUMS_PLANE),
+                ahead.wanted(),
+            )
 
-    def _store(self, ev: Evaluator, scratch: _Scratch, rows: Block, vectors: Block) -> None:
+    def _store(self, ev: Evaluator, tiles: Block, vectors: Block, sums: Pointer) -> None:
         fn, conv, lanes = ev.fn, self.conv, ev.fn.isa.lanes
-        pitch = 4 * TILES + lanes
-        by_filter = fn.allocate("float", lanes * pitch)
-        with self._patches(ev, rows) as patch, fn.loop(vectors.start, vectors.stop) as vector:
-            ys, xs = (Block(2 * tiles.start, 2 * tiles.length) for tiles in (patch.rows, patch.columns))
-            sums = scratch.sums + patch.first_tile * FILTERS + (vector - vectors.start) * lanes
-            TransformSums().call(fn, sums, patch.rows.length, patch.columns.length, scratch.pixels)
-            squares = (ys.length * xs.length).ceil_div(lanes)
-            source = Squares(scratch.pixels, lanes, lanes * lanes)
-            TransposeSquares().call(fn, source, Squares(by_filter, pitch, lanes), squares)
-            first = self._first_filter(ev, vector)
-            line = Span(conv.x, xs.start, xs.stop.min(ev.index(conv.x.extent)), -xs.start)
+        pixels, filters = fn.allocate("float", 4 * FILTERS), Block(vectors.start * lanes, vectors.length * lanes)
+        with fn.loop(0, tiles.length) as tile, self._at(ev, tiles.start + tile) as (top, left):
+            with fn.loop(0, filters.length, lanes) as first:
+                own = sums + tile * FILTERS + first
+                square = [[(own + (4 * y + x) * _SUMS_PLANE).load(lanes) for x in range(4)] for y in range(4)]
+                for n, value in transformed_sums(square):
+                    (pixels + first + n * FILTERS).store(value)
             with (
-                fn.loop(vector * lanes, first + lanes) as number,
-                ev.bind({conv.filter: number}, [self.value]),
-                fn.loop(ys.start, ys.stop.min(ev.index(conv.y.extent))) as y,
-                ev.bind({conv.y: y}),
-                ev.vectors(line, aligned=False) as x,
+                fn.loop(top, (top + 2).min(ev.index(conv.y.extent))) as y,
+                fn.loop(left, (left + 2).min(ev.index(conv.x.extent))) as x,
+                ev.bind({conv.y: y, conv.x: x}),
+                ev.streaming(conv.x),
+                ev.vectors(Span(conv.filter, filters.start, filters.stop, -filters.start)) as first,
             ):
-                place = by_filter + (number - first) * pitch + (y - ys.start) * xs.length + x
-                ev.finish(self.out, self.value, place.load(lanes))
-
-
-def _inputs(scratch: _Scratch, channels: Block) -> Pointer:
-    return scratch.inputs + channels.start // CHANNELS * (PRODUCTS * INPUT_PLANE) + channels.start % CHANNELS
+                ev.finish(self.out, self.value, (pixels + ((y - top) * 2 + x - left) * FILTERS + first).load(lanes))

@@ -36,7 +36,7 @@ class KernelCall(NamedTuple):
     arguments: tuple[int, ...]
     """Places among the sizes, the slots, the constants, the inputs and the outputs, in that order."""
     waits: bool
-    is_ordered: bool
+    may_write_input: bool
     failure: Failure | None
     """What a check raises."""
 

@@ -1,4 +1,4 @@
-"""The transforms of Winograd's F(2x2, 3x3), and the layout of the sixteen planes that each of them reads or writes.
+"""The transforms of Winograd's F(2x2, 3x3).
 
 They only add, subtract and halve, so the method rounds about as little as the direct sum. Vectors run along channels
 or filters: every lane is then used, however small the image, and a transform needs neither masks nor shuffles.
@@ -13,87 +13,55 @@ from typing import Any
 from fxlower.executors.native.codegen.function import FunctionBuilder, Pointer, Register
 from fxlower.executors.native.codegen.routine import Routine
 from fxlower.executors.native.micro.transpose import Squares, TransposeSquares
+from fxlower.passes.lowering.channels_last import winograd_filter
 
 TAPS, PRODUCTS = 9, 16
 TILES, CHANNELS, FILTERS = 56, 64, 64
 """The most that a block has of each. The planes of its inputs, filters and sums then fit in L2 together."""
-_STAGGER = 16
-"""Words between the planes, which would otherwise share cache sets."""
-
-INPUT_PLANE = TILES * CHANNELS + _STAGGER
-FILTER_PLANE = CHANNELS * FILTERS + _STAGGER
-SUMS_PLANE = TILES * FILTERS + _STAGGER
+FILTER_PLANE_DEPTH = CHANNELS + 1
+"""Without the spare row, the planes would share cache sets."""
 
 
 @dataclass(frozen=True)
-class TransformInputs(Routine):
-    """One vector of channels, from [y][pitch][channel] to [16][tile][channel]."""
+class TransformFilters(Routine):
+    """One vector of filters, from [filter][channel][tap] or [filter][tap][channel] to [16][channel][lane]."""
+
+    has_channels_last: bool
 
     def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
         return fn.pointer_parameter("float"), *fn.integer_parameters(3), fn.pointer_parameter("float")
 
     def emit(
-        self, fn: FunctionBuilder, pixels: Pointer, pitch: Register, down: Register, across: Register, out: Pointer
-    ) -> None:
-        lanes = fn.isa.lanes
-        with fn.loop(0, down) as row, fn.loop(0, across) as column:
-            corner = pixels + (row * pitch + column) * (2 * lanes)
-            square = [[(corner + pitch * (y * lanes) + x * lanes).load(lanes) for x in range(4)] for y in range(4)]
-            for n, value in _both_ways(_of_inputs, square):
-                (out + (row * across + column) * CHANNELS + n * INPUT_PLANE).store(value)
-
-
-@dataclass(frozen=True)
-class TransformFilters(Routine):
-    """One vector of filters, from [filter][channel][3][3] to [16][channel][pitch]."""
-
-    def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
-        return (
-            fn.pointer_parameter("float"),
-            *fn.integer_parameters(2),
-            fn.pointer_parameter("float"),
-            fn.integer_parameter(),
-        )
-
-    def emit(
         self,
         fn: FunctionBuilder,
         filters: Pointer,
-        filter_stride: Register,
-        channels: Register,
+        stride: Register,
+        tap_stride: Register,
+        count: Register,
         out: Pointer,
-        pitch: Register,
     ) -> None:
         lanes = fn.isa.lanes
         staged = fn.allocate("float", lanes * TAPS * lanes)
-        with fn.loop(0, channels, lanes) as first:
-            source = Squares(filters + first * TAPS, filter_stride, lanes)
+        channel_stride, square_stride = (1, tap_stride) if self.has_channels_last else (TAPS, fn.integer(lanes))
+        with fn.loop(0, count, lanes) as first:
+            source = Squares(filters + first * channel_stride, stride, square_stride)
             TransposeSquares().call(fn, source, Squares(staged, lanes, lanes * lanes), TAPS)
-            upcoming = filters + fn.select(first + lanes < channels, (first + lanes) * TAPS, filter_stride * lanes)
+            upcoming = filters + fn.select(first + lanes < count, (first + lanes) * channel_stride, stride * lanes)
             with fn.loop(0, lanes) as step:
                 for n in range(TAPS):
-                    (upcoming + step * filter_stride + n * lanes).prefetch(locality=2)
-                taps = staged + step * (TAPS * lanes)
-                square = [[(taps + (3 * y + x) * lanes).load(lanes) for x in range(3)] for y in range(3)]
-                for n, value in _both_ways(_of_filter, square):
-                    (out + (first + step) * pitch + n * FILTER_PLANE).store(value)
+                    (upcoming + step * stride + square_stride * n).prefetch(locality=2)
+                rows = [step + tap * lanes if self.has_channels_last else step * TAPS + tap for tap in range(TAPS)]
+                square = [[(staged + rows[3 * y + x] * lanes).load(lanes) for x in range(3)] for y in range(3)]
+                for n, value in _both_ways(winograd_filter, square):
+                    (out + (first + step + n * FILTER_PLANE_DEPTH) * lanes).store(value)
 
 
-@dataclass(frozen=True)
-class TransformSums(Routine):
-    """One vector of filters, from [16][tile][filter] to [y][x][filter]."""
+def transformed_inputs(square: list[list[Register]]) -> Iterator[tuple[int, Register]]:
+    return _both_ways(lambda d0, d1, d2, d3: [d0 - d2, d1 + d2, d2 - d1, d1 - d3], square)
 
-    def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
-        return fn.pointer_parameter("float"), *fn.integer_parameters(2), fn.pointer_parameter("float")
 
-    def emit(self, fn: FunctionBuilder, sums: Pointer, down: Register, across: Register, out: Pointer) -> None:
-        lanes = fn.isa.lanes
-        with fn.loop(0, down) as row, fn.loop(0, across) as column:
-            tile, corner = sums + (row * across + column) * FILTERS, out + (2 * row * across + column) * (2 * lanes)
-            square = [[(tile + (4 * y + x) * SUMS_PLANE).load(lanes) for x in range(4)] for y in range(4)]
-            for n, value in _both_ways(_of_products, square):
-                y, x = divmod(n, 2)
-                (corner + (across * (2 * y) + x) * lanes).store(value)
+def transformed_sums(square: list[list[Register]]) -> Iterator[tuple[int, Register]]:
+    return _both_ways(lambda m0, m1, m2, m3: [(m1 + m2).fma(0.5, m0), (m1 - m2).fma(0.5, -m3)], square)
 
 
 def _both_ways(
@@ -103,17 +71,3 @@ def _both_ways(
     columns = zip(*(transform(*row) for row in square), strict=True)
     rows = zip(*(transform(*column) for column in columns), strict=True)
     return enumerate(value for row in rows for value in row)
-
-
-def _of_inputs(d0: Register, d1: Register, d2: Register, d3: Register) -> list[Register]:
-    return [d0 - d2, d1 + d2, d2 - d1, d1 - d3]
-
-
-def _of_filter(g0: Register, g1: Register, g2: Register) -> list[Register]:
-    """The middle two are left doubled; `_of_products` halves them for free."""
-    outer = g0 + g2
-    return [g0, outer + g1, outer - g1, g2]
-
-
-def _of_products(m0: Register, m1: Register, m2: Register, m3: Register) -> list[Register]:
-    return [(m1 + m2).fma(0.5, m0), (m1 - m2).fma(0.5, -m3)]

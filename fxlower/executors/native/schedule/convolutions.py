@@ -1,4 +1,4 @@
-"""Fits each convolution and pool to the kernel that suits it. Activations stay channels-first in all of them."""
+"""Fits each convolution and pool to the kernel that suits it."""
 
 from __future__ import annotations
 
@@ -9,24 +9,30 @@ from typing import Any, TypeAlias
 from fxlower import ops
 from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.expr import index as ix
-from fxlower.executors.native.expr.definitions import Indexable, define, window_element
+from fxlower.executors.native.expr.definitions import Indexable, define, window_element, window_source
 from fxlower.executors.native.expr.elements import (
     LONGEST_SHUFFLED_STRIDE,
     Accumulator,
     Expr,
     Guard,
     Load,
+    Read,
     bounded,
     literal,
+    substitute,
 )
 from fxlower.executors.native.expr.index import ONE, UNBOUNDED, ZERO, Index, Point, Var
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.depthwise import Depthwise, Sliding, Stencil
 from fxlower.executors.native.kernels.gemm import Factors, Forms
 from fxlower.executors.native.kernels.kernel import Kernel
-from fxlower.executors.native.kernels.winograd import CHANNEL_MULTIPLE, Windows, Winograd
-from fxlower.executors.native.schedule.templates import Contraction, Memory, product
+from fxlower.executors.native.kernels.stencil import ChannelStencil, ChannelTaps
+from fxlower.executors.native.kernels.winograd import Windows, Winograd
+from fxlower.executors.native.micro.winograd import TransformFilters
+from fxlower.executors.native.schedule.products import product
+from fxlower.executors.native.schedule.templates import Contraction, Memory
 from fxlower.ir import DType, Node, dims
+from fxlower.passes import lowering
 
 Template: TypeAlias = Callable[..., Contraction[Any]]
 """Takes the op, the scheduler's `Memory`, the result and the operands."""
@@ -47,11 +53,17 @@ def template_for(node: Node) -> Template | None:
     )
     if channels == 1 and filters < 4 * op.groups and len(window) <= 2 and all(window) and is_small:
         return _depthwise
-    pixels = dims.product(node.output.type.shape[2:])
-    is_plain = (window, op.strides, op.dilations, op.groups, weight.dtype) == ([3, 3], (1, 1), (1, 1), 1, DType.F32)
-    is_deep = min(filters, channels) >= tuning.FEWEST_WINOGRAD_CHANNELS and channels % CHANNEL_MULTIPLE == 0
-    is_large = not isinstance(pixels, int) or pixels >= tuning.FEWEST_WINOGRAD_PIXELS
-    return _winograd if is_plain and is_deep and is_large else _direct
+    return _direct
+
+
+def channels_last_template_for(node: Node) -> Template | None:
+    """None where a plain loop is as good."""
+    assert isinstance(node.op, lowering.ChannelsLast)
+    op, out = node.op.op, node.output.type
+    if isinstance(op, ops.Conv):
+        return _channel_stencil if op.groups > 1 else _winograd
+    is_sliding = isinstance(op, ops.Pool) and op.window[-1] <= tuning.TALLEST_POOLED_WINDOW and out.shape[-2] != 1
+    return _channel_stencil if is_sliding and out.dtype is DType.F32 else None
 
 
 def pooling_template_for(node: Node) -> Template | None:
@@ -86,21 +98,64 @@ def _direct(op: ops.Conv, memory: Memory, out: Indexable, x: Indexable, weight: 
     return product(Forms(Factors(batch, row, column, depth, filters, patch), None), offset)
 
 
-def _winograd(op: ops.Conv, memory: Memory, out: Indexable, x: Indexable, weight: Indexable) -> Contraction[Windows]:
-    axes, point = zip(*map(ix.variable, "bmyx", out.shape), strict=True)
-    channel, depth = Var("c", x.shape[1]), Var("k", ix.product(weight.shape[1:]))
-    padded = Var("py", UNBOUNDED), Var("px", UNBOUNDED)
-    source = [var.index - before for var, (before, _) in zip(padded, op.padding, strict=True)]
-    inside = x[(point[0], channel.index, *source)]
-    memory.in_place_if_strided(inside, padded[1])
-    element = bounded(source, x.shape[2:], inside, literal(0, x.dtype))
-    tap = weight[(point[1], *ix.unflatten(depth.index, weight.shape[1:]))]
-    filters = memory.in_place(tap, axes[1], depth, unit=depth)
+def _winograd(
+    op: lowering.ChannelsLast, memory: Memory, out: Indexable, x: Indexable, weight: Indexable, *packed: Indexable
+) -> Contraction[Windows]:
+    assert isinstance(op.op, ops.Conv)
+    axes, point = zip(*map(ix.variable, "byxm", out.shape), strict=True)
+    channel, padded = Var("c", x.shape[3]), (Var("py", UNBOUNDED), Var("px", UNBOUNDED))
+    source = [var.index - before for var, (before, _) in zip(padded, op.op.padding, strict=True)]
+    inside = x[(point[0], *source, channel.index)]
+    memory.in_place_if_strided(inside, channel)
+    element = bounded(source, x.shape[1:3], inside, literal(0, x.dtype))
+    weights, transform = (memory.in_place(packed[0][[ZERO] * 4]), None) if packed else _filters(memory, weight)
     # The transforms would turn an infinity into NaN, so any result that is not finite is computed again directly.
-    fast = Accumulator(axes[2].index + axes[3].index)
+    fast = Accumulator(ix.total(axis.index for axis in axes[1:]))
     exact = Guard(fast.map("abs").map("lt", math.inf), fast, define(op, out, point, x, weight))
-    windows = Windows(axes[0], axes[1], axes[2], axes[3], channel, depth, *padded, element, filters)
+    windows = Windows(axes[0], axes[1], axes[2], axes[3], channel, *padded, element, weights, transform)
     return Contraction(Winograd.of, windows, ix.flatten(point, out.shape), exact)
+
+
+def _filters(memory: Memory, weight: Indexable) -> tuple[Expr, TransformFilters]:
+    """The first of dense weights, whose channels may come before the taps or after."""
+    var, offset = ix.variable("w", weight.numel)
+    number, y, x, channel = ix.unflatten(offset, (weight.shape[0], *weight.shape[2:], weight.shape[1]))
+    has_channels_last = memory.strides(weight[number, channel, y, x], var) == [ONE]
+    element = weight[(number, channel, y, x) if has_channels_last else ix.unflatten(offset, weight.shape)]
+    source = memory.in_place(element, var, unit=var)
+    assert isinstance(source, Read)
+    first = Read(source.value, source.dtype, tuple(substitute(index, var, ZERO) for index in source.point))
+    return first, TransformFilters(has_channels_last)
+
+
+def _channel_stencil(
+    op: lowering.ChannelsLast, memory: Memory, out: Indexable, x: Indexable, *weights: Indexable
+) -> Contraction[ChannelTaps]:
+    inner = op.op
+    assert isinstance(inner, ops.Conv | ops.Pool)
+    window = ix.extents(inner.window) if isinstance(inner, ops.Pool) else weights[0].shape[2:]
+    extents = ix.product(out.shape[:-2]), ix.product(window[:-1]), out.shape[-1]
+    (line, lines), (tap, taps), (channel, channels) = map(ix.variable, "btc", extents)
+    variables = Var("x", out.shape[-2]), Var("px", UNBOUNDED), Var("kx", window[-1])
+    last = Sliding(*variables, inner.strides[-1], inner.dilations[-1], inner.padding[-1][0], x.shape[-2])
+    image, *places = ix.unflatten(lines, out.shape[:-2])
+    source = [*window_source(inner, tuple(places), ix.unflatten(taps, window[:-1])), last.source]
+    inside = x[(image, *source, channels)]
+    memory.in_place_if_strided(inside, channel)
+    member = Var("m", weights[0].shape[1] if weights else ONE)
+    if isinstance(inner, ops.Conv):
+        depth = (member.step * tap.extent + taps) * window[-1] + last.tap.index
+        weight: Expr | None = weights[1][ZERO, depth, channels, ZERO]
+    else:
+        weight = literal(1, DType.F32) if inner.kind == "sum" else None
+    element = bounded(source, x.shape[1:-1], inside.widened(), literal(-math.inf if weight is None else 0, DType.F32))
+    offset = (lines * last.place.extent + last.place.index) * channel.extent + channels
+    total = Accumulator(last.place.index + channel.index)
+    return Contraction(_stencil_kernel, ChannelTaps(line, tap, last, channel, member, element, weight), offset, total)
+
+
+def _stencil_kernel(isa: Isa, taps: ChannelTaps, out: Load, value: Expr) -> Kernel:
+    return ChannelStencil(taps, out, value)
 
 
 def _depthwise(op: ops.Conv, memory: Memory, out: Indexable, x: Indexable, weight: Indexable) -> Contraction[Stencil]:

@@ -9,15 +9,19 @@ class Access(NamedTuple):
 
     written: Sequence[int]
     read: Sequence[int]
+    is_check: bool = False
+    may_write_input: bool = False
 
 
 def barriers(accesses: Sequence[Access]) -> Iterator[bool]:
     """For each kernel, whether one since the last barrier may still be using its memory in a way that conflicts."""
-    written, read = set[int](), set[int]()
+    written, read, is_checking = set[int](), set[int](), False
     for access in accesses:
         conflicts = not (written.isdisjoint([*access.written, *access.read]) and read.isdisjoint(access.written))
+        conflicts |= is_checking and access.may_write_input
         yield conflicts
         if conflicts:
-            written, read = set(), set()
+            written, read, is_checking = set(), set(), False
+        is_checking |= access.is_check
         written.update(access.written)
         read.update(access.read)

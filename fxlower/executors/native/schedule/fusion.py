@@ -18,19 +18,21 @@ from fxlower import ops
 from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.expr import index as ix
 from fxlower.executors.native.expr.definitions import Indexable, define
-from fxlower.executors.native.expr.elements import SCRATCH, Expr, Literal, Load, Read
+from fxlower.executors.native.expr.elements import Expr, Literal, Load, Read
 from fxlower.executors.native.expr.index import ONE, ZERO, Index, Size, Var
 from fxlower.executors.native.expr.terms import Rewriter, Term, find, terms_in
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.loops import loop_over
 from fxlower.executors.native.kernels.quantize import QuantizeRows
-from fxlower.executors.native.schedule import chains, convolutions, templates
+from fxlower.executors.native.micro.gemv import MOST_COLUMNS
+from fxlower.executors.native.schedule import attention, convolutions, indexing, products, templates  # noqa: F401  (they register)
 from fxlower.executors.native.schedule.templates import Contraction, Sketch
 from fxlower.ir import Array, Dim, DType, Graph, Node, Value, dims
+from fxlower.ops.heavy import Windowed
 from fxlower.passes import lowering
 
-_VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.AsStrided)
+_VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.AsStrided, lowering.Unfold)
 _ROW_OPS = (ops.Softmax, ops.LayerNorm, ops.RmsNorm)
 _FOLDING_OPS = (
     ops.Reduce,
@@ -39,6 +41,7 @@ _FOLDING_OPS = (
     ops.Conv,
     ops.Matmul,
     ops.IntMatmul,
+    lowering.ChannelsLast,
     lowering.Overlap,
     lowering.PrepackedMatmul,
 )
@@ -67,6 +70,11 @@ class Launch:
         op = self.nodes[-1].op if self.nodes else None
         return op if isinstance(op, ops.Check) else None
 
+    @property
+    def may_write_input(self) -> bool:
+        """The runtime may give a scatter's result the memory of the input that is its data."""
+        return any(isinstance(node.op, ops.Scatter) and node.inputs[0].node is None for node in self.nodes)
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -92,8 +100,6 @@ class _Group:
     row: Index = ONE
     has_folds: bool = False
     inlined: dict[Term, Expr] = field(default_factory=dict)
-    only_read: tuple[_Group, Read] | None = None
-    """Set if its one result is read in just one place."""
 
 
 @dataclass(frozen=True)
@@ -129,11 +135,7 @@ class _Scheduler:
         outputs = self._place_outputs()
         for node in reversed(nodes):
             self._visit(node)
-        groups = [group for group in reversed(self._groups) if not self._joins_its_reader(group)]
-        return Schedule([self._finish(group) for group in groups], outputs)
-
-    def is_input(self, tensor: Indexable) -> bool:
-        return self._values[tensor.number] in self._graph.inputs
+        return Schedule([self._finish(group) for group in reversed(self._groups)], outputs)
 
     def is_stored(self, element: Expr) -> bool:
         source = self._through_views(element)
@@ -215,8 +217,16 @@ class _Scheduler:
         if isinstance(op, (*_FOLDING_OPS, ops.Pad)) or _has_own_kernels(node):
             return 0  # Padding is only a mask, and its operand is judged by its own cost.
         is_free = not node.inputs or isinstance(op, (*_VIEWS, ops.Cast, ops.Bitcast))
-        own = 0 if is_free else 1 if op.name in _CHEAP_FUNCTIONS else 4
-        return own + sum(self._costs.get(value, 0) for value in node.inputs)
+        takes_rows = (
+            isinstance(op, ops.Take)
+            and dims.typical(dims.product(node.inputs[0].type.shape[op.axis + 1 :])) >= tuning.SHORTEST_TAKEN_ROW
+        )
+        own = 0 if is_free else 1 if takes_rows or op.name in _CHEAP_FUNCTIONS else 4
+        # A costly operand that is broadcast will be stored, and so costs only its load.
+        costs = ((self._costs.get(value, 0), self._repeats(node, value)) for value in node.inputs)
+        return own + sum(
+            cost for cost, repeats in costs if not repeats or (is_free and cost <= tuning.MOST_REPEATED_COST)
+        )
 
     def _classify(self, node: Node) -> None:
         is_arithmetic = isinstance(node.op, (*_VIEWS, ops.Pointwise))
@@ -244,7 +254,7 @@ class _Scheduler:
     def _visit(self, node: Node) -> None:
         op, operands = node.op, [self._tensor(value) for value in node.inputs]
         if isinstance(op, ops.Check):
-            self._start(node, templates.check(*operands))
+            self._start(node, indexing.check(*operands))
             return
         if _has_own_kernels(node):
             results = [self._tensor(value) for value in node.outputs]
@@ -262,16 +272,14 @@ class _Scheduler:
         if isinstance(op, ops.Constant) or out.numel == ZERO or not (uses or value in self._stored):
             return
         if value in self._stored or not self._can_inline(node, uses):
-            only_read = next(iter(uses)) if len(uses) == 1 and value not in self._stored else None
             uses.clear()
             self._start_loop(value, out)
-            self._groups[-1].only_read = only_read
         for (group, read), use in uses.items():
             self._inline(node, group, read, use)
 
     def _start(self, node: Node, sketch: Sketch) -> None:
         self._groups.append(_Group(node.outputs, [node], sketch))
-        is_repeated = isinstance(node.op, ops.Attention)
+        is_repeated = isinstance(node.op, ops.Attending)
         self._record(self._groups[-1], sketch.arguments, lambda _: _Use(is_repeated=is_repeated, is_nested=True))
 
     def _start_loop(self, out: Value, source: Indexable) -> None:
@@ -330,6 +338,11 @@ class _Scheduler:
             self._record(group, product, lambda _: _Use(is_repeated=True, is_nested=True))
             return
         element = group.inlined[read] = self._define(node, read)
+        if isinstance(op, lowering.Unfold):  # Each element is read many times, so a gather is worth doing only once.
+            source = self._tensor(node.inputs[0])
+            self.in_place_if_strided(
+                source[(*[ZERO] * (len(source.shape) - 1), (along := Var("x", source.shape[-1])).index)], along
+            )
         has_folds = isinstance(op, _ROW_OPS + _FOLDING_OPS)
         group.has_folds |= has_folds
         if isinstance(op, _ROW_OPS):
@@ -346,33 +359,11 @@ class _Scheduler:
         if isinstance(node.op, ops.Pointwise | ops.Broadcast | ops.LayerNorm):
             return self._tensor(operand).numel != self._tensor(node.output).numel
         if isinstance(node.op, ops.Take):
-            return operand is node.inputs[0] or self._tensor(operand).numel != self._tensor(node.output).numel
+            if operand is node.inputs[0]:
+                return 2 * dims.typical(node.output.type.numel) > dims.typical(operand.type.numel)
+            return self._tensor(operand).numel != self._tensor(node.output).numel
         is_gathered = isinstance(node.op, ops.Gather) and operand is node.inputs[0]
-        return is_gathered or isinstance(node.op, ops.Pool | ops.Conv | ops.Matmul)
-
-    def _joins_its_reader(self, group: _Group) -> bool:
-        """Move a product into the kernel that reads it, if that can make it a tile at a time."""
-        if group.sketch is None or group.only_read is None:
-            return False
-        reader, read = group.only_read
-        in_tile = Load(SCRATCH, read.dtype, self._offset(read))
-        fused = reader.sketch and chains.joined(group.sketch, reader.sketch, in_tile)
-        # Its vectors would run along the channels, so a residual would have to be gathered.
-        if fused and not self._has_residual(group):
-            reader.sketch = fused
-            reader.nodes += group.nodes
-            reader.inlined |= group.inlined | {read: in_tile}
-            return True
-        return False
-
-    def _has_residual(self, group: _Group) -> bool:
-        """Whether a product's epilogue reads a tensor as large as its result."""
-        assert group.var is not None
-        reads = find(Read, terms_in((group.element, *group.inlined.values())))
-        loaded = (
-            self._values[read.value] for read in reads if group.var in read.variables and read not in group.inlined
-        )
-        return any(self._tensors[value].numel == group.var.extent for value in loaded)
+        return is_gathered or isinstance(node.op, Windowed | ops.Matmul | lowering.ChannelsLast)
 
     def _finish(self, group: _Group) -> Launch:
         buffers = list(group.written)
@@ -393,14 +384,17 @@ class _Scheduler:
                 return Literal(array.reshape(()))
             if value not in buffers:
                 buffers.append(value)
-            return Load(buffers.index(value), term.dtype, rewrite(self._offset(term)))
+            offset = self._offset(term)
+            if (start := offset.terms.get((), 0)) >= tuning.FARTHEST_FIXED_START:
+                offset += Size(start).index - start
+            return Load(buffers.index(value), term.dtype, rewrite(offset))
 
         rewrite, sketch = Rewriter(resolve), group.sketch
         if sketch is None:
             assert group.var is not None
             assert group.element is not None
             out = templates.result(group.element.dtype, group.var.index)
-            sketch = Sketch(loop_over, (group.var, out, group.element, None, group.row))
+            sketch = Sketch(loop_over, (group.var, out, group.element, group.row))
             if group.nodes and isinstance(group.nodes[0].op, ops.Quantize):
                 sketch = Sketch(QuantizeRows.of, (group.var, group.element, group.row))
         kernel = _build(sketch.build, *rewrite.within(sketch.arguments))
@@ -426,10 +420,15 @@ def _template(node: Node) -> convolutions.Template | None:
     if isinstance(node.op, ops.Pool):
         return convolutions.pooling_template_for(node)
     if isinstance(node.op, ops.IntMatmul):
-        return templates.int_matmul
+        return products.int_matmul
     if isinstance(node.op, lowering.PrepackedMatmul):
-        return templates.prepacked_matmul
-    return templates.matmul if isinstance(node.op, ops.Matmul) and node.output.type.dtype is DType.F32 else None
+        return products.prepacked_matmul
+    if isinstance(node.op, lowering.ChannelsLast):
+        return convolutions.channels_last_template_for(node)
+    if not isinstance(node.op, ops.Matmul):
+        return None
+    out = node.output.type
+    return products.matmul if out.dtype is DType.F32 or min(map(dims.typical, out.shape[-2:])) > MOST_COLUMNS else None
 
 
 def _is_plain_number(array: Array) -> bool:

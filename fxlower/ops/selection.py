@@ -1,4 +1,4 @@
-"""The definition of `topk`, which a plan performs on the host for an executor that lacks it."""
+"""The definition of `topk`."""
 
 import numpy as np
 

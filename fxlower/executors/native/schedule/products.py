@@ -1,0 +1,107 @@
+"""Templates for matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fxlower import ops
+from fxlower.executors.native.expr import index as ix
+from fxlower.executors.native.expr.definitions import Indexable
+from fxlower.executors.native.expr.elements import (
+    Accumulator,
+)
+from fxlower.executors.native.expr.index import ONE, Index, Var
+from fxlower.executors.native.kernels import tuning
+from fxlower.executors.native.kernels.gemm import Factors, Forms, product_kernel
+from fxlower.executors.native.kernels.plain_gemm import PlainGemm
+from fxlower.executors.native.kernels.prepacked import PrepackedFactors, prepacked_kernel
+from fxlower.executors.native.micro.gemv import MOST_COLUMNS
+from fxlower.executors.native.schedule.templates import (
+    Contraction,
+    Memory,
+    is_at_most,
+)
+from fxlower.ir import DType
+from fxlower.passes import lowering
+
+
+def product(forms: Forms, offset: Index, dtype: DType = DType.F32) -> Contraction[Forms]:
+    factors = forms.general or forms.few_columns
+    assert factors is not None
+    return Contraction(product_kernel, forms, offset, Accumulator(factors.row.index + factors.column.index, dtype))
+
+
+def matmul(op: ops.Matmul, memory: Memory, out: Indexable, a: Indexable, b: Indexable) -> Contraction[Any]:
+    # When every batch meets the same right operand, the batches are just more rows.
+    batch_rank = 0 if ix.product(b.shape[:-2]) == ONE else len(out.shape) - 2
+    batch_shape, left_shape = out.shape[:batch_rank], out.shape[batch_rank:-1]
+    (batch, batches), (depth, k) = ix.variable("b", ix.product(batch_shape)), ix.variable("k", a.shape[-1])
+    (left, m), (right, n) = ix.variable("m", ix.product(left_shape)), ix.variable("n", out.shape[-1])
+    point = ix.unflatten(batches, batch_shape) + ix.unflatten(m, left_shape)
+    from_a, from_b = a[(*point, k)], b[(*point[:-1], k, n)]
+    offset = (batches * left.extent + m) * right.extent + n
+    if out.dtype is not DType.F32:
+        factors = Factors(batch, left, right, depth, memory.in_place(from_a, left, depth), from_b)
+        return Contraction(PlainGemm.of, factors, offset, Accumulator(left.index + right.index, out.dtype))
+    formula = None if batch_rank else memory.as_formula(from_b)
+    strides = memory.strides(from_b if formula is None else memory.leading_read(formula), depth, right)
+
+    def streaming_b() -> Factors:
+        broadcast = formula or memory.in_place(from_b, right, depth)
+        return Factors(batch, right, left, depth, broadcast, from_a, transposed=True)
+
+    def streaming_a() -> Factors:
+        broadcast = memory.in_place(from_a, left, depth)
+        return Factors(batch, left, right, depth, broadcast, formula or from_b, transposed=right.extent == ONE)
+
+    if formula is not None and strides[0] != ONE:
+        return product(Forms(streaming_a(), None), offset)
+    if is_at_most(left.extent, MOST_COLUMNS):
+        return product(Forms(None, streaming_b()), offset)
+    if right.extent == ONE:
+        return product(Forms(None, streaming_a()), offset)
+    # The operand whose rows are consecutive along the depth streams best, and a linear layer's weight is such.
+    general = (
+        streaming_b()
+        if strides[0] == ONE and not is_at_most(right.extent, tuning.FEWEST_STREAMED_ROWS - 1)
+        else streaming_a()
+    )
+    is_streamable = formula is not None or (ONE in strides and None not in strides and memory.is_stored(from_b))
+    return product(Forms(general, streaming_b() if left.extent.constant is None and is_streamable else None), offset)
+
+
+def int_matmul(op: ops.IntMatmul, memory: Memory, out: Indexable, a: Indexable, b: Indexable) -> Contraction[Forms]:
+    """The operands have a microkernel's dtypes and whole words, and `b` is the one to broadcast."""
+    (left, m), (right, n), (depth, k) = map(
+        ix.variable, "mnk", (ix.product(out.shape[:-1]), out.shape[-1], a.shape[-1])
+    )
+    from_a, offset = a[(*ix.unflatten(m, out.shape[:-1]), k)], m * right.extent + n
+    from_b = b[[ix.ZERO if right.extent == ONE else right.index, depth.index]]
+    formula = memory.as_formula(from_b)
+    if formula is None or memory.strides(memory.leading_read(formula), depth) != [ONE]:
+        formula = memory.in_place(from_b, right, depth, unit=depth, granule=4 // b.dtype.itemsize)
+    factors = Factors(Var("b", ONE), right, left, depth, formula, from_a, transposed=True)
+    is_few, may_be_few = is_at_most(left.extent, MOST_COLUMNS), left.extent.constant is None
+    return product(Forms(None if is_few else factors, factors if is_few or may_be_few else None), offset, out.dtype)
+
+
+def prepacked_matmul(
+    op: lowering.PrepackedMatmul, memory: Memory, out: Indexable, x: Indexable, strips: Indexable
+) -> Contraction[PrepackedFactors]:
+    (group, g), (column, n), (depth, k) = map(
+        ix.variable, "gnk", (out.shape[-2] if op.of_windows else ONE, out.shape[-1], x.shape[-1])
+    )
+    row, m = ix.variable("m", ix.product(places := out.shape[: -1 - op.of_windows]))
+    left = x[(*ix.unflatten(m, places), *[g] * op.of_windows, k)]
+    granule = 4 // x.dtype.itemsize
+    is_staged = op.of_windows and not (group.extent == ONE and _is_regular(memory.strides(left, row, depth), granule))
+    left = left if is_staged else memory.in_place(left, row, depth, unit=depth, granule=granule)
+    weights, offset = memory.in_place(strips[[ix.ZERO] * 4]), (m * group.extent + g) * column.extent + n
+    factors = PrepackedFactors(row, group, column, depth, left, weights, op.is_compressed, is_staged)
+    return Contraction(prepacked_kernel, factors, offset, Accumulator(row.index + column.index, out.dtype))
+
+
+def _is_regular(strides: list[Index | None], granule: int) -> bool:
+    """Whether rows that have these strides can be read in place, as windows on a line can."""
+    row, depth = strides
+    return depth == ONE and row is not None and row.exact_quotient(ix.number(granule)) is not None

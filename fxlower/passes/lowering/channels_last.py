@@ -1,0 +1,182 @@
+"""Convolutions and pools on activations whose channels come last, where vectors run along the channels."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, TypeVar
+
+from fxlower import ops
+from fxlower.ir import DType, Node, Op, Shape, Sizes, TensorType, dims
+from fxlower.ops import Tensor
+from fxlower.ops.heavy import Windowed
+from fxlower.ops.quantized import quantized_product
+from fxlower.passes.lowering.convolutions import Overlap
+from fxlower.passes.lowering.once import IsFrozen
+from fxlower.passes.lowering.weights import Format, Prepack, prepacked
+
+Taps = TypeVar("Taps", bound=Any)
+
+FEWEST_CHANNELS = 8
+"""With fewer, most lanes would be empty."""
+_WIDEST_DEPTHWISE_WINDOW = 64
+_FEWEST_WINOGRAD_CHANNELS, _WINOGRAD_CHANNEL_MULTIPLE, _FEWEST_WINOGRAD_PIXELS = 32, 16, 36
+_FEWEST_PIXELS_TO_PACK = 256
+"""With fewer, packing weights that are not frozen costs more than transposing the activations."""
+
+
+@dataclass(frozen=True)
+class ChannelsLast(Op):
+    """An op whose first operand and result have their axis 1 at the end.
+
+    A convolution has narrow groups, or suits Winograd's method. A third operand is its weight, packed for that kernel.
+    """
+
+    op: ops.Conv | ops.Pool | Overlap
+
+    @property
+    def name(self) -> str:
+        return f"{self.op.name}_channels_last"
+
+    def infer(self, sizes: Sizes, x: TensorType, *weights: TensorType) -> TensorType:
+        first = x.with_shape((x.shape[0], x.shape[-1], *x.shape[1:-1]))
+        result = self.op.infer(sizes, first, *weights[:1])
+        return result.with_shape((result.shape[0], *result.shape[2:], result.shape[1]))
+
+
+@dataclass(frozen=True)
+class Unfold(Windowed):
+    """The windows over all axes but the first, as [batch, *places, *window]. The padding is zeros."""
+
+    places: Shape
+    window: tuple[int, ...]
+
+    def infer(self, sizes: Sizes, x: TensorType) -> TensorType:
+        return x.with_shape((x.shape[0], *self.places, *self.window))
+
+
+class Method(Enum):
+    POOL = auto()
+    DEPTHWISE = auto()
+    POINTWISE = auto()
+    WINDOWS = auto()
+    WINOGRAD = auto()
+    TRANSPOSED = auto()
+    QUANTIZED = auto()
+
+
+def has_narrow_groups(op: ops.Conv, weight: Shape) -> bool:
+    """Whether a vector of the results needs just the same vector of the channels."""
+    filters, channels = weight[:2]
+    return channels in (1, 2, 4, 8) and op.groups > 1 and filters == op.groups * channels >= FEWEST_CHANNELS
+
+
+def method_for(node: Node) -> Method | None:
+    """None for a node that is no convolution or pool, or that is quicker with its channels first."""
+    op = node.op
+    if isinstance(op, ops.QuantizedConv):
+        return Method.QUANTIZED
+    if isinstance(op, ops.Pool):
+        return Method.POOL if dims.typical(node.output.type.shape[1]) >= FEWEST_CHANNELS else None
+    if not (isinstance(op, ops.Conv) and (weight := node.inputs[1].type).is_static and weight.numel):
+        return None
+    (filters, channels, *window), is_f32 = weight.shape, node.output.type.dtype is DType.F32
+    if op.transposed:
+        return Method.TRANSPOSED if op.groups == 1 and channels >= FEWEST_CHANNELS else None
+    if has_narrow_groups(op, weight.shape):
+        return Method.DEPTHWISE if is_f32 and window[-1] * channels <= _WIDEST_DEPTHWISE_WINDOW else None
+    if max(filters // op.groups, channels // 2) < FEWEST_CHANNELS or (op.groups > 1 and not is_f32):
+        return None
+    is_plain = (window, op.strides, op.dilations, op.groups, weight.dtype) == ([3, 3], (1, 1), (1, 1), 1, DType.F32)
+    is_deep = all(n >= _FEWEST_WINOGRAD_CHANNELS and n % _WINOGRAD_CHANNEL_MULTIPLE == 0 for n in (filters, channels))
+    pixels = dims.product(node.output.type.shape[2:])
+    if is_plain and is_deep and not (isinstance(pixels, int) and pixels < _FEWEST_WINOGRAD_PIXELS):
+        return Method.WINOGRAD
+    return Method.POINTWISE if math.prod(window) == op.groups == 1 else Method.WINDOWS
+
+
+@dataclass(frozen=True)
+class Lowering:
+    format_of: Callable[[DType], Format]
+    is_frozen: IsFrozen
+
+    def __call__(self, node: Node, method: Method, x: Tensor, *weights: Tensor) -> Tensor | None:
+        """Both x and the result have their channels last. None leaves the node as it is."""
+        op, places = node.op, node.output.type.shape[2:]
+        if isinstance(op, ops.Pool):
+            return x.apply(ChannelsLast(op))
+        if isinstance(op, ops.QuantizedConv):
+            rows = _windows(op, x, places, op.window, 1).squeeze(x.rank - 1)
+            return quantized_product(rows, ops.IntMatmul(), *weights)
+        assert isinstance(op, ops.Conv)
+        (weight,) = weights
+        if method is Method.TRANSPOSED:
+            return self._transposed(op, x, weight, node.output.type.shape)
+        if method is Method.DEPTHWISE:
+            by_tap = weight.widened().reshape([weight.shape[0], math.prod(weight.shape[1:])])
+            return x.apply(ChannelsLast(op), weight, by_tap.apply(Prepack(weight.shape[0], 1)))
+        if method is Method.WINOGRAD:
+            packing = Prepack(self.format_of(DType.F32).lanes, 1)
+            transformed = [_for_winograd(weight).apply(packing)] if self.is_frozen(weight) else []
+            return x.apply(ChannelsLast(op), weight, *transformed)
+        return self._dense(op, x, weight, places)
+
+    def _dense(self, op: ops.Conv, x: Tensor, weight: Tensor, places: Shape) -> Tensor | None:
+        filters, channels, *window = weight.shape
+        taps, windows = math.prod(window), _windows(op, x, places, tuple(window), op.groups)
+        matrices = weight.reshape([filters, channels, taps]).swap_axes(1, 2)
+        matrices = matrices.reshape([op.groups, filters // op.groups, taps * channels])
+        if op.groups == 1 and (taps == 1 or x.dtype.widened is not DType.F32):
+            return self._linear(windows.squeeze(x.rank - 1), matrices.squeeze(0))
+        pixels = dims.typical(dims.product((x.shape[0], *places)))
+        if op.groups == 1 and pixels < min(_FEWEST_PIXELS_TO_PACK, filters) and not self.is_frozen(weight):
+            return None
+        return prepacked(windows, matrices, self.format_of(x.dtype)).reshape((x.shape[0], *places, filters))
+
+    def _transposed(self, op: ops.Conv, x: Tensor, weight: Tensor, shape: Shape) -> Tensor:
+        channels, filters, *window = weight.shape
+        matrix = weight.reshape([channels, filters, math.prod(window)]).transpose([2, 1, 0])
+        products = self._linear(x, matrix.reshape([math.prod(window) * filters, channels]))
+        count = len(window)
+        order = 0, *range(1 + count, 1 + 2 * count), *range(1, 1 + count), 1 + 2 * count
+        spread = products.reshape((*x.shape[:-1], *window, filters)).transpose(order)
+        return spread.apply(ChannelsLast(Overlap(op, shape)))
+
+    def _linear(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """A plain product transposes its rows on the way in and out. With many, packing the matrix is less work."""
+        (filters, depth), pixels = matrix.shape, dims.typical(dims.product(x.shape[:-1]))
+        pays = self.is_frozen(matrix) or pixels * (filters + depth) > 3 * filters * depth
+        if pays and x.dtype.widened is DType.F32:
+            return prepacked(x, matrix, self.format_of(x.dtype))
+        return x @ matrix.swap_axes(0, 1)
+
+
+def _windows(op: Windowed, x: Tensor, places: Shape, window: tuple[int, ...], groups: int) -> Tensor:
+    """[batch, *places, groups, window and channels]."""
+    batch, *image, channels = x.shape
+    members = channels // groups
+    shape = batch, *places, groups, math.prod(window) * members
+    if max(*window, *op.strides) == 1 and not any(map(any, op.padding)):
+        return x.reshape(shape)
+    if groups > 1 or op.dilations[-1] > 1 or window[-1] == 1:
+        geometry = (*op.strides, members), (*op.padding, (0, 0)), (*op.dilations, 1)
+        return x.apply(Unfold(*geometry, (*places, groups), (*window, members))).reshape(shape)
+    # A row of the window is then one run of memory, however few the channels.
+    strides, window = ((*each[:-1], each[-1] * channels) for each in (op.strides, window))
+    padding = *op.padding[:-1], (op.padding[-1][0] * channels, op.padding[-1][1] * channels)
+    lines = x.reshape((batch, *image[:-1], image[-1] * channels))
+    return lines.apply(Unfold(strides, padding, op.dilations, places, window)).reshape(shape)
+
+
+def _for_winograd(weight: Tensor) -> Tensor:
+    """[filters, 16 * channels]."""
+    filters, channels, _, _ = weight.shape
+    for axis in (3, 2):
+        weight = ops.concat(winograd_filter(*(weight.slice(axis, tap, 1) for tap in range(3))), axis)
+    return weight.move_axis(1, -1).reshape([filters, 16 * channels])
+
+
+def winograd_filter(first: Taps, middle: Taps, last: Taps) -> list[Taps]:
+    """F(2, 3)'s transform of three taps. The middle two are left doubled, since halving their products is free."""
+    outer = first + last
+    return [first, outer + middle, outer - middle, last]
