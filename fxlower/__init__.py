@@ -8,11 +8,13 @@ if TYPE_CHECKING:
     from fxlower.diagnostics.export import ExportError, export
     from fxlower.diagnostics.reference import VerificationError
     from fxlower.diagnostics.report import Report
+    from fxlower.in_place import compile
     from fxlower.pipeline.fallbacks import FallbackWarning
     from fxlower.programs.loaded import load
     from fxlower.programs.lowered import lower
     from fxlower.programs.program import Program
     from fxlower.saved.container import ProgramFileError
+    from fxlower.statistics import Stats, stats
 
 __all__ = [
     "ExportError",
@@ -20,11 +22,14 @@ __all__ = [
     "Program",
     "ProgramFileError",
     "Report",
+    "Stats",
     "VerificationError",
+    "compile",
     "explain",
     "export",
     "load",
     "lower",
+    "stats",
 ]
 
 _HOMES = {
@@ -33,11 +38,14 @@ _HOMES = {
     "Program": "programs.program",
     "ProgramFileError": "saved.container",
     "Report": "diagnostics.report",
+    "Stats": "statistics",
     "VerificationError": "diagnostics.reference",
+    "compile": "in_place",
     "explain": "diagnostics.explain",
     "export": "diagnostics.export",
     "load": "programs.loaded",
     "lower": "programs.lowered",
+    "stats": "statistics",
 }
 
 

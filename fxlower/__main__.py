@@ -5,8 +5,9 @@ import platform
 from importlib import metadata
 from pathlib import Path
 
-from fxlower.executors.choice import executor_named
+from fxlower.executors.native import executor as native
 from fxlower.executors.native import isa
+from fxlower.host import HOST
 from fxlower.programs.loaded import is_cached, load, naming
 from fxlower.runtime import cache
 from fxlower.runtime.convention import paths_of
@@ -24,11 +25,14 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="compile it into the cache, for a quick start later")
     parser.add_argument("--verify-weights", action="store_true", help="compare its weights with their checksum")
     parser.add_argument("--clear-cache", action="store_true", help="delete the compiled code first")
+    parser.add_argument("--self-test", action="store_true", help="check the native executor against numpy")
     arguments = parser.parse_args()
     if not arguments.file and (arguments.compile or arguments.verify_weights):
         parser.error("--compile and --verify-weights need a file")
     if arguments.clear_cache:
         cache.clear()
+    if arguments.self_test:
+        parser.exit(*_self_test())
     try:
         rows = _program(arguments.file, arguments.verify_weights) if arguments.file else _machine()
         if arguments.compile:
@@ -44,11 +48,28 @@ def main() -> None:
         print(f"{name:<14} {value}")
 
 
+def _self_test() -> tuple[int, str | None]:
+    from fxlower import self_test
+
+    if not native.available():
+        return 1, "the native executor cannot run on this machine, or in this process\n"
+    print(isa.of_host())
+    failed = []
+    for name, has_passed in self_test.results():
+        print(f"{name:<26} {'ok' if has_passed else 'WRONG'}", flush=True)
+        failed += [name] * (not has_passed)
+    return (
+        (1, f"the native executor is wrong here for {', '.join(failed)}: use executor='onnx'\n")
+        if failed
+        else (0, None)
+    )
+
+
 def _machine() -> Rows:
     versions = {
         name: next((each.version for each in metadata.distributions(name=name)), "absent") for name in _PACKAGES
     }
-    cpu, executor = isa.of_host() or platform.machine(), executor_named("auto").name
+    cpu, executor = isa.of_host() or platform.machine(), "native" if HOST.is_tested and native.available() else "onnx"
     return [
         ("python", platform.python_version()),
         *versions.items(),
@@ -68,7 +89,7 @@ def _program(path: Path, verify_weights: bool) -> Rows:
         if verify_weights:
             contents.verify_tensors()
         graph, interface, convention, state, weights, _ = decode(contents)
-    rows: Rows = [("format", container.VERSION)]
+    rows: Rows = [("format", contents.version)]
     for (name, *keys), argument in zip(paths_of(convention.parameters), interface.arguments, strict=False):
         value = argument.type or (repr(argument.constant) if argument.dim is None else argument.dim)
         rows.append(("input", f"{_spelled(name, keys)}: {value}"))

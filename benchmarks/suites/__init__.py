@@ -7,6 +7,7 @@ from benchmarks import operations, workloads
 from benchmarks.peers import NARROW_PEERS, PEERS
 from benchmarks.report import Table
 from benchmarks.suites import (
+    arm,
     chat,
     cliffs,
     decode,
@@ -14,6 +15,7 @@ from benchmarks.suites import (
     generate,
     inference,
     interrupted,
+    jobs,
     memory,
     narrowed,
     precision,
@@ -59,5 +61,7 @@ SUITES = {
     "decode": Suite(decode.run, PRECISIONS, ["smollm2"], ["smollm2", "smollm2-f32", "distilgpt2"]),
     "threads": Suite(threads.run, ["fxlower"], [*workloads.MAIN]),
     "interrupted": Suite(interrupted.run, ["eager", *EXECUTORS, "fxlower+onnx+freeze"], [], ()),
+    "jobs": Suite(jobs.run, ["fxlower"], [*jobs.JOBS], jobs.JOBS),
+    "arm": Suite(arm.run, [], [], ()),
     "soak": Suite(soak.run, EXECUTORS, [], ()),
 }

@@ -56,7 +56,9 @@ def explain(fn: Callable[..., Any], **options: object) -> Callable[..., Report]:
             return remembering
 
         def backend(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-            return compile_captured(module, examples, chosen, finish, refusals.append, uses_cache=False)
+            return compile_captured(
+                module, examples, chosen, finish, refusals.append, uses_cache=False, enter=lambda record: None
+            )
 
         # Isolated, so that explaining does not use up the user's own limit of recompilations.
         with warnings.catch_warnings(action="ignore", category=FallbackWarning), torch_private.graph_breaks() as breaks:
@@ -95,6 +97,8 @@ def _describe(compiled: Compiled, first: _FirstCall | None) -> GraphReport:
         # A sweep asks again what the last one declined.
         rewrites_declined=_count(f"{each.rule}: {each.declined}" for each in set(observer.rewrites) if each.declined),
         compile_seconds=dict(observer.seconds),
+        seconds=_fastest(again.function(), first.call) if first else None,
+        eager_seconds=_fastest(lambda args: lowered.module(*args), first.call) if first else None,
         step_times=_time_steps(again, first.call) if first else [],
         precision=assess(again, first.call) if first and not compiled.options.is_exact else None,
         text=format_graph(compiled.graph),
@@ -115,6 +119,16 @@ class _Timed:
         results = self._perform(operands, sizes)
         self.seconds = min(self.seconds, time.perf_counter() - start)
         return results
+
+
+def _fastest(function: Function, call: Call) -> float:
+    times = []
+    for _ in range(1 + _TIMED_CALLS):  # The first may compile.
+        with call.again() as args:
+            start = time.perf_counter()
+            function(args)
+            times.append(time.perf_counter() - start)
+    return min(times)
 
 
 def _time_steps(compiled: Compiled, call: Call) -> list[StepTime]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fxlower import ops
-from fxlower.executors.choice import executor_named
+from fxlower.executors.protocol import Executor
 from fxlower.frontend import Lowered, lower_typed, source_of, torch_private
 from fxlower.frontend.interpret.arrays import to_array
 from fxlower.ir import Graph, Node
@@ -29,33 +29,55 @@ def export(
     path: str | os.PathLike[str],
     dynamic_shapes: Any = None,
     *,
+    kwargs: Mapping[str, Any] | None = None,
+    output_names: Sequence[str] | None = None,
+    opset: int | None = None,
     precision: str = "exact",
     keep_exact: Sequence[str] = (),
 ) -> None:
     """Write `model` as an ONNX file that needs neither torch nor fxlower.
 
-    `args` and `dynamic_shapes` are those of `torch.export.export`. Weights over 1 GiB go to `path` + ".data".
+    `args`, `kwargs` and `dynamic_shapes` are those of `torch.export.export`. `opset` is from 20 to 26, and by default
+    the oldest from 23 on that serves. Weights over 1 GiB go to `path` + ".data".
     """
-    from fxlower.executors.onnx import standalone  # Slow to load, which `import fxlower` should not be.
+    from fxlower.executors.onnx import OnnxExecutor, standalone  # Slow to load, which `import fxlower` should not be.
 
     options = Options.parse({"precision": precision, "keep_exact": keep_exact})
+    if opset is not None and (type(opset) is not int or opset not in standalone.OPSETS):
+        raise ValueError(
+            f"opset={opset!r} is not valid: use one from {standalone.OPSETS[0]} to {standalone.OPSETS[-1]}"
+        )
+    kwargs = dict(kwargs or {})
     if not (path := Path(path)).parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
     with torch.no_grad():
-        program = torch.export.export(model, args, dynamic_shapes=dynamic_shapes)
+        program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     source = source_of(program)
     inputs = source.module.graph.find_nodes(op="placeholder")[: -len(source.weights) or None]
-    source.size_names = _size_names(inputs, torch_private.axis_specs(model, args, dynamic_shapes))
+    source.size_names = _size_names(inputs, torch_private.axis_specs(model, args, kwargs, dynamic_shapes))
     lowered = lower_typed(source, ())
     _require_filled_axes(lowered)
 
-    graph = _with_weights_inside(lowered, options)
+    graph = _with_weights_inside(lowered, options, OnnxExecutor(opset))
     # `materialize` only prepares an operand for an op that is listed itself.
     refused = (node for node in standalone.unexportable(graph) if not isinstance(node.op, ops.Materialize))
     if problems := dict.fromkeys([*_interface_problems(lowered), *map(_problem, refused)]):
         raise ExportError("this model cannot be exported to ONNX:" + "".join(f"\n  {each}" for each in problems))
     names = zip(lowered.interface.results, map(_output_name, paths_of(source.convention.returns)), strict=True)
-    standalone.save(graph, path, [name for result, name in names if result.payload is not None])
+    own_names = [name for result, name in names if result.payload is not None]
+    model_file = standalone.model_of(graph, own_names if output_names is None else _checked(output_names, graph), opset)
+    if opset is not None and (needed := model_file.opset_imports[""]) > opset:
+        raise ExportError(
+            f"this model needs opset {needed}, for a bit cast, a cumulative product or an integer product"
+        )
+    standalone.save(model_file, path)
+
+
+def _checked(names: Sequence[str], graph: Graph) -> Sequence[str]:
+    is_text = not isinstance(names, str) and all(isinstance(each, str) and each for each in names)
+    if not is_text or not len(set(names) - {each.name for each in graph.inputs}) == len(names) == len(graph.outputs):
+        raise ValueError(f"output_names={names!r} must be {len(graph.outputs)} distinct name(s) that no input has")
+    return names
 
 
 def _size_names(inputs: Sequence[torch.fx.Node], specs: Sequence[Mapping[int, Any]]) -> dict[str, str]:
@@ -86,13 +108,13 @@ def _require_filled_axes(lowered: Lowered) -> None:
                 )
 
 
-def _with_weights_inside(lowered: Lowered, options: Options) -> Graph:
+def _with_weights_inside(lowered: Lowered, options: Options, executor: Executor) -> Graph:
     """The weights are the graph's last inputs. They become constants, and a tied one is stored once."""
     held = lowered.interface.held
     count, distinct = len(lowered.graph.inputs) - len(held), {id(weight): weight for weight in held}
     arrays = {key: to_array(weight) for key, weight in distinct.items()}
     weights = {at: arrays[id(weight)] for at, weight in enumerate(held, count)}
-    settings = Settings(executor_named("onnx"), Observer(), weights, options.precision, is_standalone=True)
+    settings = Settings(executor, Observer(), weights, options.precision, is_standalone=True)
     if not options.is_exact:
         require_matches(options.keep_exact, lowered, None)
         settings.choose = all_but(options.keep_exact, lambda layer: layer.origin.module)

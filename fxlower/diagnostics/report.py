@@ -73,6 +73,9 @@ class GraphReport:
     rewrites_applied: dict[str, int]
     rewrites_declined: dict[str, int]
     compile_seconds: dict[str, float]
+    seconds: float | None
+    eager_seconds: float | None
+    """Of a call, and of its aten ops in PyTorch. None if the graph was never called."""
     step_times: list[StepTime]
     """Slowest first, with each heavy op run as a step of its own."""
     precision: PrecisionReport | None
@@ -112,6 +115,8 @@ class Report:
 def _sections(report: Report) -> Iterator[RenderableType]:
     counts = len(report.graphs), len(report.graph_breaks), len(report.fallbacks)
     yield Text("{} graph(s), {} graph break(s), {} fallback(s)".format(*counts), style="bold")
+    if not report.graphs:
+        yield Text("Nothing was compiled: Dynamo found no tensor work that it could trace, so all of it ran in eager.")
     breaks = [(f"{each.file}:{each.line}", each.reason) for each in report.graph_breaks]
     yield from _table("Graph breaks", breaks)
     for number, graph in enumerate(report.graphs):
@@ -148,8 +153,18 @@ def _summary(graph: GraphReport) -> list[tuple[str, str]]:
         ("steps", _counted(graph.steps)),
         ("rewrites", _counted(graph.rewrites_applied)),
         ("declined", _counted(graph.rewrites_declined)),
+        ("a call", _beside_eager(graph)),
         ("compile time", ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in graph.compile_seconds.items())),
     ]
+
+
+def _beside_eager(graph: GraphReport) -> str:
+    if graph.seconds is None or graph.eager_seconds is None:
+        return "never made"
+    ratio = graph.eager_seconds / graph.seconds
+    return (
+        f"{graph.seconds * 1e3:.3f} ms, against {graph.eager_seconds * 1e3:.3f} ms in eager: {ratio:.2f} times as fast"
+    )
 
 
 def _counted(counts: Mapping[str, int]) -> str:

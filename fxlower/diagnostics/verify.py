@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import functools
 import operator
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -35,7 +36,26 @@ _SELECTIONS = {aten.topk, aten.sort, aten.kthvalue, aten.median, aten.nanmedian,
 
 
 def verified(compiled: Compiled) -> Function:
-    """The graph as a function that checks itself."""
+    """The graph as a function that checks itself, and says so once."""
+    function, interface, has_told = _checking(compiled), compiled.lowered.interface, False
+    summary = (
+        f"{len(interface.results)} result(s) and {len(interface.write_backs)} updated input(s) of a graph match eager's"
+    )
+    if not compiled.options.is_exact:
+        summary += f" when exact, and its {compiled.options.precision} ops match their definitions"
+
+    def telling(args: Sequence[Any]) -> list[Any]:
+        nonlocal has_told
+        results = function(args)
+        if not has_told:
+            has_told = True
+            print(f"fxlower verified that {summary}. It checks each later call too.", file=sys.stderr)
+        return results
+
+    return telling
+
+
+def _checking(compiled: Compiled) -> Function:
     if compiled.options.is_exact:
         return _BesideEager(compiled)
     exact = _BesideEager(

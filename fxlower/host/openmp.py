@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from fxlower.host.system import HOST
+from fxlower.host import HOST
 
 _SOFT_PAUSE = 1
 

@@ -1,20 +1,41 @@
 """What differs between operating systems."""
 
-import contextlib
 import ctypes
-import functools
 import mmap
 import os
-import stat
-import sys
+import platform
+import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, ClassVar
 
 _IMPORTER = os.getpid()
+_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 
 
 class Host:
     """A system that fxlower knows nothing special of. It cannot run generated code there."""
+
+    triple: ClassVar[str] = "{}"
+    """LLVM's name for it, around an architecture. That decides the calling convention and the form of objects."""
+    tested_architectures: ClassVar[tuple[str, ...]] = ()
+    """Those on which generated code's results have been checked on this system."""
+
+    @property
+    def architecture(self) -> str:
+        machine = platform.machine().lower()
+        return _ARCHITECTURES.get(machine, machine)
+
+    @property
+    def is_tested(self) -> bool:
+        return self.architecture in self.tested_architectures
+
+    def warn_if_untested(self) -> None:
+        if not self.is_tested:
+            place = f"{platform.system()} on {self.architecture}"
+            warnings.warn(
+                f"the native executor is untested on {place}: run python -m fxlower --self-test", stacklevel=1
+            )
 
     def is_forked(self) -> bool:
         """Whether this process is a copy of another, whose threads it lacks."""
@@ -30,7 +51,14 @@ class Host:
 
     def address_of(self, function: str) -> int:
         """Of what generated code imports: a function of the C library, or `yield_thread`."""
+        return ctypes.cast(self._function(function), ctypes.c_void_p).value or 0
+
+    def _function(self, name: str) -> Any:
         raise NotImplementedError
+
+    def arm_features(self) -> list[str]:
+        """LLVM's names for the optional ones that the processor is known to have. LLVM cannot always read them."""
+        return []
 
     def l2_bytes(self) -> int:
         """0 if it is not known."""
@@ -40,54 +68,10 @@ class Host:
         """Memory that a forked child does not share."""
         return mmap.mmap(-1, size)
 
-    def is_private(self, status: os.stat_result) -> bool:
+    def is_private(self, path: Path, status: os.stat_result) -> bool:
         """Whether only this user can have written the file."""
         return False
 
     def private_file_mappings(self) -> list[range]:
         """The addresses at which files are mapped so that writes stay in this process."""
         return []
-
-
-class Linux(Host):
-    _FORKED_WITHOUT_EXEC = 0x40
-
-    def is_forked(self) -> bool:
-        return super().is_forked() or self._was_forked_before_import
-
-    @functools.cached_property
-    def _was_forked_before_import(self) -> bool:
-        status = Path("/proc/self/stat")
-        flags = int(status.read_bytes().rpartition(b")")[2].split()[6]) if status.exists() else 0
-        return bool(flags & self._FORKED_WITHOUT_EXEC)
-
-    def may_run_generated_code(self) -> bool:
-        """SELinux and systemd's MemoryDenyWriteExecute can forbid it, and LLVM's linker then aborts the process."""
-        with mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE) as page:
-            address, size = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page))), mmap.PAGESIZE
-            return not ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_EXEC)
-
-    def address_of(self, function: str) -> int:
-        found = ctypes.CDLL(None)["sched_yield" if function == "yield_thread" else function]
-        return ctypes.cast(found, ctypes.c_void_p).value or 0
-
-    def l2_bytes(self) -> int:
-        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
-        return int(size.read_text().strip().removesuffix("K")) * 1024 if size.exists() else 0  # Sandboxes hide it.
-
-    def new_pages(self, size: int) -> mmap.mmap:
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        return pages
-
-    def is_private(self, status: os.stat_result) -> bool:
-        return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-    def private_file_mappings(self) -> list[range]:
-        rows = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
-        spans = (span for span, permissions, _, _, inode, *_ in rows if permissions.endswith(b"p") and inode != b"0")
-        return [range(*(int(edge, 16) for edge in span.split(b"-"))) for span in spans]
-
-
-HOST = Linux() if sys.platform == "linux" else Host()

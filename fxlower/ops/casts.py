@@ -2,13 +2,18 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from fxlower.ir import Array, Concrete, DType, Op, Sizes, TensorType
 from fxlower.ops.elementwise import Pointwise
 
 
 @dataclass(frozen=True)
 class Cast(Pointwise):
-    """Converts as eager does: to and from 16-bit floats by way of f32, from floats to integers by way of i64 or i32."""
+    """Converts as eager does: to and from 16-bit floats by way of f32, from floats to integers by way of i64 or i32.
+
+    What does not fit that, NaN included, gives its lowest value on every processor.
+    """
 
     dtype: DType
     unprinted = ("dtype",)
@@ -20,7 +25,8 @@ class Cast(Pointwise):
         if DType.of(x).is_half or self.dtype.is_half:
             x = x.astype(DType.F32.numpy)
         if DType.of(x).is_float and self.dtype.is_integer:
-            x = x.astype((DType.I64 if self.dtype in (DType.U8, DType.I64) else DType.I32).numpy)
+            wide = DType.I64 if self.dtype in (DType.U8, DType.I64) else DType.I32
+            x = np.where(np.abs(x) < -float(wide.lowest), x, x.dtype.type(wide.lowest)).astype(wide.numpy)
         return x.astype(out.dtype, copy=False)
 
 

@@ -9,15 +9,23 @@ from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
 from fxlower.frontend import Unfaithful, torch_private
+from fxlower.pipeline.ledger import GraphRecord
 from fxlower.runtime.function import Function
 
 Refuse = Callable[[Unfaithful], None]
 """Tells the user, or raises."""
 
 
-def admit_forward(module: GraphModule, compile: Callable[[], Callable[..., Any]], refuse: Refuse) -> Callable[..., Any]:
+def admit_forward(
+    module: GraphModule, compile: Callable[[], Callable[..., Any]], refuse: Refuse, record: GraphRecord
+) -> Callable[..., Any]:
     """`module` is Dynamo's graph, which does just what eager does."""
-    in_torch = _in_torch(lambda args: module(*args), refuse)
+
+    def eager(args: Sequence[Any]) -> Any:
+        record.calls_in_pytorch += 1
+        return module(*args)
+
+    in_torch = _in_torch(eager, refuse)
     try:
         compiled = compile()
     except Unfaithful as refusal:
@@ -30,9 +38,11 @@ def admit_forward(module: GraphModule, compile: Callable[[], Callable[..., Any]]
             torch_private.keep_order_of_graphs()
         try:
             require_no_tangents(args)
-            return compiled(*args)
+            results = compiled(*args)
         except Unfaithful as refusal:
             return in_torch(args, refusal)
+        record.calls += 1
+        return results
 
     return torch_private.serializable_as(compiled, run)
 

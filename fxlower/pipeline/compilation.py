@@ -24,8 +24,9 @@ from fxlower.ir.interface import Caller
 from fxlower.options import Options
 from fxlower.pipeline.admission import admit_backward, admit_forward, require_no_tangents
 from fxlower.pipeline.collector import collector_paused
-from fxlower.pipeline.fallbacks import fallbacks_of, report_fallbacks, report_refusal
+from fxlower.pipeline.fallbacks import Fallback, fallbacks_of, report_fallbacks, report_refusal
 from fxlower.pipeline.layers import all_but, layer_names, require_matches
+from fxlower.pipeline.ledger import RECORDS, GraphRecord
 from fxlower.pipeline.observer import Observer
 from fxlower.pipeline.progress import showing
 from fxlower.pipeline.reuse import cached_plan
@@ -33,6 +34,8 @@ from fxlower.pipeline.stages import PORTABLE, SPECIFIC, Settings, generate, run_
 from fxlower.planning.plans import Planned
 from fxlower.runtime.cache import key as cache_key
 from fxlower.runtime.function import Function, LoadedFunction
+
+FindRoot = Callable[[], torch.nn.Module | None]
 
 
 @dataclass
@@ -45,7 +48,7 @@ class Compiled:
     executor: Executor
     options: Options
     observer: Observer
-    find_root: Callable[[], torch.nn.Module | None]
+    find_root: FindRoot
     """The module that is being called, at which the paths of layers start."""
     fingerprint: str | None
     """Of the lowered graph. None if its artifacts are not to be cached."""
@@ -53,6 +56,11 @@ class Compiled:
     @property
     def graph(self) -> Graph:
         return self.refine()
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        """Refining only removes some, so a graph that has none need not be refined for this."""
+        return list(fallbacks_of(self.graph)) if any(fallbacks_of(self.lowered.graph)) else []
 
     @cached_property
     def frozen_positions(self) -> list[int]:
@@ -119,8 +127,12 @@ def compile_captured(
     listen: Callable[[Unfaithful], None] = lambda refusal: None,
     *,
     uses_cache: bool = True,
+    find_root: FindRoot = torch_private.compiled_module,
+    enter: Callable[[GraphRecord], None] = RECORDS.append,
 ) -> Callable[..., Any]:
     """Dynamo's graph gives one aten graph, or a forward and a backward one. `finish` makes a function of each."""
+
+    record = GraphRecord(*torch_private.frame_being_compiled())
 
     def refuse(refusal: Unfaithful) -> None:
         listen(refusal)
@@ -135,7 +147,8 @@ def compile_captured(
             )
         chosen = replace(options, precision="exact") if weights is None else options
         lower = partial(lower_captured, aten, inputs, weights or frozenset(), caller)
-        compiled = compile_graph(lower, chosen, uses_cache=uses_cache)
+        compiled = compile_graph(lower, chosen, uses_cache=uses_cache, find_root=find_root)
+        record.fallbacks += dict.fromkeys(map(str, compiled.fallbacks))
         if torch_private.is_compiling_ahead():
             if weights is None or options.verify:
                 raise ValueError("aot_compile is for inference without verify: call it under torch.no_grad()")
@@ -144,7 +157,9 @@ def compile_captured(
         return admit_backward(aten, function, refuse) if caller is Caller.AUTOGRAD else function
 
     with showing("capture"), collector_paused():
-        return admit_forward(module, lambda: capture(module, examples, compile), refuse)
+        function = admit_forward(module, lambda: capture(module, examples, compile), refuse, record)
+    enter(record)
+    return function
 
 
 class _Restorable:
@@ -171,11 +186,12 @@ def _restored(release: str, lowered: Lowered, options: Options, digest: str | No
     return _Restorable(Compiled(lowered, refine, settings.executor, options, settings.observer, lambda: None, digest))
 
 
-def compile_graph(lower: Callable[[], Lowered], options: Options, *, uses_cache: bool = True) -> Compiled:
+def compile_graph(
+    lower: Callable[[], Lowered], options: Options, *, uses_cache: bool = True, find_root: FindRoot = lambda: None
+) -> Compiled:
     observer, executor = Observer(), executor_named(options.executor)
     with observer.stage("interpret"):
         lowered = lower()
-    find_root = torch_private.compiled_module if lowered.interface.is_captured else lambda: None
     if not options.is_exact:
         require_matches(options.keep_exact, lowered, find_root())
     if observer.dump:
@@ -183,6 +199,8 @@ def compile_graph(lower: Callable[[], Lowered], options: Options, *, uses_cache:
     graph = observer.graph_after("interpret", lowered.graph)
     digest = fingerprint(graph, lowered.interface) if uses_cache and executor.target and not observer.dump else None
     refine = cache(partial(run_stages, graph, Settings(executor, observer), PORTABLE))
-    if digest is None or any(fallbacks_of(graph)):
-        report_fallbacks(refine(), allowed=options.fallback)
-    return Compiled(lowered, refine, executor, options, observer, find_root, digest)
+    compiled = Compiled(lowered, refine, executor, options, observer, find_root, digest)
+    if digest is None:
+        refine()
+    report_fallbacks(compiled.fallbacks, allowed=options.fallback)
+    return compiled

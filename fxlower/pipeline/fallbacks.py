@@ -2,7 +2,7 @@
 
 import collections
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fxlower.frontend import Unfaithful
@@ -26,6 +26,11 @@ class Fallback(NamedTuple):
     reason: str
     origin: Origin
 
+    @property
+    def is_dropout(self) -> bool:
+        """Its mask is drawn by PyTorch so that seeds match, which no user can or need mend."""
+        return self.op.startswith("aten.bernoulli")
+
     def __str__(self) -> str:
         return f"{self.op}({self.types}){f' at {self.origin.source}' if self.origin.source else ''}: {self.reason}"
 
@@ -37,9 +42,9 @@ def fallbacks_of(graph: Graph) -> Iterator[Fallback]:
             yield Fallback(node.op.target, types, node.op.reason, node.origin)
 
 
-def report_fallbacks(graph: Graph, *, allowed: bool) -> None:
-    """One warning for the graph, or one error."""
-    counts = collections.Counter(map(str, fallbacks_of(graph)))
+def report_fallbacks(fallbacks: Sequence[Fallback], *, allowed: bool) -> None:
+    """One warning for a graph, or one error."""
+    counts = collections.Counter(str(each) for each in fallbacks if not (allowed and each.is_dropout))
     if not counts:
         return
     lines = [f"\n  {text}{f' ({count} times)' if count > 1 else ''}" for text, count in counts.items()]

@@ -125,8 +125,9 @@ def _cache_key(contents: Contents) -> str | None:
 
 
 def _blueprint(contents: Contents, executor: str, threads: int) -> Blueprint:
-    key = _cache_key(contents) if executor in ("auto", "native") else None
+    key = _cache_key(contents) if executor == "native" or (executor == "auto" and HOST.is_tested) else None
     if entry := key and cache.load(key):  # Only this user can have written it, as with the machine code in it.
+        HOST.warn_if_untested()
         cached: Blueprint = pickle.loads(entry)
         return cached
     from fxlower.programs.compiling import compile_saved

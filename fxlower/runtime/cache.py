@@ -56,7 +56,7 @@ def load(key: str) -> bytes | None:
     path = folder / (key + _SUFFIX)
     try:
         with path.open("rb") as file:
-            if not HOST.is_private(os.fstat(file.fileno())):  # Code that another could have written must not run.
+            if not HOST.is_private(path, os.fstat(file.fileno())):  # Code that another could have written must not run.
                 return None
             entry = file.read()
     except OSError:

@@ -40,6 +40,7 @@ class Contents(NamedTuple):
     checksum: str
     """Of the text, and of each tensor's name and type."""
     tensors_checksum: str
+    version: int = VERSION
     """Of their elements, as the file states it."""
 
     def verify_tensors(self) -> None:
@@ -56,7 +57,7 @@ def write(path: Path, contents: Contents) -> None:
     tensors = {_TEXT: np.frombuffer(contents.text, np.uint8), **contents.tensors}
     # The format allows no gaps. In this order each tensor starts at a multiple of what divides its own size.
     names = sorted(tensors, key=lambda name: -math.gcd(tensors[name].nbytes, _ALIGNMENT))
-    metadata = {"format": _FORMAT, "version": str(VERSION), "checksum": contents.checksum}
+    metadata = {"format": _FORMAT, "version": str(contents.version), "checksum": contents.checksum}
     table: dict[str, Any] = {_METADATA: metadata | {"tensors_checksum": contents.tensors_checksum}}
     end = 0
     for name in names:
@@ -100,7 +101,9 @@ def read(path: Path) -> Contents:
     text = tensors.pop(_TEXT).tobytes()
     if _checksum(text, tensors) != metadata.get("checksum"):
         raise ProgramFileError("its graph was altered: it does not match its checksum")
-    return Contents(text, tensors, metadata["checksum"], str(metadata.get("tensors_checksum")))
+    return Contents(
+        text, tensors, metadata["checksum"], str(metadata.get("tensors_checksum")), int(metadata["version"])
+    )
 
 
 def parse_json(text: bytes, part: str) -> dict[str, Any]:

@@ -32,8 +32,8 @@ Any other op runs in PyTorch between compiled steps, with a warning; `fallback=F
 eager refuses, such as `softmax` of integers, also runs in PyTorch, which raises its own error.
 
 A few uses of listed ops stay in PyTorch too: 16-bit `linspace`, `logspace` and `grid_sample`; uint8 interpolation
-other than nearest; `as_strided_scatter` into an input or into part of a tensor; `view(dtype)` to bool; `cummax`,
-`cummin` and `logcumsumexp` along a dynamic axis; and a window size, stride or step that varies between calls.
+other than nearest; `as_strided_scatter` into an input or into part of a tensor; `view(dtype)` to bool; `logcumsumexp`
+along a dynamic axis; and a window size, stride or step that varies between calls.
 
 ## Core ATen
 

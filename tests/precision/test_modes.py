@@ -72,13 +72,15 @@ def test_a_16_bit_checkpoint(precision, dtype):
 
 @pytest.mark.parametrize(("precision", "bound"), [("bfloat16", 0.01), ("int4", 0.03)])
 @torch.no_grad()
-def test_convolutions_are_narrowed_except_the_first_and_the_grouped(precision, bound, executor):
+def test_convolutions_are_narrowed(precision, bound, executor):
     layers = nn.Conv2d(3, 16, 5), nn.Conv2d(16, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.Conv2d(32, 32, 3, groups=2)
     model, x = nn.Sequential(*layers).eval(), torch.randn(2, 3, 21, 19)
     compiled = Compiled(model, executor, precision=precision, verify=True, dynamic=True)
     error = (compiled(x) - model(x)).norm() / model(x).norm()
     assert 1e-4 < error < bound
-    program = fxlower.lower(torch.export.export(model, (x,)), executor=executor, precision=precision, keep_exact=["1"])
+    program = fxlower.lower(
+        torch.export.export(model, (x,)), executor=executor, precision=precision, keep_exact=["0", "1"]
+    )
     torch.testing.assert_close(program.run(x), model(x))
 
 

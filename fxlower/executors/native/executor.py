@@ -21,7 +21,7 @@ from fxlower.passes import lowering
 
 
 def available() -> bool:
-    """Whether this is a platform on which the executor is tested, and a process that may run it."""
+    """Whether there is code for this processor, and this process may run it."""
     return HOST.may_run_generated_code() and isa.of_host() is not None
 
 
@@ -34,7 +34,7 @@ class NativeExecutor:
     def __init__(self, instruction_set: Isa | None = None) -> None:
         chosen = instruction_set or isa.of_host()
         assert chosen is not None
-        self.isa, self.target = chosen, f"{LLVM_VERSION} {chosen!r}"
+        self.isa, self.target = chosen, f"{LLVM_VERSION} {HOST.triple} {chosen!r}"
 
     def supports(self, node: Node) -> bool:
         op = node.op

@@ -17,7 +17,7 @@ from fxlower.ops import Check, Tensor
 OPSET = 23
 """The one opset at which ONNX Runtime has a kernel for Attention; later ones expand it, at a third of the speed."""
 LATER_OPS = {"BitCast": 26, "CumProd": 26}
-IR_VERSION = 11
+IR_VERSION, _OLDER_IR_VERSION = 11, 10
 LARGEST_SMALL_CONSTANT = 1024
 """In bytes."""
 
@@ -234,12 +234,12 @@ class Emitter:
                     node.replace_input_with(index, None)
         return ir.Graph(inputs, outputs, nodes=live[::-1], name=self.name("graph"))
 
-    def model(self, graph: ir.Graph) -> ir.Model:
+    def model(self, graph: ir.Graph, opset: int = OPSET) -> ir.Model:
         for value in self._initializers.values():
             if value.uses():
                 graph.register_initializer(value)
-        graph.opset_imports[""] = max((LATER_OPS.get(node.op_type, OPSET) for node in graph.all_nodes()), default=OPSET)
-        return ir.Model(graph, ir_version=IR_VERSION, producer_name="fxlower")
+        graph.opset_imports[""] = max([opset, *(LATER_OPS.get(node.op_type, opset) for node in graph.all_nodes())])
+        return ir.Model(graph, ir_version=IR_VERSION if opset >= OPSET else _OLDER_IR_VERSION, producer_name="fxlower")
 
 
 def unreshaped(value: ir.Value) -> ir.Value:

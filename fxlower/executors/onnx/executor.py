@@ -10,10 +10,11 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from fxlower.executors.onnx import support
-from fxlower.executors.onnx.emitter import LARGEST_SMALL_CONSTANT, Emitter, onnx_dtype, unreshaped
+from fxlower.executors.onnx.emitter import LARGEST_SMALL_CONSTANT, OPSET, Emitter, onnx_dtype, unreshaped
 from fxlower.executors.onnx.session import open_session
 from fxlower.executors.protocol import Dump
 from fxlower.ir import Array, Bindings, DType, Graph, Node, TensorType, dims
+from fxlower.ops import Attention, RmsNorm
 from fxlower.passes.lowering import Pass
 from fxlower.runtime.artifact import Code, Executable
 
@@ -25,7 +26,12 @@ class OnnxExecutor:
     wants_constant_weights = True
     target = None
 
+    def __init__(self, opset: int | None = None) -> None:
+        self._opset = opset or OPSET
+
     def supports(self, node: Node) -> bool:
+        if self._opset < OPSET and isinstance(node.op, Attention | RmsNorm):
+            return False
         return support.supports(node)
 
     def lowering_passes(self) -> Sequence[Pass]:

@@ -12,10 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from fxlower.executors.onnx import support
-from fxlower.executors.onnx.emitter import Emitter, translate
+from fxlower.executors.onnx.emitter import OPSET, Emitter, translate
 from fxlower.ir import Builder, Dim, DType, Graph, Node, SizeCheck, TensorType, dims
 from fxlower.ops import Cond, Item, Nonzero, While, scalar
 
+OPSETS = range(20, 27)
 LARGEST_SINGLE_FILE = 2**30
 """Bytes of weights. Protobuf ends at 2 GiB, and loading one file takes twice its size."""
 
@@ -26,9 +27,8 @@ def unexportable(graph: Graph) -> Iterator[Node]:
     return (node for node in graph.walk() if not support.supports(node))
 
 
-def save(graph: Graph, path: Path, output_names: Sequence[str]) -> None:
+def save(model: ir.Model, path: Path) -> None:
     """Write `path`, and `path`.data if the weights are large. On an error, what was there before stays."""
-    model = _model(graph, output_names)
     weights = (value.const_value for value in model.graph.initializers.values())
     is_large = sum(weight.nbytes for weight in weights if weight is not None) > LARGEST_SINGLE_FILE
     data = path.with_name(f"{path.name}.data")
@@ -38,7 +38,8 @@ def save(graph: Graph, path: Path, output_names: Sequence[str]) -> None:
             os.replace(Path(folder, written.name), written)
 
 
-def _model(graph: Graph, output_names: Sequence[str]) -> ir.Model:
+def model_of(graph: Graph, output_names: Sequence[str], opset: int | None) -> ir.Model:
+    """Its opset is later than the one asked for if an op needs that."""
     e = Emitter()
     inputs = [e.placeholder(value.type, value.name) for value in graph.inputs]
     _read_sizes(e, {emitted: value.type for value, emitted in zip(graph.inputs, inputs, strict=True)})
@@ -49,7 +50,7 @@ def _model(graph: Graph, output_names: Sequence[str]) -> ir.Model:
             name += "_out"
         value.name = name
         taken.add(name)
-    return e.model(e.finish(inputs, outputs))
+    return e.model(e.finish(inputs, outputs), opset or OPSET)
 
 
 def _read_sizes(e: Emitter, tensors: Mapping[ir.Value, TensorType]) -> None:

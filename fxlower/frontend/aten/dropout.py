@@ -4,7 +4,7 @@ import torch
 
 from fxlower.frontend.aten.arguments import aten, static_float
 from fxlower.frontend.aten.assembly import inverse_permutation
-from fxlower.frontend.lowering import Context, lowers
+from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.rules.promotion import accept, convert
 from fxlower.frontend.torch_private import real_tensors
 from fxlower.ir import DType, TensorType
@@ -50,3 +50,12 @@ def dropout_backward(ctx: Context, grad: Tensor, mask: Tensor, scale: Operand) -
 def _masked(x: Tensor, mask: Tensor, scale: Tensor) -> Tensor:
     """Multiplies, as eager does: a dropped NaN stays NaN."""
     return (x.widened() * (mask.cast(scale.dtype) * scale.cast(x.dtype).widened())).cast(x.dtype)
+
+
+@lowers(aten.rrelu_with_noise_functional.default)
+def randomized_relu(
+    ctx: Context, x: Tensor, noise: Tensor, lower: Operand, upper: Operand, training: bool, generator: object
+) -> tuple[Tensor, Tensor]:
+    if training:
+        raise Unsupported("it draws from PyTorch's random generator")
+    return ctx.call(aten.leaky_relu.default, x, (static_float(lower) + static_float(upper)) / 2), noise

@@ -227,6 +227,18 @@ def batch_norm_backward(
     return _wanted((x_grad, weight_grad, bias_grad), (x.dtype, dtype, dtype), wanted)
 
 
+@lowers(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(
+    ctx: Context, grad: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    dtype, axes = same_dtype(grad, direction, accepted=FLOATS), [axis for axis in range(grad.rank) if axis != dim]
+    grad, direction = grad.widened(), direction.widened()
+    along_direction = (grad * direction).reduce("sum", axes)
+    scale, norms = (each.widened().reshape(along_direction.shape) for each in (length, norms))
+    of_direction = scale / norms * (grad - direction * (along_direction / (norms * norms)))
+    return of_direction.cast(dtype), (along_direction / norms).reshape(length.shape).cast(length.dtype)
+
+
 def _by_group(x: Tensor, batch: Dim, channels: Dim, plane: Dim, groups: Dim) -> Tensor:
     x.sizes.require(groups, ">=", 1, "Expected num_groups to be greater than 0")
     x.sizes.require_equal(dims.mod(channels, groups), 0, "Expected number of channels to be divisible by num_groups")

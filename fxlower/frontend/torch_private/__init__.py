@@ -7,6 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.utils import _pytree
 
 from fxlower.frontend.torch_private.exported import *
+from fxlower.frontend.torch_private.modules import *
 from fxlower.frontend.torch_private.schemas import *
 from fxlower.frontend.torch_private.symbolic import *
 from fxlower.frontend.torch_private.tensors import *

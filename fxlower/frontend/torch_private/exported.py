@@ -20,17 +20,22 @@ def without_effect_tokens(program: torch.export.ExportedProgram) -> torch.export
     return _remove_effect_tokens(program)
 
 
-def axis_specs(model: torch.nn.Module, args: tuple[Any, ...], dynamic_shapes: Any) -> list[dict[int, Any]]:
+def axis_specs(
+    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> list[dict[int, Any]]:
     """For each leaf of the arguments, what `dynamic_shapes` says of its axes."""
     if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args)  # type: ignore[no-untyped-call]
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)  # type: ignore[no-untyped-call]
     if not dynamic_shapes:
-        return [{} for _ in pytree.tree_leaves(args)]
-    named = _combine_args(model, args, None)
-    arguments = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
+        return [{} for _ in pytree.tree_leaves((args, kwargs))]
+    named = _combine_args(model, args, kwargs)
+    specs = dynamic_shapes if isinstance(dynamic_shapes, dict) else dict(zip(named, dynamic_shapes, strict=True))
+    # The graph has keyword arguments in the caller's order, and not in the signature's.
+    order = [*(name for name in named if name not in kwargs), *kwargs]
     return [
         spec if isinstance(spec, dict) else dict(enumerate(spec if isinstance(spec, list | tuple) else ()))
-        for spec in _flatten_dynamic_shapes(arguments, dynamic_shapes)
+        for name in order
+        for spec in _flatten_dynamic_shapes({name: named[name]}, {name: specs[name]})
     ]
 
 

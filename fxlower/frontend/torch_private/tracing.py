@@ -10,7 +10,13 @@ from unittest import mock
 
 import torch
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.utils import counters, flatten_graph_inputs, get_compilation_metrics, graph_break_reasons
+from torch._dynamo.utils import (
+    counters,
+    flatten_graph_inputs,
+    get_compilation_metrics,
+    get_metrics_context,
+    graph_break_reasons,
+)
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
@@ -269,3 +275,12 @@ def python_definition(target: OpOverload) -> Callable[..., Any]:
 def by_eagers_definition(target: OpOverload, *args: Any) -> Any:
     """Calls a composite op's C++, whatever Python stands in for it."""
     return target._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
+
+
+def frame_being_compiled() -> tuple[str, str | None]:
+    """The function that Dynamo is tracing, and the guard that failed if it has traced that before."""
+    context, metrics = TracingContext.try_get(), get_metrics_context()
+    code = context.traced_code[0] if context and context.traced_code else None
+    name = f"{code.co_qualname} at {code.co_filename}:{code.co_firstlineno}" if code else "a function"
+    reason = metrics._metrics.get("recompile_reason") if metrics.in_progress() else None
+    return name, reason and reason.partition("\n")[0]

@@ -123,15 +123,20 @@ class Lowering:
 
     def _dense(self, op: ops.Conv, x: Tensor, weight: Tensor, places: Shape) -> Tensor | None:
         filters, channels, *window = weight.shape
-        taps, windows = math.prod(window), _windows(op, x, places, tuple(window), op.groups)
+        taps, is_f32 = math.prod(window), x.dtype.widened is DType.F32
+        if is_f32 and (taps > 1 or op.groups > 1):  # Nothing may lie between the windows and their product.
+            if taps * channels % self.format_of(weight.dtype).depth:
+                weight = weight.widened()
+            x = x.cast(self.format_of(weight.dtype).broadcast)
+        windows = _windows(op, x, places, tuple(window), op.groups)
         matrices = weight.reshape([filters, channels, taps]).swap_axes(1, 2)
         matrices = matrices.reshape([op.groups, filters // op.groups, taps * channels])
-        if op.groups == 1 and (taps == 1 or x.dtype.widened is not DType.F32):
+        if op.groups == 1 and (taps == 1 or not is_f32):
             return self._linear(windows.squeeze(x.rank - 1), matrices.squeeze(0))
         pixels = dims.typical(dims.product((x.shape[0], *places)))
         if op.groups == 1 and pixels < min(_FEWEST_PIXELS_TO_PACK, filters) and not self.is_frozen(weight):
             return None
-        return prepacked(windows, matrices, self.format_of(x.dtype)).reshape((x.shape[0], *places, filters))
+        return prepacked(windows, matrices, self.format_of(weight.dtype)).reshape((x.shape[0], *places, filters))
 
     def _transposed(self, op: ops.Conv, x: Tensor, weight: Tensor, shape: Shape) -> Tensor:
         channels, filters, *window = weight.shape
@@ -158,10 +163,10 @@ def _windows(op: Windowed, x: Tensor, places: Shape, window: tuple[int, ...], gr
     shape = batch, *places, groups, math.prod(window) * members
     if max(*window, *op.strides) == 1 and not any(map(any, op.padding)):
         return x.reshape(shape)
-    if groups > 1 or op.dilations[-1] > 1 or window[-1] == 1:
+    if groups > 1 or op.dilations[-1] > 1 or window[-1] == 1 or channels >= 2 * FEWEST_CHANNELS:
         geometry = (*op.strides, members), (*op.padding, (0, 0)), (*op.dilations, 1)
         return x.apply(Unfold(*geometry, (*places, groups), (*window, members))).reshape(shape)
-    # A row of the window is then one run of memory, however few the channels.
+    # A row of the window is one run of memory, which makes up for the few channels.
     strides, window = ((*each[:-1], each[-1] * channels) for each in (op.strides, window))
     padding = *op.padding[:-1], (op.padding[-1][0] * channels, op.padding[-1][1] * channels)
     lines = x.reshape((batch, *image[:-1], image[-1] * channels))

@@ -26,6 +26,14 @@ class Format(NamedTuple):
     broadcast: DType
     packed: DType
 
+    @property
+    def is_biased(self) -> bool:
+        """Whether integer weights are stored as the u8 that stand for them."""
+        return self.packed is not DType.I8
+
+
+_WORDS_OF_I16 = Format(0, 2, DType.I16, DType.I16)
+
 
 @dataclass(frozen=True)
 class Prepack(Op):
@@ -51,7 +59,7 @@ class PrepackedMatmul(Op):
 
     columns: int
     is_compressed: bool = False
-    """Its rows were 4-bit blocks, and stand for biased u8."""
+    """Its rows were 4-bit blocks, and stand for integers as `Format` has them."""
     of_windows: bool = False
     """x is a convolution's [..., groups, K], which is too large to store. Each group has its own whole strips."""
 
@@ -81,12 +89,14 @@ def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:
             products[matrix.value] += 1
             pays = is_frozen(matrix) or products[matrix.value] > _MOST_UNPACKED_PRODUCTS
             return prepacked(x, matrix.swap_axes(0, 1), format_of(x.dtype)) if pays else None
-        integers = format_of(DType.U8)
+        form = format_of(DType.U8)
         if isinstance(op, ops.Int4Matmul):
-            return prepacked(x, factor, integers, is_compressed=True) - _bias_times_sums(x)
-        if x.dtype is factor.dtype is DType.I8 and is_frozen(factor) and factor.numel > 0 and not is_frozen(x):
-            return prepacked(x, flip_sign_bit(factor), integers) - _bias_times_sums(x)
-        return _in_place(x, factor, integers)
+            product = prepacked(x, factor, form, is_compressed=True)
+        elif x.dtype is factor.dtype is DType.I8 and is_frozen(factor) and factor.numel > 0 and not is_frozen(x):
+            product = prepacked(x, flip_sign_bit(factor) if form.is_biased else factor, form)
+        else:
+            return _in_place(x, factor, form if x.dtype.itemsize == 1 else _WORDS_OF_I16)
+        return product - _bias_times_sums(x) if form.is_biased else product
 
     return fit_product
 
@@ -108,6 +118,8 @@ def _in_place(x: Tensor, weight: Tensor, form: Format) -> Tensor:
 
     if x.dtype is DType.I8 and form.packed is DType.U8:
         return product(flip_sign_bit(x)) - _bias_times_sums(weight).swap_axes(0, 1)
+    if x.dtype is DType.U8 and form.packed is DType.I8:
+        return product(flip_sign_bit(x)) + _bias_times_sums(weight).swap_axes(0, 1)
     return product(x)
 
 

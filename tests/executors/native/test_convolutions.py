@@ -122,7 +122,10 @@ def test_winograd_transforms_weights_of_either_layout_on_the_way(of_weight):
     agrees(function, *operands, symbolic=False, atol=3e-5)
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("stem", DType.BF16), ("wide groups", DType.F16), ("stem", DType.F64)])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("stem", DType.BF16), ("wide groups", DType.F16), ("dilated and deep", DType.BF16), ("stem", DType.F64)],
+)
 def test_channels_last_in_other_dtypes(name, dtype):
     shape, weight_shape, *geometry, _ = CHANNELS_LAST[name]
     operands = random(*shape, dtype=dtype), random(*weight_shape, dtype=dtype)

@@ -70,7 +70,7 @@ def as_panels(micro, right):
 
 
 @every_microkernel
-@pytest.mark.parametrize("unit", Unit, ids=lambda unit: unit.name)
+@pytest.mark.parametrize("unit", [Unit.DEPTH, Unit.ROWS, Unit.NEITHER], ids=lambda unit: unit.name)
 def test_a_block(micro, unit):
     if (micro.depth > 1 and unit is not Unit.DEPTH) or not (multiply := loaded(MultiplyBlock(micro, unit))):
         return
@@ -137,6 +137,7 @@ def test_strips(storage):
     micro, lanes, wanted = storage.micro, storage.micro.isa.lanes, fenced(np.zeros(8, np.int64))
     streams = [loaded(StreamStrips(storage, height), micro) for height in range(1, MOST_COLUMNS + 1)]
     decode, multiply = loaded(DecodeStrips(storage), micro), loaded(MultiplyBlock(micro, Unit.DEPTH, in_strips=True))
+    in_runs = loaded(MultiplyBlock(micro, Unit.RUNS, in_strips=True))
     shapes = itertools.product(range(1, micro.rows + 3), range(1, micro.vectors + 2), (1, 2, 11))
     for rows, count, blocks in shapes if decode else ():
         words, columns = blocks * storage.words, count * lanes
@@ -154,6 +155,12 @@ def test_strips(storage):
         decode(*strips, decoded)
         multiply(*operand, decoded, lanes, words, count, words, tiled, columns, 0, wanted, 0)
         np.testing.assert_array_equal(tiled, expected)
+        runs = [[fenced(run) for run in np.split(row, blocks)] for row in left]
+        addresses = fenced(np.array([[run.ctypes.data for run in row] for row in runs]))
+        in_runs(
+            addresses, blocks, storage.words, rows, decoded, lanes, words, count, words, tiled, columns, 1, wanted, 0
+        )
+        np.testing.assert_array_equal(tiled, 2 * expected)
         if rows <= MOST_COLUMNS:
             streams[rows - 1](*operand, *strips, streamed, columns, 0)
             np.testing.assert_array_equal(streamed, expected)

@@ -187,11 +187,12 @@ class Register:
 
     def pinned(self) -> Register:
         """The same vector, computed before any later load. LLVM otherwise loads early, and runs out of registers."""
-        return self.fn.define(
-            f'call {self.type} asm sideeffect "", "={self.fn.isa.vector_constraint},0,~{{memory}}"({self})',
-            self.element,
-            self.lanes,
-        )
+
+        def pin(x: Register) -> Register:
+            constraints = f"={self.fn.isa.vector_constraint},0,~{{memory}}"
+            return self.fn.define(f'call {x.type} asm sideeffect "", "{constraints}"({x})', x.element, x.lanes)
+
+        return by_register(pin, self)
 
     def any(self) -> Register:
         if self.lanes == 1:
@@ -209,6 +210,15 @@ def concatenate(vectors: Sequence[Register]) -> Register:
         pairs = itertools.zip_longest(vectors[::2], vectors[1::2])
         vectors = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
     return vectors[0].shuffle(range(total))
+
+
+def by_register(function: Callable[..., Register], *vectors: Register) -> Register:
+    """Applies what takes one register of each operand, where a vector of 32-bit words has several."""
+    lanes, width = vectors[0].lanes, vectors[0].fn.isa.register_bits // 32
+    if lanes <= width:
+        return function(*vectors)
+    starts = range(0, lanes, width)
+    return concatenate([function(*(x.shuffle(range(start, start + width)) for x in vectors)) for start in starts])
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -251,7 +261,17 @@ class Pointer:
         else:
             fn.isa.masked_store(self, value, mask)
 
-    def store_first(self, value: Register, count: Register) -> None:
+    def store_in_parts(self, value: Register, mask: Register, is_partial: Register) -> None:
+        """A masked store without the instruction for it."""
+        fn = value.fn
+        with fn.when(is_partial):
+            self._store_first(
+                value, fn.call(f"llvm.vector.reduce.add.v{mask.lanes}i64", "i64", [mask.convert("zext", "i64")])
+            )
+        with fn.when(~is_partial):
+            self.store(value)
+
+    def _store_first(self, value: Register, count: Register) -> None:
         """Fewer lanes than all, in one plain store for each bit of the count."""
         fn, place = self.address.fn, self
         while value.lanes > 2:

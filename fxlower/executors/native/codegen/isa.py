@@ -30,8 +30,10 @@ class Isa(ABC):
     required: ClassVar[tuple[str, ...]]
     """The features without which it cannot be used."""
     lanes: ClassVar[int]
-    """Elements in a vector, of any dtype: as many as one register holds of f32."""
+    """Elements in a vector, of any dtype. A vector of f32 is one register, or two narrow ones."""
+    register_bits: ClassVar[int]
     registers: ClassVar[int]
+    """The vectors of f32 that they hold together."""
     vector_constraint: ClassVar[str]
     """How inline assembly asks for a vector register."""
 
@@ -59,7 +61,7 @@ class Isa(ABC):
         return None
 
     def ticks(self, fn: FunctionBuilder) -> Register:
-        """A clock that advances a few times in a nanosecond."""
+        """A clock that advances at most a few times in a nanosecond."""
         return fn.call("llvm.readcyclecounter", "i64", [])
 
     @abstractmethod

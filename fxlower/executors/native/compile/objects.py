@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import weakref
+from collections.abc import Iterator
 
 import llvmlite.binding as llvm
 
@@ -12,7 +14,7 @@ from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.codegen.routine import Routine
 from fxlower.executors.native.loader.artifact import ObjectCode
 from fxlower.executors.native.loader.linker import LLVM_VERSION
-from fxlower.host import HOST
+from fxlower.host import HOST, Host
 from fxlower.runtime import cache
 
 _alive: weakref.WeakValueDictionary[str, ObjectCode] = weakref.WeakValueDictionary()
@@ -27,7 +29,7 @@ def object_code(routine: Routine, isa: Isa) -> ObjectCode:
 
 
 def _key(symbol: str, isa: Isa) -> str:
-    return cache.key(LLVM_VERSION, repr(isa), symbol)
+    return cache.key(LLVM_VERSION, HOST.triple, repr(isa), symbol)
 
 
 def _cached(symbol: str, isa: Isa) -> ObjectCode | None:
@@ -53,24 +55,35 @@ def _compiled(routine: Routine, isa: Isa) -> ObjectCode:
     return code
 
 
-class _Compiler:
-    def __init__(self, isa: Isa) -> None:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
+class Compiler:
+    """For any instruction set and system, whether or not they are this machine's."""
+
+    def __init__(self, isa: Isa, host: Host = HOST) -> None:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
         features = ",".join([*(f"+{name}" for name in isa.features), *(f"-{name}" for name in isa.absent)])
-        self.machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        self._triple = host.triple.format(isa.architecture)
+        self.machine = llvm.Target.from_triple(self._triple).create_target_machine(
             cpu=isa.cpu, features=features, opt=2, reloc="pic", codemodel="small"
         )
 
     def compile(self, text: str) -> tuple[list[str], bytes]:
         """The functions that it imports, and the object file."""
-        with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-            module.triple = self.machine.triple
-            module.data_layout = str(self.machine.target_data)
-            module.verify()
-            self._optimize(module)
+        with self._optimized(text) as module:
             imports = [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]
             return imports, bytes(self.machine.emit_object(module))
+
+    def assembly(self, text: str) -> str:
+        with self._optimized(text) as module:
+            return str(self.machine.emit_assembly(module))
+
+    @contextlib.contextmanager
+    def _optimized(self, text: str) -> Iterator[llvm.ModuleRef]:
+        with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+            module.triple, module.data_layout = self._triple, str(self.machine.target_data)
+            module.verify()
+            self._optimize(module)
+            yield module
 
     def _optimize(self, module: llvm.ModuleRef) -> None:
         # Loops arrive vectorised and unrolled as they should be, so the standard pipeline would mostly waste time.
@@ -84,4 +97,4 @@ class _Compiler:
         passes.run(module, llvm.create_pass_builder(self.machine, llvm.create_pipeline_tuning_options(speed_level=2)))
 
 
-_compiler = functools.cache(_Compiler)
+_compiler = functools.cache(Compiler)

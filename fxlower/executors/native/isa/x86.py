@@ -22,6 +22,7 @@ class Avx2(X86):
     name = "AVX2"
     required = ("avx2", "fma", "f16c", "bmi2")
     lanes = 8
+    register_bits = 256
     registers = 16
 
     def masked_load(self, place: Pointer, mask: Register) -> Register:
@@ -50,12 +51,7 @@ class Avx2(X86):
 
     def masked_store(self, place: Pointer, value: Register, mask: Register) -> None:
         """The instruction for it is slow on AMD's processors."""
-        fn, partial = value.fn, (~mask).any()
-        with fn.when(partial):
-            count = fn.call(f"llvm.vector.reduce.add.v{mask.lanes}i64", "i64", [mask.convert("zext", "i64")])
-            place.store_first(value, count)
-        with fn.when(~partial):
-            place.store(value)
+        place.store_in_parts(value, mask, (~mask).any())
 
 
 @dataclass(frozen=True)
@@ -63,6 +59,7 @@ class Avx512(X86):
     name = "AVX-512"
     required = (*Avx2.required, "avx512f", "avx512dq", "avx512bw", "avx512vl")
     lanes = 16
+    register_bits = 512
     registers = 32
 
     def first_lanes(self, count: Register, lanes: int) -> Register:

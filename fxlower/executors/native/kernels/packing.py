@@ -8,7 +8,7 @@ from fxlower.executors.native.codegen.evaluator import Evaluator, Span
 from fxlower.executors.native.codegen.function import Integer, Pointer, Register
 from fxlower.executors.native.codegen.isa import CACHE_LINE, MOST_LANES
 from fxlower.executors.native.codegen.lookahead import Lookahead
-from fxlower.executors.native.expr.elements import Apply, Expr, Load, contiguity, split_axis, substitute
+from fxlower.executors.native.expr.elements import Apply, Expr, Guard, Load, contiguity, literal, split_axis, substitute
 from fxlower.executors.native.expr.index import ONE, ZERO, Index, Lookup, Var, flatten, number, product, unflatten
 from fxlower.executors.native.expr.terms import Rewriter, Term, find
 from fxlower.executors.native.kernels import tuning
@@ -75,6 +75,46 @@ class Staged:
     def stage(self, ev: Evaluator, micro: Microkernel, rows: Block, depth: Block, memory: Pointer) -> Rows:
         self.packer.copy_columns(ev, depth, rows, memory, depth.length, ahead=self.rows_ahead)
         return Rows(memory.to(micro.broadcast_word), depth.length, ev.fn.integer(1), rows.length)
+
+
+@dataclass(frozen=True)
+class Indirect:
+    """A convolution's windows, read in place: the channels of each tap are a run in memory, or else padding."""
+
+    row: Var
+    taps: tuple[Var, ...]
+    words: int
+    """Of a run."""
+    first: Load
+    is_inside: Expr
+
+    @staticmethod
+    def of(windows: Packer, micro: Microkernel) -> Indirect | None:
+        (*taps, channel), value = windows.depth_axes, windows.value
+        is_inside, load = (value.condition, value.then) if isinstance(value, Guard) else (literal(1, DType.BOOL), value)
+        is_padded = not isinstance(value, Guard) or value.otherwise == literal(0, value.dtype)
+        if not (isinstance(load, Load) and is_padded and load.offset.stride(channel) == ONE and taps):
+            return None
+        words, rest = divmod(channel.extent.constant or 0, micro.depth)
+        if rest or words not in tuning.INDIRECT_RUN_WORDS or channel in is_inside.variables:
+            return None
+        return Indirect(windows.column_axes[0], tuple(taps), words, substitute(load, channel, ZERO), is_inside)
+
+    def stage(self, ev: Evaluator, micro: Microkernel, rows: Block, depth: Block, memory: Pointer) -> Rows:
+        """Lists the runs, after a run of zeros. The depth is whole runs."""
+        fn, first, count = ev.fn, depth.start // self.words, depth.length // self.words
+        zeros, entries = memory, memory.to("ptr") + (self.words + MOST_LANES) // 2
+        with fn.loop(0, self.words, fn.isa.lanes) as word:
+            (memory + word).store(fn.constant(0, "float", fn.isa.lanes))
+        with (
+            fn.loop(0, rows.length) as n,
+            ev.bind({self.row: rows.start + n}),
+            ev.nest(self.taps, first, first + count, [self.first.offset, self.is_inside]) as span,
+            ev.steps(span) as tap,
+        ):
+            run = fn.choose(ev(self.is_inside), ev.address(self.first), zeros)
+            (entries + (n * count + tap - first)).store(run.address)
+        return Rows(entries.to(micro.broadcast_word), count, fn.integer(self.words), rows.length)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Products with weights that were packed beforehand. Rows of the other operand are broadcast from where they lie.
 
 Nothing is transposed at run time, and a task is some rows times a few strips of columns. A convolution's windows are
-copied to the cache a chunk of rows at a time.
+listed by address, or else copied to the cache, a chunk of rows at a time.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ from fxlower.executors.native.expr.elements import Expr, Load
 from fxlower.executors.native.expr.index import Index, Var, number
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Choice, Kernel
-from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer, Staged
+from fxlower.executors.native.kernels.packing import Epilogue, Indirect, Matrix, Packer, Staged
 from fxlower.executors.native.kernels.tasks import Block, Worker, equal_part
 from fxlower.executors.native.micro.gemm import MultiplyBlock
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS
-from fxlower.executors.native.micro.operands import PackedBlock, Sums, Unit
+from fxlower.executors.native.micro.operands import PackedBlock, Rows, Sums, Unit
 from fxlower.executors.native.micro.strips import Compressed, DecodeStrips, Plain, Storage, StreamStrips, Strips
 from fxlower.executors.native.micro.table import for_weights
 
@@ -47,9 +47,10 @@ def prepacked_kernel(isa: Isa, factors: PrepackedFactors, out: Load, value: Expr
     storage = Compressed(micro) if factors.is_compressed else Plain(micro, weights.dtype)
     epilogue = Epilogue.of(out, value, row, column, transposed=False)
     if isinstance(left, Load) and not factors.of_windows:
-        matrix: Matrix | Staged = Matrix.of(left, row, depth)
+        matrix: Matrix | Indirect | Staged = Matrix.of(left, row, depth)
     else:
-        matrix = Staged(Packer.of(left, depth, row, along_depth=True), rows_ahead=0)
+        windows = Packer.of(left, depth, row, along_depth=True)
+        matrix = Indirect.of(windows, micro) or Staged(windows, rows_ahead=0)
     parts = row.extent, factors.group, column.extent, depth.extent, matrix, weights, storage, epilogue
     if factors.of_windows or (row.extent.constant or 0) > MOST_COLUMNS:
         return PrepackedGemm(*parts)
@@ -65,7 +66,7 @@ class _Prepacked(Kernel):
     columns: Index
     """Of each group."""
     depth: Index
-    matrix: Matrix | Staged
+    matrix: Matrix | Indirect | Staged
     weights: Load
     storage: Storage
     epilogue: Epilogue
@@ -115,6 +116,15 @@ class PrepackedGemv(_Prepacked):
 @dataclass(frozen=True)
 class PrepackedGemm(_Prepacked):
     @property
+    def _in_pairs(self) -> bool:
+        run = self.matrix.words if isinstance(self.matrix, Indirect) else self._words
+        return self.storage.micro.multiply_pairs is not None and run % 2 == 0
+
+    @property
+    def _is_decoded(self) -> bool:
+        return self._in_pairs or not self.storage.is_ready
+
+    @property
     def _width(self) -> int:
         """Of a block of columns. Windows are copied again for each."""
         return tuning.PREPACKED_COLUMNS * (2 if isinstance(self.matrix, Staged) else 1)
@@ -122,8 +132,8 @@ class PrepackedGemm(_Prepacked):
     @property
     def scratch_bytes(self) -> Sequence[Index]:
         depth = min(self._words, tuning.DEEPEST_PREPACKED_BLOCK)
-        decoded = depth * self._width * (not self.storage.is_ready)
-        staged = tuning.CHUNK_ROWS * depth * isinstance(self.matrix, Staged)
+        decoded = depth * self._width * self._is_decoded
+        staged = tuning.CHUNK_ROWS * depth * (not isinstance(self.matrix, Matrix))
         return [number(4 * words) for words in (tuning.PREPACKED_ROWS * self._width, decoded, staged)]
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
@@ -146,6 +156,9 @@ class PrepackedGemm(_Prepacked):
 
     def _depth_step(self, isa: Isa) -> int:
         deepest = min(tuning.panel_words(isa) // 2 // self._width, tuning.DEEPEST_PREPACKED_BLOCK)
+        if isinstance(self.matrix, Indirect):
+            runs = self._words // self.matrix.words
+            return -(-runs // -(-runs // max(deepest // self.matrix.words, 1))) * self.matrix.words
         granules = -(-self._words // MOST_LANES // 2)
         return -(-granules // -(-self._words // deepest)) * MOST_LANES * 2
 
@@ -157,9 +170,9 @@ class PrepackedGemm(_Prepacked):
         with fn.blocks(0, self._words, step) as (k, words):
             is_last, source = (k + step >= self._words), self._strips(ev, strips, Block(k, words))
             start, room = source.start, fn.integer(self._words)
-            if not self.storage.is_ready:
+            if self._is_decoded:
                 start, room = decoded, words
-                DecodeStrips(self.storage).call(fn, source, start.to(micro.packed_word))
+                DecodeStrips(self.storage, self._in_pairs).call(fn, source, start.to(micro.packed_word))
             block = PackedBlock(start.to(micro.packed_word), fn.integer(lanes), room, strips.length, words)
             next_depth = Block(fn.select(is_last, 0, k + step), fn.integer(min(step, self._words)))
             upcoming = self._strips(ev, Block(fn.select(is_last, strips.stop, strips.start), strips.length), next_depth)
@@ -169,15 +182,20 @@ class PrepackedGemm(_Prepacked):
                 with fn.when(is_last):
                     self.epilogue.announce(ev, ahead, chunk, columns)
                 own = sums + (row - rows.start) * pitch if step < self._words else sums
-                if isinstance(self.matrix, Staged):
-                    with ev.streaming(self.matrix.packer.column_axes[0]):
-                        left = self.matrix.stage(ev, micro, chunk, Block(k, words), staged)
-                else:
-                    left = self.matrix.rows(ev, micro, chunk, k)
+                left, unit = self._left(ev, chunk, Block(k, words), staged)
                 out = Sums(own.to(micro.sum_word), pitch, k)
-                MultiplyBlock(micro, Unit.DEPTH, in_strips=True).call(fn, left, block, out, ahead.wanted())
+                MultiplyBlock(micro, unit, True, self._in_pairs).call(fn, left, block, out, ahead.wanted())
                 with fn.when(is_last):
                     self.epilogue.store(ev, chunk, columns, own, pitch)
+
+    def _left(self, ev: Evaluator, rows: Block, depth: Block, memory: Pointer) -> tuple[Rows, Unit]:
+        matrix, micro = self.matrix, self.storage.micro
+        if isinstance(matrix, Matrix):
+            return matrix.rows(ev, micro, rows, depth.start), Unit.DEPTH
+        if isinstance(matrix, Indirect):
+            return matrix.stage(ev, micro, rows, depth, memory), Unit.RUNS
+        with ev.streaming(matrix.packer.column_axes[0]):
+            return matrix.stage(ev, micro, rows, depth, memory), Unit.DEPTH
 
     def _announce(self, ahead: Lookahead, strips: Strips, rows: Block, chunk: Block) -> None:
         """The chunk's share of each strip."""

@@ -74,6 +74,8 @@ PREPACKED_ROWS = 6 * CHUNK_ROWS
 PREPACKED_COLUMNS = 64
 DEEPEST_PREPACKED_BLOCK = 1024
 STREAMED_COLUMNS = 256
+INDIRECT_RUN_WORDS = range(8, DEEPEST_PREPACKED_BLOCK // 2 + 1)
+"""A convolution with fewer channels, or more, has its windows copied."""
 
 
 def panel_words(isa: Isa) -> int:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import llvmlite
 import llvmlite.binding as llvm
 
+from fxlower.executors.native.loader import processor
 from fxlower.executors.native.loader.artifact import ObjectCode
 from fxlower.host import HOST
 
@@ -19,7 +20,7 @@ LLVM_VERSION = f"{llvmlite.__version__} {llvm.llvm_version_info}"
 
 def describe_target() -> str:
     """All that the code for this machine depends on, besides the graph and fxlower itself."""
-    return f"{LLVM_VERSION} {llvm.get_host_cpu_name()} {llvm.get_host_cpu_features().flatten()} {HOST.l2_bytes()}"
+    return f"{LLVM_VERSION} {HOST.triple} {processor.of_host()} {HOST.l2_bytes()}"
 
 
 @dataclass(frozen=True)

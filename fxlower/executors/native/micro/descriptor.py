@@ -42,6 +42,10 @@ class Microkernel:
     multiply_add: Callable[[Register, Register, Register], Register]
     """Takes a vector of broadcast words, one of packed words, and the sums so far."""
 
+    multiply_pairs: Callable[[Register, Register, Register], Register] | None = None
+    """A faster one for prepacked weights, if any. In each four lanes it has two words of each of two rows, two of each
+    of two columns, and those rows' sums for those columns."""
+
     def __repr__(self) -> str:
         return self.name
 

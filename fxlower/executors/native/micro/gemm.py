@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from fxlower.executors.native.codegen.function import FunctionBuilder, Pointer, Register, Variable
 from fxlower.executors.native.codegen.lookahead import Wanted
@@ -33,6 +33,8 @@ class MultiplyBlock(Routine):
     unit: Unit
     in_strips: bool = False
     """The block's panels are one vector wide."""
+    in_pairs: bool = False
+    """They are strips in the order that `multiply_pairs` takes."""
 
     def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
         return *_operands(fn, self.micro), Wanted.declare(fn)
@@ -49,7 +51,8 @@ class MultiplyBlock(Routine):
             row, remaining = position.get(), rows.length - position.get()
             # Two middling tiles beat a full one and one of two rows, which has too few sums to hide their latency.
             height = fn.select(remaining.round_up(2).eq(tallest + 2), tallest - 2, remaining.min(tallest))
-            own = rows._replace(start=rows.start + row * rows.stride, length=height)
+            first_row = rows.start.to("ptr" if self.unit is Unit.RUNS else rows.start.element) + row * rows.stride
+            own = rows._replace(start=first_row.to(rows.start.element), length=height)
             for even_height, width in itertools.product(range(tallest, 0, -2), range(widest, 0, -1)):
                 first, last = (fn.integer(0), whole_panels) if width == widest else (whole_panels, all_panels)
                 fits = height.round_up(2).eq(even_height) & (block.vectors - first * widest).min(widest).eq(width)
@@ -58,7 +61,9 @@ class MultiplyBlock(Routine):
                     out = sums._replace(start=sums.start + row * sums.pitch + n * micro.columns)
                     upcoming = rows.start + (row + tallest + n * share) * rows.stride
                     ahead = _Prefetches(wanted.entries, fetched.get(), pace, upcoming, share.min(tallest - n * share))
-                    Tile(micro, self.unit, self.in_strips, even_height, width).call(fn, own, panel, out, ahead)
+                    (PairedTile if self.in_pairs else Tile)(micro, self.unit, self.in_strips, even_height, width).call(
+                        fn, own, panel, out, ahead
+                    )
                     fetched.set(fetched.get() + block.depth * pace)
             position.set(row + height)
 
@@ -72,6 +77,8 @@ class Tile(Routine):
     in_strips: bool
     height: int
     width: int
+    words: ClassVar[int] = 1
+    """Of the depth, in one step."""
 
     def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
         operands, wanted, (fetched, pace) = (
@@ -83,7 +90,7 @@ class Tile(Routine):
         return *operands, _Prefetches(wanted, fetched, pace, rows, fn.integer_parameter())
 
     def emit(self, fn: FunctionBuilder, rows: Rows, panel: PackedBlock, sums: Sums, ahead: _Prefetches) -> None:
-        micro, lanes, is_dense = self.micro, fn.isa.lanes, self.unit is Unit.DEPTH
+        micro, lanes, is_dense = self.micro, fn.isa.lanes, self.unit in (Unit.DEPTH, Unit.RUNS)
         depth_stride = fn.integer(1) if is_dense else rows.depth_stride
         row_stride = fn.integer(1) if self.unit is Unit.ROWS else rows.stride
         pitch = fn.integer(micro.columns) if self.width == micro.vectors else panel.pitch
@@ -91,36 +98,42 @@ class Tile(Routine):
             (fn.integer(lanes), panel.panel_depth * lanes) if self.in_strips else (pitch, fn.integer(lanes))
         )
         row_numbers = [*map(fn.integer, range(self.height - 1)), rows.length - 1]
-        starts = [rows.start + row * row_stride for row in row_numbers]
-        totals = [[Variable(fn.constant(0, micro.sum_word, lanes)) for _ in range(self.width)] for _ in starts]
-
-        def steps(k: Register, count: int) -> None:
-            rights = [panel.start + spacing * n + k * pitch for n in range(self.width)]
-            lefts = [start + k * depth_stride for start in starts]
-            for step in range(count):
-                vectors = [(right + pitch * step).load(lanes) for right in rights]
-                for left, row_totals in zip(lefts, totals, strict=True):
-                    word = micro.widened((left + depth_stride * step).load().splat(lanes))
-                    for vector, total in zip(vectors, row_totals, strict=True):
-                        total.set(micro.multiply_add(word, vector, total.get()).pinned())
-
+        totals = [[Variable(fn.constant(0, micro.sum_word, lanes)) for _ in range(self.width)] for _ in row_numbers]
         unrolled = (micro.unrolling.dense if is_dense else micro.unrolling.strided)[self.width - 1]
-        whole = panel.depth & -unrolled
         streams_rows = is_dense and not self.in_strips  # They are then weights, which must come from memory in time.
-        with fn.loop(0, whole, unrolled) as k:
-            if streams_rows and micro.unrolling.fetches_every_row:
-                for n in range(unrolled // 2):
-                    (rows.start + ((k >> 1 & 7) + (micro.rows + n)) * row_stride + k).prefetch(locality=2)
-            elif streams_rows:  # If each narrow tile fetched every row, they would evict the rows in use.
-                with fn.loop(0, ahead.row_count) as row:
-                    (ahead.rows + row * row_stride + k).prefetch(locality=2)
-            entry = ahead.wanted + (ahead.fetched + k * ahead.pace >> _PACE_BITS)
-            for n in range(max(2, unrolled // 2) if self.in_strips else 2):
-                Pointer((entry + n).load(), "i8").prefetch(locality=2)
-            steps(k, unrolled)
-        with fn.loop(whole, panel.depth) as k:
-            steps(k, 1)
 
+        def steps(lefts: list[Pointer], k: Register, count: int) -> None:
+            rights = [panel.start + spacing * n + k * pitch for n in range(self.width)]
+            for step in range(0, count, self.words):
+                self._step(
+                    [each + depth_stride * step for each in lefts], [each + pitch * step for each in rights], totals
+                )
+
+        def multiply(starts: list[Pointer], first: Register, depth: Register) -> None:
+            whole = depth & -unrolled
+            with fn.loop(0, whole, unrolled) as k:
+                if streams_rows and micro.unrolling.fetches_every_row:
+                    for n in range(unrolled // 2):
+                        (rows.start + ((k >> 1 & 7) + (micro.rows + n)) * row_stride + k).prefetch(locality=2)
+                elif streams_rows:  # If each narrow tile fetched every row, they would evict the rows in use.
+                    with fn.loop(0, ahead.row_count) as row:
+                        (ahead.rows + row * row_stride + k).prefetch(locality=2)
+                entry = ahead.wanted + (ahead.fetched + (first + k) * ahead.pace >> _PACE_BITS)
+                for n in range(max(2, unrolled // 2) if self.in_strips else 2):
+                    Pointer((entry + n).load(), "i8").prefetch(locality=2)
+                steps([start + k * depth_stride for start in starts], first + k, unrolled)
+            with fn.loop(whole, depth, self.words) as k:
+                steps([start + k * depth_stride for start in starts], first + k, self.words)
+
+        if self.unit is Unit.RUNS:
+            with fn.loop(0, rows.stride) as run:
+                entries = (rows.start.to("ptr") + row * rows.stride + run for row in row_numbers)
+                multiply(
+                    [each.follow(rows.start.element) for each in entries], run * rows.depth_stride, rows.depth_stride
+                )
+        else:
+            multiply([rows.start + row * row_stride for row in row_numbers], fn.integer(0), panel.depth)
+        self._put_in_rows(totals)
         places = [sums.start + row * sums.pitch + n * lanes for row in row_numbers for n in range(self.width)]
         cells = list(zip(places, itertools.chain(*totals), strict=True))
         with fn.when(sums.accumulate.ne(0)):
@@ -128,6 +141,43 @@ class Tile(Routine):
                 total.set(total.get() + place.load(lanes))
         for place, total in cells:
             place.store(total.get())
+
+    def _step(self, lefts: list[Pointer], rights: list[Pointer], totals: list[list[Variable]]) -> None:
+        micro, lanes = self.micro, self.micro.isa.lanes
+        vectors = [right.load(lanes) for right in rights]
+        for left, row_totals in zip(lefts, totals, strict=True):
+            word = micro.widened(left.load().splat(lanes))
+            for vector, total in zip(vectors, row_totals, strict=True):
+                total.set(micro.multiply_add(word, vector, total.get()).pinned())
+
+    def _put_in_rows(self, totals: list[list[Variable]]) -> None:
+        """They are so already."""
+
+
+@dataclass(frozen=True)
+class PairedTile(Tile):
+    """Of the two totals that two rows have for a vector, each holds both rows' sums for half of its columns."""
+
+    words = 2
+
+    def _step(self, lefts: list[Pointer], rights: list[Pointer], totals: list[list[Variable]]) -> None:
+        lanes, multiply = self.micro.isa.lanes, self.micro.multiply_pairs
+        assert multiply is not None
+        pairs = [
+            upper.load(2).shuffle([lane % 4 for lane in range(lanes)], lower.load(2))
+            for upper, lower in zip(lefts[::2], lefts[1::2], strict=True)
+        ]
+        for (n, right), half in itertools.product(enumerate(rights), range(2)):
+            columns = (right + half * lanes).load(lanes)
+            for rows, own in zip(pairs, totals[half::2], strict=True):
+                own[n].set(multiply(rows, columns, own[n].get()).pinned())
+
+    def _put_in_rows(self, totals: list[list[Variable]]) -> None:
+        upper = [lane // 2 * 4 + lane % 2 for lane in range(self.micro.isa.lanes)]
+        for first, second in zip(itertools.chain(*totals[::2]), itertools.chain(*totals[1::2]), strict=True):
+            low, high = first.get(), second.get()
+            first.set(low.shuffle(upper, high))
+            second.set(low.shuffle([lane + 2 for lane in upper], high))
 
 
 def _operands(fn: FunctionBuilder, micro: Microkernel) -> tuple[Rows, PackedBlock, Sums]:

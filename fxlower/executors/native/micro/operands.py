@@ -14,6 +14,8 @@ class Unit(Enum):
     DEPTH = auto()
     ROWS = auto()
     NEITHER = auto()
+    RUNS = auto()
+    """The depth is runs of `depth_stride` words. A row is a list of their addresses, and `stride` counts those."""
 
 
 class Rows(NamedTuple):

@@ -18,7 +18,7 @@ from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS
 from fxlower.executors.native.micro.operands import Rows, Sums
 from fxlower.ir import DType
-from fxlower.ops.quantized import BLOCK, BLOCK_BYTES, GROUP
+from fxlower.ops.quantized import BIAS, BLOCK, BLOCK_BYTES, GROUP
 
 _LOOKAHEAD_BYTES = 4096
 _WORDS_AT_ONCE = 8
@@ -52,7 +52,7 @@ class Plain:
 
 @dataclass(frozen=True)
 class Compressed:
-    """The 4-bit blocks of `ops.quantized`, which give biased integers."""
+    """The 4-bit blocks of `ops.quantized`, which give biased integers unless the microkernel takes signed ones."""
 
     micro: Microkernel
     is_ready = False
@@ -79,6 +79,7 @@ class Compressed:
             # No product passes 255, so bytes can be multiplied in pairs.
             step = parameter(GROUP + 2 * group, 2).convert("zext", "i16")
             offset = arithmetic.cast(parameter(GROUP + 2 * group + 1, depth), DType.U8, packed)
+            offset = offset ^ BIAS if packed is DType.I8 else offset
             for number in range(per_half):
                 pairs = arithmetic.cast(word(group * per_half + number), DType.U8, packed).bitcast("i16")
                 for half, shifted in enumerate((pairs, pairs.binary("lshr", 4))):
@@ -106,16 +107,25 @@ class DecodeStrips(Routine):
     """Writes them as the microkernel reads them, one after another, for many rows to use."""
 
     storage: Storage
+    in_pairs: bool = False
+    """Each two words of a column then lie together, for `multiply_pairs`. The depth is even."""
 
     def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
         return Strips.declare(fn), fn.pointer_parameter(self.storage.micro.packed_word)
 
     def emit(self, fn: FunctionBuilder, strips: Strips, out: Pointer) -> None:
         storage, lanes = self.storage, fn.isa.lanes
-        with fn.loop(0, strips.length) as strip, fn.loop(0, strips.depth // storage.words) as block:
-            place = out + (strip * strips.depth + block * storage.words) * lanes
-            for word, vector in storage.decode(strips.start + strip * strips.stride + block * storage.bytes):
-                (place + word * lanes).store(vector)
+        blocks = 2 if self.in_pairs and storage.words == 1 else 1
+        with fn.loop(0, strips.length) as strip, fn.loop(0, strips.depth // storage.words, blocks) as first:
+            source = strips.start + strip * strips.stride + first * storage.bytes
+            vectors = {n + word: x for n in range(blocks) for word, x in storage.decode(source + n * storage.bytes)}
+            place = out + (strip * strips.depth + first * storage.words) * lanes
+            for word, vector in vectors.items():
+                if not self.in_pairs:
+                    (place + word * lanes).store(vector)
+                elif word % 2 == 0:
+                    zipped = vector.shuffle([n // 2 + n % 2 * lanes for n in range(2 * lanes)], vectors[word + 1])
+                    (place + word * lanes).store(zipped)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """Every microkernel, and the choice among them."""
 
 from fxlower.executors.native.codegen.isa import Isa
-from fxlower.executors.native.micro import x86
+from fxlower.executors.native.micro import arm, x86
 from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.ir import DType
 
-MICROKERNELS = [*x86.MICROKERNELS]
+MICROKERNELS = [*x86.MICROKERNELS, *arm.MICROKERNELS]
 """For each instruction set and dtype, the fastest first."""
 
 
@@ -19,7 +19,7 @@ def widening(isa: Isa, broadcast: DType = DType.F32) -> Microkernel:
 
 
 def for_weights(isa: Isa, stored: DType) -> Microkernel:
-    """The fastest whose panels can be made from prepacked weights of this dtype. Integers are stored as biased u8."""
+    """The fastest whose panels can be made from prepacked weights of this dtype. Any integer dtype stands for all."""
     if stored.is_integer:
         return next(each for each in MICROKERNELS if each.accumulator is DType.I32 and each.runs_on(isa))
     return next((each for each in microkernels(isa, stored) if each.packed is stored), widening(isa))

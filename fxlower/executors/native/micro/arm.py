@@ -1,0 +1,68 @@
+"""The microkernels for NEON. A tile's sums take 24 of the 32 registers."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from fxlower.executors.native.codegen.function import Register, by_register
+from fxlower.executors.native.isa.arm import Neon
+from fxlower.executors.native.micro.descriptor import Microkernel, Unrolling
+from fxlower.ir import DType
+
+I8, I16, I32, F16, BF16, F32 = DType.I8, DType.I16, DType.I32, DType.F16, DType.BF16, DType.F32
+
+
+def _instruction(name: str, element: str) -> Callable[[Register, Register, Register], Register]:
+    """One that takes the sums, and then words of the rows and of the columns, which it reads as this element."""
+
+    def apply(rows: Register, columns: Register, total: Register) -> Register:
+        operands = [total, rows.bitcast(element), columns.bitcast(element)]
+        return total.fn.call(f"llvm.aarch64.neon.{name}", total.element, operands, total.lanes)
+
+    return partial(by_register, apply)
+
+
+def _swapped(function: Callable[..., Register]) -> Callable[[Register, Register, Register], Register]:
+    """Only an instruction's last operand can be one lane of a register, which saves broadcasting it."""
+    return lambda broadcast, packed, total: function(packed, broadcast, total)
+
+
+def _dot_pairs(broadcast: Register, packed: Register, total: Register) -> Register:
+    left, right = (each.bitcast("i16").convert("sext", "i32") for each in (packed, broadcast))
+    products = left * right
+    return total + (products.shuffle(range(0, products.lanes, 2)) + products.shuffle(range(1, products.lanes, 2)))
+
+
+_F32 = Microkernel("f32_6x16_neon", Neon, (), F32, F32, F32, 6, 2, Unrolling((8, 8), (4, 4), False), Register.fma)
+_BYTES: dict[str, Any] = {"broadcast": I8, "packed": I8, "accumulator": I32}
+_SDOT = replace(
+    _F32,
+    name="i8_6x16x4_neon",
+    features=("dotprod",),
+    multiply_add=_swapped(_instruction("sdot.v4i32.v16i8", "i8")),
+    **_BYTES,
+)
+_BFDOT = replace(
+    _F32,
+    name="bf16_6x16x2_neon",
+    features=("bf16",),
+    broadcast=BF16,
+    packed=BF16,
+    multiply_add=_swapped(_instruction("bfdot.v4f32.v8bf16", "bfloat")),
+)
+
+MICROKERNELS = [
+    replace(
+        _SDOT,
+        name="i8_6x16x8_neon",
+        features=("dotprod", "i8mm"),
+        multiply_pairs=_instruction("smmla.v4i32.v16i8", "i8"),
+    ),
+    _SDOT,
+    replace(_F32, name="i16_6x16x2_neon", broadcast=I16, packed=I16, accumulator=I32, multiply_add=_dot_pairs),
+    replace(_BFDOT, multiply_pairs=_instruction("bfmmla", "bfloat")),
+    replace(_F32, name="bf16_f32_6x16_neon", broadcast=BF16),
+    replace(_F32, name="f16_f32_6x16_neon", broadcast=F16),
+    _F32,
+]

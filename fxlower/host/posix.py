@@ -1,0 +1,85 @@
+"""Linux and macOS."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+from fxlower.host.system import Host
+
+
+class Posix(Host):
+    def may_run_generated_code(self) -> bool:
+        """SELinux and systemd's MemoryDenyWriteExecute can forbid it, and LLVM's linker then aborts the process."""
+        with mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE) as page:
+            address, size = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page))), mmap.PAGESIZE
+            return not ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_EXEC)
+
+    def _function(self, name: str) -> Any:
+        return ctypes.CDLL(None)["sched_yield" if name == "yield_thread" else name]
+
+    def new_pages(self, size: int) -> mmap.mmap:
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+
+    def is_private(self, path: Path, status: os.stat_result) -> bool:
+        return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+class Linux(Posix):
+    triple = "{}-unknown-linux-gnu"
+    tested_architectures = ("x86_64", "aarch64")
+    _FORKED_WITHOUT_EXEC = 0x40
+
+    def is_forked(self) -> bool:
+        return super().is_forked() or self._was_forked_before_import
+
+    @functools.cached_property
+    def _was_forked_before_import(self) -> bool:
+        status = Path("/proc/self/stat")
+        flags = int(status.read_bytes().rpartition(b")")[2].split()[6]) if status.exists() else 0
+        return bool(flags & self._FORKED_WITHOUT_EXEC)
+
+    def arm_features(self) -> list[str]:
+        read = ctypes.CDLL(None).getauxval
+        read.restype = ctypes.c_ulong
+        first, second = 16, 26  # AT_HWCAP and AT_HWCAP2.
+        bits = {"lse": (first, 8), "dotprod": (first, 20), "i8mm": (second, 13), "bf16": (second, 14)}
+        return [name for name, (word, bit) in bits.items() if read(ctypes.c_ulong(word)) >> bit & 1]
+
+    def l2_bytes(self) -> int:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
+        return int(size.read_text().strip().removesuffix("K")) * 1024 if size.exists() else 0  # Sandboxes hide it.
+
+    def new_pages(self, size: int) -> mmap.mmap:
+        pages = super().new_pages(size)
+        with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return pages
+
+    def private_file_mappings(self) -> list[range]:
+        rows = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
+        spans = (span for span, permissions, _, _, inode, *_ in rows if permissions.endswith(b"p") and inode != b"0")
+        return [range(*(int(edge, 16) for edge in span.split(b"-"))) for span in spans]
+
+
+class MacOS(Posix):
+    triple = "{}-apple-macosx11.0"
+
+    def arm_features(self) -> list[str]:
+        names = {"lse": "LSE", "dotprod": "DotProd", "i8mm": "I8MM", "bf16": "BF16"}
+        return [name for name, own in names.items() if self._setting(f"hw.optional.arm.FEAT_{own}")]
+
+    def l2_bytes(self) -> int:
+        """Several cores share one on Apple's processors."""
+        sharers = self._setting("hw.perflevel0.cpusperl2")
+        return self._setting("hw.perflevel0.l2cachesize") // sharers if sharers else self._setting("hw.l2cachesize")
+
+    def _setting(self, name: str) -> int:
+        """0 for one that the system lacks."""
+        value, size = ctypes.c_uint64(), ctypes.c_size_t(8)
+        ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t())
+        return value.value
