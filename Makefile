@@ -2,15 +2,36 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# One thread a worker: idle thread pools spin, and would starve the other workers.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+ARM_KERNELS := arithmetic convolutions indexing loops narrow products random_graphs
+ARM_TESTS := tests/arm $(ARM_KERNELS:%=tests/executors/native/test_%.py)
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-arm test-arm-slice test-recipes lint bench
 
 demo: $(VENV)/.has-models
 	$(BIN)/python examples/demo.py
 
-# One thread a worker: idle thread pools spin, and would starve the other workers.
 test: $(VENV)/.has-test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+# timm needs the PyTorch that torchvision was built for, so these have an environment of their own.
+test-recipes:
+	$(PYTHON) -m venv .venv-recipes
+	.venv-recipes/bin/python -m pip install --quiet --editable ".[recipes]"
+	.venv-recipes/bin/python -m pytest -m "" tests/test_recipes.py
+
+# Under qemu, on a baseline core and on one with every feature.
+test-arm: $(VENV)/.has-test .arm/ready
+	ARM_CORE=cortex-a53 $(PYTEST) $(ARM_TESTS)
+	ARM_CORE=max $(PYTEST) $(ARM_TESTS)
+
+test-arm-slice: $(VENV)/.has-test .arm/ready
+	ARM_CORE=max $(PYTEST) tests/arm/test_ops.py -k "not microkernel or x8"
+
+.arm/ready: tests/arm/set_up.sh requirements-serving.txt | $(BIN)/python
+	tests/arm/set_up.sh .arm $(BIN)/python
+	touch $@
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check

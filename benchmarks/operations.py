@@ -142,7 +142,7 @@ KINDS: dict[str, dict[str, Make]] = {
         "argmax-classes": op(lambda x: x.argmax(1), (2, 21, 128, 128)),
         "var": op(lambda x: x.var(1), MATRIX),
         "norm": op(lambda x: x.norm(dim=0), MATRIX),
-        "prod": op(lambda x: x.prod(1), MATRIX),
+        "prod": op(lambda x: x.prod(1), lambda: 1 + torch.randn(MATRIX) / 100),
         "any": op(lambda x: (x > 3).any(1), MATRIX),
         "logsumexp": op(lambda x: x.logsumexp(1), MATRIX),
     },

@@ -5,6 +5,8 @@ import sys
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
+import fxlower
+
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -13,8 +15,7 @@ precision = parser.parse_args().precision
 
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 model = AutoModelForCausalLM.from_pretrained(NAME)
-# In place, since `generate` calls the model itself. With dynamic=True no later prompt compiles again.
-model.compile(backend="fxlower", dynamic=True, options={"precision": precision})
+fxlower.compile(model, precision=precision)
 streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
 
 messages = []

@@ -4,6 +4,8 @@ import argparse
 
 from sentence_transformers import SentenceTransformer
 
+import fxlower
+
 SENTENCES = [
     "Knead the dough, let it rise, and bake it for half an hour.",
     "The night train to Vienna leaves from platform nine.",
@@ -17,8 +19,7 @@ parser.add_argument("--precision", choices=["exact", "bfloat16", "int8", "int4"]
 arguments = parser.parse_args()
 
 model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
-# In place, so that `encode` uses it.
-model.compile(backend="fxlower", dynamic=True, options={"precision": arguments.precision})
+fxlower.compile(model, precision=arguments.precision)
 
 embeddings = model.encode([arguments.question, *SENTENCES])
 scores = model.similarity(embeddings[:1], embeddings[1:])[0].tolist()

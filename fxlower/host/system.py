@@ -18,6 +18,8 @@ class Host:
 
     triple: ClassVar[str] = "{}"
     """LLVM's name for it, around an architecture. That decides the calling convention and the form of objects."""
+    has_jit_link: ClassVar[bool] = True
+    """LLVM's other linker may map an object's code and constants over 2 GiB apart, so addresses then need 64 bits."""
     tested_architectures: ClassVar[tuple[str, ...]] = ()
     """Those on which generated code's results have been checked on this system."""
 

@@ -13,6 +13,7 @@ _DYNAMIC_CODE_POLICY = 2
 class Windows(Host):
     triple = "{}-pc-windows-msvc-elf"
     """Windows' calling convention and stack probes, in the objects that LLVM's linker handles best."""
+    has_jit_link = False
 
     def may_run_generated_code(self) -> bool:
         """Arbitrary Code Guard can forbid it."""

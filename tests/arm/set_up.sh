@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Unpacks qemu, llvm-mca and an arm64 Python with fxlower's serving requirements into a folder. It needs Debian, but not root.
+# Unpacks qemu and an arm64 Python with fxlower's serving requirements into a folder. It needs Debian, but not root.
 set -euo pipefail
 folder=$(realpath -m "$1")
 python=$2
@@ -22,7 +22,7 @@ unpack() {
 }
 
 unpack arm64 python3 libstdc++6
-unpack amd64 qemu-user-static "${@:3}"
+unpack amd64 qemu-user-static
 
 version=$(basename "$(readlink "$folder/arm64/usr/bin/python3")")
 "$python" -m pip install --quiet --upgrade --target "$folder/site" --only-binary :all: --python-version "${version#python}" \

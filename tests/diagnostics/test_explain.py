@@ -133,3 +133,11 @@ def test_the_command_shows_the_set_up_and_clears_the_cache(tmp_path, monkeypatch
     shown = capsys.readouterr().out
     assert all(part in shown for part in (torch.__version__.split("+")[0], str(tmp_path), executor_named("auto").name))
     assert not cache.size()
+
+
+def test_it_times_a_call_beside_eager_and_says_when_nothing_was_compiled():
+    report = fxlower.explain(torch.sin)(torch.ones(3))
+    assert min(report.graphs[0].seconds, report.graphs[0].eager_seconds) > 0
+    assert "in eager" in str(report)
+    assert "Nothing was compiled" not in str(report)
+    assert "Nothing was compiled" in str(fxlower.explain(lambda x: x)(3))

@@ -16,6 +16,7 @@ from fxlower.executors.onnx import standalone
 from tests.models import zoo
 
 import onnxruntime as ort  # isort: skip  (fxlower turns its telemetry off first)
+from onnxruntime.quantization import quantize_dynamic  # isort: skip
 
 
 class Function(nn.Module):
@@ -171,3 +172,34 @@ def test_every_obstacle_is_listed_and_the_old_file_stays(path):
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         fxlower.export(nn.ReLU(), (torch.ones(1),), tmp_path / "missing" / "model.onnx")
+
+
+@pytest.mark.parametrize("opset", [20, 22])
+def test_an_older_opset_passes_through_the_default_quantiser(opset, path):
+    model = zoo.build(transformers.AutoModel, "bert", **zoo.TEXT)
+    kwargs = dict(zip(["input_ids", "attention_mask"], zoo.padded_tokens(2, 11), strict=True))
+    sizes = {name: {0: Dim("batch"), 1: Dim("length", max=512)} for name in kwargs}
+    fxlower.export(model, (), path, sizes, kwargs=kwargs, output_names=["tokens", "pooled"], opset=opset)
+    onnx.checker.check_model(path, full_check=True)
+    assert onnx.load(path).opset_import[0].version == opset
+    session, args = ort.InferenceSession(path), zoo.padded_tokens(3, 8)
+    assert [port.name for port in (*session.get_inputs(), *session.get_outputs())] == [*kwargs, "tokens", "pooled"]
+    assert_like_eager(session, model, *args)
+    quantize_dynamic(path, narrow := path.with_name("int8.onnx"))
+    assert "MatMulInteger" in {node.op_type for node in onnx.load(narrow).graph.node}
+    torch.testing.assert_close(run(ort.InferenceSession(narrow), *args), run(session, *args), rtol=0, atol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("how", "error", "message"),
+    [
+        ({"opset": 11}, ValueError, "opset=11"),
+        ({"opset": 20}, fxlower.ExportError, "needs opset 26"),
+        ({"output_names": ["a", "b"]}, ValueError, "1 distinct name"),
+        ({"output_names": ["x"]}, ValueError, "no input has"),
+    ],
+)
+def test_a_bad_opset_or_name_is_refused(how, error, message, path):
+    with pytest.raises(error, match=message):
+        fxlower.export(Function(lambda x: x.cumprod(0)), (torch.ones(3),), path, **how)
+    assert not path.exists()

@@ -131,3 +131,10 @@ def test_a_write_that_freeze_misses_is_blamed_on_it():
     pointer[3, 7] += 1
     with pytest.raises(fxlower.VerificationError, match="the frozen weights"):
         compiled(torch.ones(100))
+
+
+def test_it_says_once_what_it_checked(capsys):
+    compiled = torch.compile(model(), backend="fxlower", options={"verify": True})
+    for _ in range(2):
+        compiled(torch.randn(3, 4))
+    assert capsys.readouterr().err.count("verified that 1 result(s) and 0 updated input(s)") == 1

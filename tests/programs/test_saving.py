@@ -18,7 +18,7 @@ from fxlower import ops
 from fxlower.executors.native import executor as native
 from fxlower.executors.native import isa
 from fxlower.executors.native.isa.x86 import HASWELL
-from fxlower.executors.native.loader import linker
+from fxlower.executors.native.loader import processor
 from fxlower.ir import Op
 from fxlower.saved import container
 from fxlower.saved.op_table import HOST_OPS, PLAIN_OPS
@@ -173,7 +173,7 @@ def test_another_processor_compiles_for_itself(tmp_path, monkeypatch):
     assert fxlower.load(tmp_path / "model.fxl").run(x).equal(answer)
     assert not targets
     monkeypatch.setattr(isa, "of_host", lambda: HASWELL)
-    monkeypatch.setattr(linker.llvm, "get_host_cpu_name", lambda: HASWELL.cpu + " again")
+    monkeypatch.setattr(processor, "of_host", lambda: processor.Processor("another", HASWELL.features, ()))
     assert_close(fxlower.load(tmp_path / "model.fxl").run(x), answer)
     assert set(targets) == {HASWELL}
 

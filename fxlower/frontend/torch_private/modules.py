@@ -1,6 +1,7 @@
 """Compiling a module in place."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -23,8 +24,9 @@ def intercept_calls(module: torch.nn.Module, call: Callable[..., Any]) -> None:
 
 
 def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
-    """Its hooks and its `forward`."""
-    return module._call_impl
+    """Its hooks and its `forward`. Dynamo traces PyTorch's own modules only from inside another function."""
+    is_builtin = type(module).forward.__module__.startswith("torch.")
+    return functools.partial(module._call_impl) if is_builtin else module._call_impl
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from fxlower.executors.native.loader.executable import NativeExecutable
 from fxlower.executors.native.schedule.fusion import schedule
 from fxlower.executors.numpy import NumpyExecutor
 from fxlower.ir import DType
+from tests.arm import emulator
 from tests.executors.graphs import ExpandingBuilder, addresses, assert_same, trace
 
 HOST_ISA = isa.of_host()
@@ -71,12 +72,15 @@ class FencedArenas(ArenaPool):
 
 
 def runs_here(machine):
-    return HOST_ISA.has(*machine.features)
+    return machine.architecture == HOST_ISA.architecture and HOST_ISA.has(*machine.features)
 
 
-def call(executable, graph, sizes, arrays, threads=1, at_end=True):
+def call(executable, graph, sizes, arrays, threads=1):
+    return _call(executable, [value.type.concrete(sizes) for value in graph.outputs], sizes, arrays, threads, True)
+
+
+def _call(executable, kinds, sizes, arrays, threads, at_end):
     inputs = [fenced(array, at_end) for array in arrays]
-    kinds = [value.type.concrete(sizes) for value in graph.outputs]
     outputs = [fenced(np.full(type.shape, 7, type.dtype), at_end) for type in kinds]
     executable(sizes, addresses(inputs), addresses(outputs), threads)
     return outputs
@@ -106,17 +110,28 @@ def finely_shared(graph, machine):
         return NativeExecutor(replace(machine, l2_bytes=machine.l2_bytes + 8)).compile(graph, None)
 
 
+def _calls(artifact, kinds, sizes, arrays):
+    executable = NativeExecutable(artifact, FencedArenas())
+    return [_call(executable, kinds, sizes, arrays, *how) for how in ((1, True), (3, False), (4, True))]
+
+
+def results(function, arrays, symbolic=False, machines=ISAS):
+    """On each instruction set, on one thread and on awkward numbers. Under `make test-arm`, on the emulated core."""
+    for machine in [emulator.instruction_set()] if emulator.CORE else machines:
+        graph, sizes = lowered(function, arrays, symbolic, machine)
+        work = finely_shared(graph, machine), [each.type.concrete(sizes) for each in graph.outputs], sizes, arrays
+        if emulator.CORE:
+            yield from emulator.run(_calls, *work)
+        elif runs_here(machine):
+            yield from _calls(*work)
+
+
 def agrees(function, *arrays, symbolic=True, machines=ISAS, **tolerance):
-    """On each instruction set, with known and symbolic sizes, on one thread and on awkward numbers."""
+    """With known and symbolic sizes."""
     for is_symbolic in (False, True)[: 1 + symbolic]:
         expected = define(function, *arrays, symbolic=is_symbolic)
-        for machine in machines:
-            graph, sizes = lowered(function, arrays, is_symbolic, machine)
-            artifact = finely_shared(graph, machine)
-            if runs_here(machine):
-                executable = NativeExecutable(artifact, FencedArenas())
-                for threads, at_end in ((1, True), (3, False), (4, True)):
-                    assert_same(call(executable, graph, sizes, arrays, threads, at_end), expected, **tolerance)
+        for each in results(function, arrays, is_symbolic, machines):
+            assert_same(each, expected, **tolerance)
 
 
 def kernels(function, *arrays, symbolic=False):

@@ -8,7 +8,7 @@ import pytest
 
 from fxlower.ir import DType
 from fxlower.ops import FUNCTIONS, Bitcast, Gelu, Sigmoid
-from tests.executors.native.harness import ISAS, agrees, call, compiled, runs_here
+from tests.executors.native.harness import agrees, results
 
 DTYPES = [dtype for dtype in DType if dtype is not DType.OPAQUE]
 REALS = [0.0, -0.0, 1e-40, 1e-8, 0.3, 0.5, 1, 1.5, 2, 2.5, 3, 9.5, 88.6, 89, 104, 300.7, 70000, 3e9, 1e20, 3e38, np.inf]
@@ -72,8 +72,7 @@ MOST_ULPS = {
 
 
 def ulps(function, *arrays, exact):
-    for machine in filter(runs_here, ISAS):
-        (result,) = call(*compiled(function, *arrays, machine=machine), arrays)
+    for (result,) in results(function, arrays):
         yield np.max(np.abs(result - exact) / np.spacing(np.abs(exact).astype(result.dtype)))
 
 

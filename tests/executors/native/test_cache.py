@@ -18,7 +18,7 @@ from fxlower.executors.native.codegen.routine import Routine
 from fxlower.executors.native.compile import objects
 from fxlower.executors.native.compile.dispatcher import Dispatch
 from fxlower.executors.native.isa import x86
-from fxlower.executors.native.loader import linker
+from fxlower.executors.native.loader import linker, processor
 from fxlower.executors.native.loader.arenas import ArenaPool
 from fxlower.ops import constant
 from fxlower.runtime import cache
@@ -184,6 +184,7 @@ def test_the_key_covers_the_generator_when_it_is_imported_from_a_zip(tmp_path, m
 def test_features_that_the_host_does_not_report_are_switched_off(monkeypatch):
     reported = dict(llvm.get_host_cpu_features()) | {"avx512vl": False, "gfni": False}
     monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: reported)
+    monkeypatch.setattr(processor, "of_host", processor.of_host.__wrapped__)
     host = isa.of_host.__wrapped__()
     assert {"gfni", "avx512vl"} <= set(host.absent)
     assert host.lanes == 8

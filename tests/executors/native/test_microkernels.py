@@ -24,12 +24,16 @@ from tests.executors.native.harness import HOST_ISA, fenced, runs_here
 
 every_microkernel = pytest.mark.parametrize("micro", MICROKERNELS, ids=repr)
 GENERATOR = np.random.default_rng(0)
+UNITS, FEW_COLUMNS = [Unit.DEPTH, Unit.ROWS, Unit.NEITHER], [DotProducts, WeightedSums, RemainderColumns]
+
+
+def machine_for(micro):
+    return micro.isa("generic", (*micro.isa.required, *micro.features))
 
 
 def loaded(routine, micro=None):
     """As a function of arrays and integers; None once it has compiled, if this processor cannot run it."""
-    micro = micro or routine.micro
-    machine = micro.isa("generic", (*micro.isa.required, *micro.features))
+    machine = machine_for(micro or routine.micro)
     code = object_code(routine, machine)
     assert code.image
     if not runs_here(machine):
@@ -70,7 +74,7 @@ def as_panels(micro, right):
 
 
 @every_microkernel
-@pytest.mark.parametrize("unit", [Unit.DEPTH, Unit.ROWS, Unit.NEITHER], ids=lambda unit: unit.name)
+@pytest.mark.parametrize("unit", UNITS, ids=lambda unit: unit.name)
 def test_a_block(micro, unit):
     if (micro.depth > 1 and unit is not Unit.DEPTH) or not (multiply := loaded(MultiplyBlock(micro, unit))):
         return
@@ -104,7 +108,7 @@ def test_a_block(micro, unit):
 
 
 @every_microkernel
-@pytest.mark.parametrize("kind", [DotProducts, WeightedSums, RemainderColumns], ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("kind", FEW_COLUMNS, ids=lambda kind: kind.__name__)
 def test_a_few_columns(micro, kind):
     if (micro.depth > 1 and kind is WeightedSums) or not (multiply := loaded(kind(micro))):
         return
@@ -125,20 +129,24 @@ def test_a_few_columns(micro, kind):
         np.testing.assert_array_equal(found, expected)
 
 
-def _storages(micro):
+def storages(micro):
     if micro.accumulator is DType.I32:
-        return [Plain(micro, DType.U8), Compressed(micro)]
+        return [Plain(micro, DType.I8 if micro.packed is DType.I8 else DType.U8), Compressed(micro)]
     dtypes = [micro.packed] if micro.depth > 1 else [DType.F16, DType.BF16, DType.F32] * (micro.broadcast is DType.F32)
     return [Plain(micro, dtype) for dtype in dtypes]
 
 
-@pytest.mark.parametrize("storage", [each for micro in MICROKERNELS for each in _storages(micro)], ids=repr)
+@pytest.mark.parametrize("storage", [each for micro in MICROKERNELS for each in storages(micro)], ids=repr)
 def test_strips(storage):
     micro, lanes, wanted = storage.micro, storage.micro.isa.lanes, fenced(np.zeros(8, np.int64))
     streams = [loaded(StreamStrips(storage, height), micro) for height in range(1, MOST_COLUMNS + 1)]
     decode, multiply = loaded(DecodeStrips(storage), micro), loaded(MultiplyBlock(micro, Unit.DEPTH, in_strips=True))
     in_runs = loaded(MultiplyBlock(micro, Unit.RUNS, in_strips=True))
-    shapes = itertools.product(range(1, micro.rows + 3), range(1, micro.vectors + 2), (1, 2, 11))
+    paired = DecodeStrips(storage, in_pairs=True), MultiplyBlock(micro, Unit.DEPTH, in_strips=True, in_pairs=True)
+    decode_pairs, multiply_pairs = (micro.multiply_pairs and loaded(each, micro) for each in paired)
+    shapes = itertools.product(
+        range(1, micro.rows + 3), range(1, micro.vectors + 2), (1, 2, 11, 12)[: 3 + bool(multiply_pairs)]
+    )
     for rows, count, blocks in shapes if decode else ():
         words, columns = blocks * storage.words, count * lanes
         left = numbers(micro.broadcast, rows, words * micro.depth)
@@ -148,7 +156,7 @@ def test_strips(storage):
         else:
             (stored,) = ops.run(ops.Compress(), numbers(DType.I8, columns, words * micro.depth))
             (matrix,) = ops.run(ops.Int4Matmul(), np.eye(words * micro.depth, dtype=np.int8), stored)
-            expected = product(left, matrix + BIAS)
+            expected = product(left, matrix + BIAS * (micro.packed is not DType.I8))
         strips = fenced(*ops.run(Prepack(lanes, micro.depth), stored)), blocks * storage.bytes, count, words
         decoded, operand = fenced(np.zeros(columns * words, np.int32)), (fenced(left), words, 1, rows)
         streamed, tiled = (fenced(np.zeros((rows, columns), micro.accumulator.numpy)) for _ in range(2))
@@ -161,6 +169,10 @@ def test_strips(storage):
             addresses, blocks, storage.words, rows, decoded, lanes, words, count, words, tiled, columns, 1, wanted, 0
         )
         np.testing.assert_array_equal(tiled, 2 * expected)
+        if multiply_pairs and words % 2 == 0:
+            decode_pairs(*strips, decoded)
+            multiply_pairs(*operand, decoded, lanes, words, count, words, tiled, columns, 0, wanted, 0)
+            np.testing.assert_array_equal(tiled, expected)
         if rows <= MOST_COLUMNS:
             streams[rows - 1](*operand, *strips, streamed, columns, 0)
             np.testing.assert_array_equal(streamed, expected)

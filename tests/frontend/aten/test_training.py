@@ -79,14 +79,14 @@ def test_attention_gradients_with_shared_keys_and_a_blind_query(executor):
     assert_same_gradients(fn, Compiled(fn, executor), torch.randn(2, 4, 5, 8), *torch.randn(2, 2, 2, 6, 8))
 
 
-def test_attention_in_training_makes_its_result_of_the_scores_that_the_gradient_sees(executor):
-    compiled, inputs = Compiled(F.scaled_dot_product_attention, executor), torch.randn(3, 2, 2, 20, 8)
-    compiled(*inputs)
-    compiled(*(each.requires_grad_() for each in inputs.unbind()))
-    inference, training = ([node.op.name for node in each.graph.nodes] for each in compiled.graphs)
-    assert "attention" in inference
-    assert "attention" not in training
-    assert training.count("matmul") == 2
+@pytest.mark.parametrize("queries", [1, 3, 70])
+def test_attention_in_training_makes_its_result_of_the_scores_that_the_gradient_sees(queries, executor):
+    """Were large scores rounded differently in the two passes, a query's weights would not sum to 1."""
+    q, k, v = (torch.randn(2, 2, length, 24).mul(100).requires_grad_() for length in (queries, 150, 150))
+    compiled = Compiled(F.scaled_dot_product_attention, executor)
+    compiled(q, k, v).sum().backward()
+    torch.testing.assert_close(v.grad.sum(2), torch.full((2, 2, 24), float(queries)), rtol=1e-4, atol=0)
+    assert {"attention_with_normalizer", "attention_gradients"} <= set(compiled.op_names)
 
 
 @pytest.mark.parametrize("batch", [3, 0])

@@ -63,8 +63,9 @@ class Compiler:
         llvm.initialize_all_asmprinters()
         features = ",".join([*(f"+{name}" for name in isa.features), *(f"-{name}" for name in isa.absent)])
         self._triple = host.triple.format(isa.architecture)
+        reloc, model = ("pic", "small") if host.has_jit_link else ("static", "large")
         self.machine = llvm.Target.from_triple(self._triple).create_target_machine(
-            cpu=isa.cpu, features=features, opt=2, reloc="pic", codemodel="small"
+            cpu=isa.cpu, features=features, opt=2, reloc=reloc, codemodel=model
         )
 
     def compile(self, text: str) -> tuple[list[str], bytes]:

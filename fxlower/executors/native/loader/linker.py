@@ -63,5 +63,4 @@ def link(code: ObjectCode) -> Linked:
 def _linker(generation: int) -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # The default linker maps code and constants apart, and aborts the process if they land over 2 GiB from each other.
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    return llvm.create_lljit_compiler(use_jit_link=HOST.has_jit_link)

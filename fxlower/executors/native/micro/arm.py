@@ -1,4 +1,4 @@
-"""The microkernels for NEON. A tile's sums take 24 of the 32 registers."""
+"""The microkernels for NEON. A tile's sums take up to 24 of the 32 registers."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,13 +28,31 @@ def _swapped(function: Callable[..., Register]) -> Callable[[Register, Register,
     return lambda broadcast, packed, total: function(packed, broadcast, total)
 
 
+def _halves(words: Register) -> list[Register]:
+    return [words.bitcast("i16").shuffle(range(half, 2 * words.lanes, 2)) for half in range(2)]
+
+
+def _add_products(lefts: list[Register], rights: list[Register], total: Register) -> Register:
+    def add(left: Register, right: Register, total: Register) -> Register:
+        return (total + total.fn.call("llvm.aarch64.neon.smull.v4i32", "i32", [left, right], total.lanes)).pinned()
+
+    for left, right in zip(lefts, rights, strict=True):
+        total = by_register(add, left, right, total)
+    return total
+
+
 def _dot_pairs(broadcast: Register, packed: Register, total: Register) -> Register:
-    left, right = (each.bitcast("i16").convert("sext", "i32") for each in (packed, broadcast))
-    products = left * right
-    return total + (products.shuffle(range(0, products.lanes, 2)) + products.shuffle(range(1, products.lanes, 2)))
+    return _add_products(_halves(packed), _halves(broadcast), total)
 
 
-_F32 = Microkernel("f32_6x16_neon", Neon, (), F32, F32, F32, 6, 2, Unrolling((8, 8), (4, 4), False), Register.fma)
+def _dot_pair_in_lane(words: Register, lane: int, packed: Register, total: Register) -> Register:
+    pair = [words.bitcast("i16").shuffle([2 * lane + half] * total.lanes) for half in range(2)]
+    return _add_products(_halves(packed), pair, total)
+
+
+_F32 = Microkernel(
+    "f32_6x16_neon", Neon, (), F32, F32, F32, 6, 2, Unrolling((8, 8), (4, 4), False), Register.fma, words_by_lane=4
+)
 _BYTES: dict[str, Any] = {"broadcast": I8, "packed": I8, "accumulator": I32}
 _SDOT = replace(
     _F32,
@@ -45,11 +63,15 @@ _SDOT = replace(
 )
 _BFDOT = replace(
     _F32,
-    name="bf16_6x16x2_neon",
+    name="bf16_4x24x2_neon",
     features=("bf16",),
     broadcast=BF16,
     packed=BF16,
     multiply_add=_swapped(_instruction("bfdot.v4f32.v8bf16", "bfloat")),
+    rows=4,
+    vectors=3,
+    unrolling=Unrolling((8, 8, 8), (4, 4, 4), False),
+    words_by_lane=1,  # LLVM does not select the form for one lane. A wide tile has the fewest broadcasts.
 )
 
 MICROKERNELS = [
@@ -60,7 +82,16 @@ MICROKERNELS = [
         multiply_pairs=_instruction("smmla.v4i32.v16i8", "i8"),
     ),
     _SDOT,
-    replace(_F32, name="i16_6x16x2_neon", broadcast=I16, packed=I16, accumulator=I32, multiply_add=_dot_pairs),
+    replace(
+        _F32,
+        name="i16_4x16x2_neon",
+        broadcast=I16,
+        packed=I16,
+        accumulator=I32,
+        rows=4,
+        multiply_add=_dot_pairs,
+        multiply_lane=_dot_pair_in_lane,
+    ),
     replace(_BFDOT, multiply_pairs=_instruction("bfmmla", "bfloat")),
     replace(_F32, name="bf16_f32_6x16_neon", broadcast=BF16),
     replace(_F32, name="f16_f32_6x16_neon", broadcast=F16),

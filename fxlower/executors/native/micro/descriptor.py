@@ -41,7 +41,10 @@ class Microkernel:
     unrolling: Unrolling
     multiply_add: Callable[[Register, Register, Register], Register]
     """Takes a vector of broadcast words, one of packed words, and the sums so far."""
-
+    words_by_lane: int = 1
+    """How many of a row's words to load at once, if the instruction can broadcast one lane of a register for free."""
+    multiply_lane: Callable[[Register, int, Register, Register], Register] | None = None
+    """`multiply_add` on one of those words, where LLVM would not find that instruction by itself."""
     multiply_pairs: Callable[[Register, Register, Register], Register] | None = None
     """A faster one for prepacked weights, if any. In each four lanes it has two words of each of two rows, two of each
     of two columns, and those rows' sums for those columns."""
@@ -76,6 +79,11 @@ class Microkernel:
 
     def accumulate(self, broadcast: Register, packed: Register, total: Register) -> Register:
         return self.multiply_add(self.widened(broadcast), packed, total)
+
+    def accumulate_lane(self, words: Register, lane: int, packed: Register, total: Register) -> Register:
+        if self.multiply_lane:
+            return self.multiply_lane(words, lane, packed, total)
+        return self.multiply_add(words.shuffle([lane] * total.lanes), packed, total)
 
     def widened(self, broadcast: Register) -> Register:
         return arithmetic.cast(broadcast, self.broadcast, self.packed) if self.depth == 1 else broadcast

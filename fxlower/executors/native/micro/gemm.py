@@ -104,10 +104,13 @@ class Tile(Routine):
 
         def steps(lefts: list[Pointer], k: Register, count: int) -> None:
             rights = [panel.start + spacing * n + k * pitch for n in range(self.width)]
-            for step in range(0, count, self.words):
-                self._step(
-                    [each + depth_stride * step for each in lefts], [each + pitch * step for each in rights], totals
-                )
+            by_lanes = is_dense and self.words == 1 and 1 < micro.words_by_lane <= count
+            for step in range(0, count, micro.words_by_lane if by_lanes else self.words):
+                places = [each + depth_stride * step for each in lefts], [each + pitch * step for each in rights]
+                if by_lanes:
+                    self._steps_by_lane(*places, pitch, totals)
+                else:
+                    self._step(*places, totals)
 
         def multiply(starts: list[Pointer], first: Register, depth: Register) -> None:
             whole = depth & -unrolled
@@ -149,6 +152,16 @@ class Tile(Routine):
             word = micro.widened(left.load().splat(lanes))
             for vector, total in zip(vectors, row_totals, strict=True):
                 total.set(micro.multiply_add(word, vector, total.get()).pinned())
+
+    def _steps_by_lane(
+        self, lefts: list[Pointer], rights: list[Pointer], pitch: Register, totals: list[list[Variable]]
+    ) -> None:
+        micro, lanes = self.micro, self.micro.isa.lanes
+        rows = [micro.widened(left.load(micro.words_by_lane)) for left in lefts]
+        for lane, (n, right) in itertools.product(range(micro.words_by_lane), enumerate(rights)):
+            vector = (right + pitch * lane).load(lanes)
+            for words, own in zip(rows, totals, strict=True):
+                own[n].set(micro.accumulate_lane(words, lane, vector, own[n].get()).pinned())
 
     def _put_in_rows(self, totals: list[list[Variable]]) -> None:
         """They are so already."""

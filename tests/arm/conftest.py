@@ -1,0 +1,3 @@
+from tests.arm import emulator
+
+collect_ignore_glob = [] if emulator.CORE else ["*"]
