@@ -136,8 +136,8 @@ class Panels:
 
     def column(self, column: Register) -> Pointer:
         """Where a column starts. Only a block of several panels needs the division, and then the pitch is full."""
-        inside = column.binary("urem", self.micro.columns)
-        return self.start + (column - inside) * self.depth + inside
+        full = self.micro.columns
+        return self.start + (column & -full) * self.depth + (column & full - 1)
 
     def block(self, vectors: Register, depth: Register) -> PackedBlock:
         return PackedBlock(self.start.to(self.micro.packed_word), self.pitch, self.depth, vectors, depth)

@@ -50,6 +50,16 @@ def _dot_pair_in_lane(words: Register, lane: int, packed: Register, total: Regis
     return _add_products(_halves(packed), pair, total)
 
 
+_dot_bf16 = _swapped(_instruction("bfdot.v4f32.v8bf16", "bfloat"))
+
+
+def _dot_bf16_in_lane(words: Register, lane: int, packed: Register, total: Register) -> Register:
+    """The fence keeps LLVM from shuffling the words as integers, which this instruction's pattern does not match."""
+    halves = words.fn.intrinsic("arithmetic.fence", words.bitcast("bfloat"))
+    pair = halves.shuffle([2 * lane, 2 * lane + 1] * words.lanes)
+    return by_register(partial(_dot_bf16, pair), packed, total)
+
+
 _F32 = Microkernel(
     "f32_6x16_neon", Neon, (), F32, F32, F32, 6, 2, Unrolling((8, 8), (4, 4), False), Register.fma, words_by_lane=4
 )
@@ -63,15 +73,12 @@ _SDOT = replace(
 )
 _BFDOT = replace(
     _F32,
-    name="bf16_4x24x2_neon",
+    name="bf16_6x16x2_neon",
     features=("bf16",),
     broadcast=BF16,
     packed=BF16,
-    multiply_add=_swapped(_instruction("bfdot.v4f32.v8bf16", "bfloat")),
-    rows=4,
-    vectors=3,
-    unrolling=Unrolling((8, 8, 8), (4, 4, 4), False),
-    words_by_lane=1,  # LLVM does not select the form for one lane. A wide tile has the fewest broadcasts.
+    multiply_add=_dot_bf16,
+    multiply_lane=_dot_bf16_in_lane,
 )
 
 MICROKERNELS = [

@@ -37,7 +37,7 @@ class Microkernel:
     accumulator: DType
     rows: int
     vectors: int
-    """The tile's width."""
+    """The tile's width. Its columns must be a power of two, and fill a cache line."""
     unrolling: Unrolling
     multiply_add: Callable[[Register, Register, Register], Register]
     """Takes a vector of broadcast words, one of packed words, and the sums so far."""
