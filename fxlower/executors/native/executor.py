@@ -13,6 +13,7 @@ from fxlower.executors.native.loader.artifact import NativeArtifact
 from fxlower.executors.native.loader.linker import LLVM_VERSION
 from fxlower.executors.native.micro.table import for_weights
 from fxlower.executors.native.schedule.fusion import schedule
+from fxlower.executors.native.schedule.order import small_work_first
 from fxlower.executors.native.schedule.templates import own_kernels
 from fxlower.executors.protocol import Dump
 from fxlower.host import HOST
@@ -68,7 +69,7 @@ class NativeExecutor:
         return lowering.Format(self.isa.lanes, micro.depth, micro.broadcast, micro.packed)
 
     def compile(self, graph: Graph, dump: Dump | None) -> NativeArtifact:
-        scheduled = schedule(graph, self.isa)
+        scheduled = small_work_first(schedule(graph, self.isa))
         if dump is not None:
             dump("schedule.txt", format_schedule(scheduled))
             dump("kernels.ll", format_llvm(scheduled, self.isa))

@@ -9,7 +9,7 @@ from fxlower.executors.native.executor import NativeExecutor
 from fxlower.executors.native.schedule.fusion import schedule
 from fxlower.executors.native.schedule.memory import plan_arena
 from fxlower.ops import Attention, Conv, Gelu, LayerNorm, RmsNorm, Scatter, Softmax, concat
-from tests.executors.native.harness import HOST_ISA, kernels, lowered, random, trace
+from tests.executors.native.harness import HOST_ISA, agrees, finely_shared, kernels, lowered, random, trace
 
 
 def linear(x, weight):
@@ -148,3 +148,18 @@ def test_the_dump_has_the_schedule_and_the_llvm_ir():
     assert "# matmul tanh" in files["schedule.txt"]
     assert "define void @Gemm_" in files["kernels.ll"]
     assert "define void @Tile_" in files["kernels.ll"]
+
+
+def test_small_work_on_the_inputs_adds_no_barrier_for_each_layer():
+    def layers(x, weight, *vectors):
+        for vector in vectors:
+            scale = vector.map("exp")
+            x = (x @ weight) * scale + scale.map("sin")
+        return x
+
+    def barriers(count):
+        arrays = random(64, 40), random(40, 40) / 9, *(random(40) / (1 + n) for n in range(count))
+        agrees(layers, *arrays, symbolic=False, rtol=1e-4, atol=1e-4)
+        return sum(each.waits for each in finely_shared(lowered(layers, arrays, False)[0], HOST_ISA).calls)
+
+    assert barriers(6) - barriers(3) == 3
