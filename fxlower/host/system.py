@@ -58,8 +58,14 @@ class Host:
     def _function(self, name: str) -> Any:
         raise NotImplementedError
 
+    def processor_features(self) -> tuple[str, ...] | None:
+        """None where LLVM reads them. On ARM it would take them from the core's name, yet a system may hide some."""
+        if self.architecture == "aarch64":
+            return "neon", *self.arm_features()
+        return None if self.architecture == "x86_64" else ()
+
     def arm_features(self) -> list[str]:
-        """LLVM's names for the optional ones that the processor is known to have. LLVM cannot always read them."""
+        """LLVM's names for the optional ones that the processor is known to have."""
         return []
 
     def l2_bytes(self) -> int:
