@@ -27,7 +27,7 @@ test-arm: $(VENV)/.has-test .arm/ready
 	ARM_CORE=max $(PYTEST) $(ARM_TESTS)
 
 test-arm-slice: $(VENV)/.has-test .arm/ready
-	ARM_CORE=max $(PYTEST) tests/arm/test_ops.py -k "not microkernel or x8"
+	ARM_CORE=max $(PYTEST) --numprocesses 0 tests/arm/test_ops.py -k "not microkernel or x8"
 
 .arm/ready: tests/arm/set_up.sh requirements-serving.txt | $(BIN)/python
 	tests/arm/set_up.sh .arm $(BIN)/python

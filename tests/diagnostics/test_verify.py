@@ -134,7 +134,7 @@ def test_a_write_that_freeze_misses_is_blamed_on_it():
 
 
 def test_it_says_once_what_it_checked(capsys):
-    compiled = torch.compile(model(), backend="fxlower", options={"verify": True})
+    compiled = torch.compile(torch.tanh, backend="fxlower", options={"verify": True})
     for _ in range(2):
         compiled(torch.randn(3, 4))
     assert capsys.readouterr().err.count("verified that 1 result(s) and 0 updated input(s)") == 1
