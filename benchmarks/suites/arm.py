@@ -26,7 +26,7 @@ def tiles(micro: Microkernel) -> dict[str, Tile]:
 
 def inner_loop(tile: Tile) -> list[str]:
     """The basic block with the most multiply-adds."""
-    isa = tile.micro.isa("generic", (*tile.micro.isa.required, *tile.micro.features))
+    isa = tile.micro.least_isa
     blocks = re.split(r"^\.LBB\w+:.*$", Compiler(isa).assembly(tile.build(isa).module()), flags=re.MULTILINE)
     block = max(blocks, key=lambda each: len(MULTIPLY_ADD.findall(each)))
     lines = [line for line in block.splitlines() if line.strip() and not line.strip().startswith(("//", "."))]

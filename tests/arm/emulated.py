@@ -17,7 +17,7 @@ def check_microkernel(name):
         checks.test_a_few_columns(micro, kind)
     for storage in checks.storages(micro):
         checks.test_strips(storage)
-    return runs_here(checks.machine_for(micro))
+    return runs_here(micro.least_isa)
 
 
 def run_plan(plan, arrays, sizes):

@@ -27,13 +27,9 @@ GENERATOR = np.random.default_rng(0)
 UNITS, FEW_COLUMNS = [Unit.DEPTH, Unit.ROWS, Unit.NEITHER], [DotProducts, WeightedSums, RemainderColumns]
 
 
-def machine_for(micro):
-    return micro.isa("generic", (*micro.isa.required, *micro.features))
-
-
 def loaded(routine, micro=None):
     """As a function of arrays and integers; None once it has compiled, if this processor cannot run it."""
-    machine = machine_for(micro or routine.micro)
+    machine = (micro or routine.micro).least_isa
     code = object_code(routine, machine)
     assert code.image
     if not runs_here(machine):

@@ -4,7 +4,6 @@ Packing and epilogues touch short runs of many rows. Hardware prefetchers do not
 instructions stalls as the loads themselves would.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from fxlower.executors.native.codegen.function import FunctionBuilder, Pointer, Register, Variable
@@ -43,13 +42,3 @@ class Lookahead:
     def wanted(self) -> Wanted:
         (self._entries + self._count.get()).store(self._entries.address.convert("ptrtoint", "i64").splat(_BATCH))
         return Wanted(self._entries.to("ptr"), self._count.get())
-
-    def one_by_one(self) -> Callable[[], None]:
-        """For a loop that does its own fetching: each call asks for the next line."""
-        (entries, count), fetched = self.wanted(), Variable(self._fn.integer(0))
-
-        def fetch() -> None:
-            (entries + fetched.get().min(count)).follow("i8").prefetch(locality=2)
-            fetched.set(fetched.get() + 1)
-
-        return fetch

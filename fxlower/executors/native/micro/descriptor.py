@@ -74,6 +74,11 @@ class Microkernel:
     def sum_word(self) -> str:
         return MEMORY[self.accumulator]
 
+    @property
+    def least_isa(self) -> Isa:
+        """A processor with just what it needs."""
+        return self.isa("generic", (*self.isa.required, *self.features))
+
     def runs_on(self, isa: Isa) -> bool:
         return isinstance(isa, self.isa) and isa.has(*self.features)
 
