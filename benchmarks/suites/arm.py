@@ -4,12 +4,13 @@ import itertools
 import re
 import shutil
 import subprocess
+from functools import partial
 
 from benchmarks.report import Table
 from fxlower.executors.native.compile.objects import Compiler
 from fxlower.executors.native.micro import arm
 from fxlower.executors.native.micro.descriptor import Microkernel
-from fxlower.executors.native.micro.gemm import PairedTile, Tile
+from fxlower.executors.native.micro.gemm import Tile
 from fxlower.executors.native.micro.operands import Unit
 
 CORES = {"neoverse-n1": {"neon", "dotprod"}, "neoverse-v2": {"neon", "dotprod", "i8mm", "bf16"}}
@@ -19,9 +20,8 @@ ITERATIONS = 100
 
 def tiles(micro: Microkernel) -> dict[str, Tile]:
     """The full tile, on weights in place and on packed ones."""
-    packed = PairedTile if micro.multiply_pairs else Tile
-    kinds = {"in place": (Tile, False), "packed": (packed, True)}
-    return {name: kind(micro, Unit.DEPTH, strips, micro.rows, micro.vectors) for name, (kind, strips) in kinds.items()}
+    tile = partial(Tile, micro, Unit.DEPTH, height=micro.rows, width=micro.vectors)
+    return {"in place": tile(in_strips=False), "packed": tile(in_strips=True, in_pairs=bool(micro.multiply_pairs))}
 
 
 def inner_loop(tile: Tile) -> list[str]:

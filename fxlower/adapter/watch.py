@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,18 @@ from fxlower.frontend import torch_private
 from fxlower.frontend.capture.strides import bytes_spanned
 from fxlower.host import HOST
 from fxlower.runtime.arrays import array_at
+from fxlower.runtime.bulk import picker
+
+_MOST_BYTES_ALWAYS_HASHED = 1 << 16
+
+
+class _Content(NamedTuple):
+    digest: bytes
+    storage_offset: int | None
+    """None if the digest is of the tensor's own bytes, since its storage has no mark."""
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
 
 
 @dataclass
@@ -39,50 +52,70 @@ _markings = 0
 class Watch:
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         self._contents = _contents(weights)
-        self._remember(weights)
-
-    def _remember(self, weights: Sequence[torch.Tensor]) -> None:
-        self._seen = _markings, _addresses(weights), torch_private.same_kind_as(weights)
+        self._seen = _Seen(weights, self._contents)
 
     def changed(self, weights: Sequence[torch.Tensor]) -> list[int]:
         """Which of the weights have other values than at first."""
-        markings, addresses, are_same_kind = self._seen
-        is_untouched = all(map(torch_private.is_unwritten, weights)) and markings == _markings
-        if is_untouched and _addresses(weights) == addresses and are_same_kind(*weights):
+        if self._seen.still_holds(weights):
             return []
         changed = [at for at, now in enumerate(_contents(weights)) if now != self._contents[at]]
         if not changed:
-            self._remember(weights)
+            self._seen = _Seen(weights, self._contents)
         return changed
+
+
+class _Seen:
+    """Weights whose contents are known, and a test of them that makes no Python call for each."""
+
+    def __init__(self, weights: Sequence[torch.Tensor], contents: Sequence[_Content]) -> None:
+        self._markings, self._addresses = _markings, _addresses(weights)
+        self._are_same_kind = torch_private.same_kind_as(weights)
+        # A large one is worth the slow way, which tries again to mark it.
+        hashed = {
+            at: each.digest
+            for at, each in enumerate(contents)
+            if each.storage_offset is None and bytes_spanned(weights[at]) <= _MOST_BYTES_ALWAYS_HASHED
+        }
+        self._marked = picker([at for at in range(len(weights)) if at not in hashed])
+        self._memory = [_memory(self._addresses[at], bytes_spanned(weights[at])) for at in hashed]
+        self._digests = list(hashed.values())
+
+    def still_holds(self, weights: Sequence[torch.Tensor]) -> bool:
+        return (
+            all(map(torch_private.is_unwritten, self._marked(weights)))
+            and self._markings == _markings
+            and _addresses(weights) == self._addresses
+            and self._are_same_kind(*weights)
+            and list(map(xxhash.xxh3_128_digest, self._memory)) == self._digests
+        )
 
 
 def _addresses(weights: Sequence[torch.Tensor]) -> list[int]:
     return list(map(torch_private.address_of, weights))
 
 
-def _contents(weights: Sequence[torch.Tensor]) -> list[object]:
+def _contents(weights: Sequence[torch.Tensor]) -> list[_Content]:
     mappings = functools.cache(HOST.private_file_mappings)
     with _lock:
-        return [(_digest(require_memory(x), mappings), x.dtype, x.shape, x.stride()) for x in weights]
+        return [_Content(*_digest(require_memory(x), mappings), x.dtype, x.shape, x.stride()) for x in weights]
 
 
-def _digest(x: torch.Tensor, mappings: Callable[[], list[range]]) -> object:
+def _digest(x: torch.Tensor, mappings: Callable[[], list[range]]) -> tuple[bytes, int | None]:
     global _markings
-    if not x.numel():
-        return None
     storage = x.untyped_storage()
     record = _records.setdefault(storage, _Record())
     if not (record.digest and torch_private.is_unwritten(x)):
         record.digest = b""
-        if not _mark(x, storage, record, mappings):
-            return _hash(torch_private.address_of(x), bytes_spanned(x))
-        record.digest = _hash(torch_private.address_of(x) - int(x.storage_offset()) * x.itemsize, storage.nbytes())
+        if not (x.numel() and _mark(x, storage, record, mappings)):
+            return xxhash.xxh3_128_digest(_memory(torch_private.address_of(x), bytes_spanned(x))), None
+        start = torch_private.address_of(x) - int(x.storage_offset()) * x.itemsize
+        record.digest = xxhash.xxh3_128_digest(_memory(start, storage.nbytes()))
         _markings += 1
-    return record.digest, x.storage_offset()
+    return record.digest, int(x.storage_offset())
 
 
-def _hash(address: int, size: int) -> bytes:
-    return xxhash.xxh3_128_digest(array_at(address, np.dtype(np.uint8), (size,)).data)
+def _memory(address: int, size: int) -> memoryview:
+    return array_at(address, np.dtype(np.uint8), (size,)).data
 
 
 def _mark(x: torch.Tensor, storage: torch.UntypedStorage, record: _Record, mappings: Callable[[], list[range]]) -> bool:

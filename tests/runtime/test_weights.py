@@ -184,13 +184,15 @@ def test_one_element_is_seen_in_any_memory_by_every_graph(memory, tmp_path, copi
 @pytest.mark.parametrize("memory", ["torch's", "a mapped file"])
 @torch.no_grad()
 def test_unchanged_weights_are_not_read_again(memory, tmp_path, monkeypatch, copies):
-    model, x = nn.Linear(64, 64, bias=False), torch.randn(2, 64)
+    """A small one that cannot be marked is hashed, and must not take the others with it."""
+    model, x = nn.Linear(64, 64), torch.randn(2, 64)
     model.weight.data = MEMORIES[memory](model.weight.data, tmp_path)
+    model.bias.share_memory_()
     frozen, in_place = Compiled(model, freeze=True), Compiled(lambda x: model(x))
     frozen(x)
     model.weight.data_ptr()  # It might have been a write.
     frozen(x)
-    monkeypatch.setattr(watch, "_hash", None)
+    monkeypatch.setattr(watch, "_contents", None)
     torch.testing.assert_close([in_place(x), frozen(x)], [model(x)] * 2)
     assert len(copies) == 1
 

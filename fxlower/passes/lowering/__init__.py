@@ -1,6 +1,6 @@
 """One-shot passes that put a graph in the form that an executor is fastest on. It picks those that it wants."""
 
-from fxlower.passes.lowering.channels_last import ChannelsLast, Unfold
+from fxlower.passes.lowering.channels_last import ChannelsLast, Unfold, has_narrow_groups
 from fxlower.passes.lowering.convolutions import Overlap, folded_scales, transposed_convolutions
 from fxlower.passes.lowering.layout import choosing_layouts
 from fxlower.passes.lowering.once import Pass
@@ -18,6 +18,7 @@ __all__ = [
     "choosing_layouts",
     "folded_scales",
     "for_microkernels",
+    "has_narrow_groups",
     "long_reductions",
     "transposed_convolutions",
 ]

@@ -87,8 +87,10 @@ def method_for(node: Node) -> Method | None:
         return Method.DEPTHWISE if is_f32 and window[-1] * channels <= _WIDEST_DEPTHWISE_WINDOW else None
     if max(filters // op.groups, channels // 2) < FEWEST_CHANNELS or (op.groups > 1 and not is_f32):
         return None
-    is_plain = (window, op.strides, op.dilations, op.groups, weight.dtype) == ([3, 3], (1, 1), (1, 1), 1, DType.F32)
-    is_deep = all(n >= _FEWEST_WINOGRAD_CHANNELS and n % _WINOGRAD_CHANNEL_MULTIPLE == 0 for n in (filters, channels))
+    is_plain = is_f32 and (window, op.strides, op.dilations) == ([3, 3], (1, 1), (1, 1))
+    is_deep = all(
+        n >= _FEWEST_WINOGRAD_CHANNELS and n % _WINOGRAD_CHANNEL_MULTIPLE == 0 for n in (filters // op.groups, channels)
+    )
     pixels = dims.product(node.output.type.shape[2:])
     if is_plain and is_deep and not (isinstance(pixels, int) and pixels < _FEWEST_WINOGRAD_PIXELS):
         return Method.WINOGRAD
@@ -115,17 +117,24 @@ class Lowering:
         if method is Method.DEPTHWISE:
             by_tap = weight.widened().reshape([weight.shape[0], math.prod(weight.shape[1:])])
             return x.apply(ChannelsLast(op), weight, by_tap.apply(Prepack(weight.shape[0], 1)))
-        if method is Method.WINOGRAD:
+        if method is Method.WINOGRAD and self.format_of(weight.dtype).depth == 1:  # Else narrow products gain more.
             packing = Prepack(self.format_of(DType.F32).lanes, 1)
-            transformed = [_for_winograd(weight).apply(packing)] if self.is_frozen(weight) else []
-            return x.apply(ChannelsLast(op), weight, *transformed)
+            transformed = [_for_winograd(weight.widened()).apply(packing)] if self.is_frozen(weight) else []
+            return x.widened().apply(ChannelsLast(op), weight.widened(), *transformed)
         return self._dense(op, x, weight, places)
 
     def _dense(self, op: ops.Conv, x: Tensor, weight: Tensor, places: Shape) -> Tensor | None:
         filters, channels, *window = weight.shape
         taps, is_f32 = math.prod(window), x.dtype.widened is DType.F32
         if is_f32 and (taps > 1 or op.groups > 1):  # Nothing may lie between the windows and their product.
-            if taps * channels % self.format_of(weight.dtype).depth:
+            missing = -channels % self.format_of(weight.dtype).depth
+            if missing and op.groups == 1:
+                x, weight, channels = (
+                    _with_zeros(x, x.rank - 1, missing),
+                    _with_zeros(weight, 1, missing),
+                    channels + missing,
+                )
+            elif taps * channels % self.format_of(weight.dtype).depth:
                 weight = weight.widened()
             x = x.cast(self.format_of(weight.dtype).broadcast)
         windows = _windows(op, x, places, tuple(window), op.groups)
@@ -150,15 +159,19 @@ class Lowering:
     def _linear(self, x: Tensor, matrix: Tensor) -> Tensor:
         """A plain product transposes its rows on the way in and out. With many, packing the matrix is less work."""
         (filters, depth), pixels = matrix.shape, dims.typical(dims.product(x.shape[:-1]))
-        pays = self.is_frozen(matrix) or pixels * (filters + depth) > 3 * filters * depth
+        pays = self.is_frozen(matrix) or pixels * (filters + depth) > 2 * filters * depth
         if pays and x.dtype.widened is DType.F32:
             return prepacked(x, matrix, self.format_of(x.dtype))
         return x @ matrix.swap_axes(0, 1)
 
 
+def _with_zeros(x: Tensor, axis: int, count: int) -> Tensor:
+    return x.pad((0, count * (each == axis)) for each in range(x.rank))
+
+
 def _windows(op: Windowed, x: Tensor, places: Shape, window: tuple[int, ...], groups: int) -> Tensor:
     """[batch, *places, groups, window and channels]."""
-    batch, *image, channels = x.shape
+    batch, *_, channels = x.shape
     members = channels // groups
     shape = batch, *places, groups, math.prod(window) * members
     if max(*window, *op.strides) == 1 and not any(map(any, op.padding)):
@@ -166,11 +179,11 @@ def _windows(op: Windowed, x: Tensor, places: Shape, window: tuple[int, ...], gr
     if groups > 1 or op.dilations[-1] > 1 or window[-1] == 1 or channels >= 2 * FEWEST_CHANNELS:
         geometry = (*op.strides, members), (*op.padding, (0, 0)), (*op.dilations, 1)
         return x.apply(Unfold(*geometry, (*places, groups), (*window, members))).reshape(shape)
-    # A row of the window is one run of memory, which makes up for the few channels.
+    # A row of the window is one run of memory, which makes up for the few channels. They are cheap to pad, too.
+    padded = x.pad([(0, 0), *op.padding, (0, 0)])
+    lines = padded.reshape((*padded.shape[:-2], padded.shape[-2] * channels))
     strides, window = ((*each[:-1], each[-1] * channels) for each in (op.strides, window))
-    padding = *op.padding[:-1], (op.padding[-1][0] * channels, op.padding[-1][1] * channels)
-    lines = x.reshape((batch, *image[:-1], image[-1] * channels))
-    return lines.apply(Unfold(strides, padding, op.dilations, places, window)).reshape(shape)
+    return lines.apply(Unfold(strides, ((0, 0),) * len(window), op.dilations, places, window)).reshape(shape)
 
 
 def _for_winograd(weight: Tensor) -> Tensor:

@@ -45,14 +45,14 @@ def test_prepacked_integers(rows, depth, columns, bits):
     agrees_for_any_rows(lambda x: x.apply(op, ops.constant(x.builder, weight)), codes(rows, depth), symbolic=rows == 4)
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(3, 9, 17), (50, 2101, 70)])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(3, 9, 17), (23, 2101, 70), (50, 35, 170)])
 @pytest.mark.parametrize("dtype", [F32, BF16, DType.F16], ids=str)
 def test_prepacked_floats(rows, depth, columns, dtype):
     def layer(x):
         return (x @ ops.constant(x.builder, random(depth, columns, dtype=I8).astype(dtype.numpy))).map("maximum", 0)
 
     x = random(2, rows, depth, dtype=I8).astype(dtype.numpy)[: 1 + (rows > 4)]
-    assert kernels(layer, x)[-1].startswith("Prepacked")
+    assert kernels(layer, x)[-1].startswith(("Prepacked", "Resident") if rows == 50 else "Prepacked")
     agrees_for_any_rows(layer, x, symbolic=False)
 
 

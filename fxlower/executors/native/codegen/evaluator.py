@@ -339,9 +339,9 @@ class Evaluator:
     def _guard(self, guard: Guard) -> Register:
         condition, outer_mask = self(guard.condition), self.mask
         lanes = self.lanes if self._varies(guard) else 1
-        if isinstance(guard.otherwise, Literal) and self._is_safe_under_mask(guard.then):
+        if condition.lanes > 1 and isinstance(guard.otherwise, Literal) and self._is_safe_under_mask(guard.then):
             with self.bind({}):
-                self.mask = (condition if outer_mask is None else outer_mask & condition).splat(lanes)
+                self.mask = condition if outer_mask is None else outer_mask & condition
                 inside = self(guard.then)
             self.mask = outer_mask
             return self.fn.select(condition, inside, self(guard.otherwise))
@@ -350,7 +350,7 @@ class Evaluator:
             if condition.lanes > 1:
                 self.mask = chosen = chosen if outer_mask is None else outer_mask & chosen
             with self.fn.when(chosen.any()), self.bind({}):
-                result.set(self.fn.select(chosen, self(side), result.get()))
+                result.set(self.fn.select(chosen, self(side), result.get()) if chosen.lanes > 1 else self(side))
         self.mask = outer_mask
         return result.get()
 

@@ -245,11 +245,18 @@ class Pointer:
         return fn.isa.masked_load(self, mask)
 
     def gather(self, mask: Register | None) -> Register:
-        """Read through a vector of addresses."""
+        """Read through a vector of addresses, one by one. On many processors that beats the instruction for it."""
         fn, lanes = self.address.fn, self.address.lanes
-        mask = fn.constant(1, "i1", lanes) if mask is None else mask
-        name = f"llvm.masked.gather.{_mangle(self.element, lanes)}.v{lanes}p0"
-        return fn.call(name, self.element, [self.address, mask, fn.constant(0, self.element, lanes)], lanes)
+        addresses, listed = self.address, fn.allocate("ptr", lanes)
+        if mask is not None:
+            (zero := fn.allocate(self.element, 1)).store(fn.constant(0, self.element))
+            addresses = fn.select(mask, addresses, zero.address)
+        fn.emit(f"store volatile {addresses}, {listed.address}")  # Or LLVM would extract each lane from the register.
+        result = fn.constant(0, self.element, lanes)
+        for lane in range(lanes):
+            element = Pointer(fn.define(f"load volatile ptr, {(listed + lane).address}", "ptr"), self.element).load()
+            result = fn.define(f"insertelement {result}, {element}, i64 {lane}", self.element, lanes)
+        return result
 
     def store(self, value: Register, mask: Register | None = None) -> None:
         """Write consecutive elements. A mask may switch off only the last lanes."""

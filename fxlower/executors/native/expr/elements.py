@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -67,6 +68,9 @@ def literal(value: float, dtype: DType) -> Literal:
         return Literal(np.array(value, dtype.numpy))
 
 
+TRUE, FALSE = literal(True, DType.BOOL), literal(False, DType.BOOL)
+
+
 class Read(Expr):
     """An element of a graph value. Scheduling turns it into a load, or into the value's own expression."""
 
@@ -121,7 +125,9 @@ class Within(Expr):
         return f"within({parts[0]}, {parts[1]})"
 
     def rebuild(self, parts: Sequence[Index]) -> Expr:
-        return Within(*parts)
+        index, extent = parts
+        is_outside = (-index - 1).non_negative or (index - extent).non_negative
+        return TRUE if index.is_within(extent) else FALSE if is_outside else Within(index, extent)
 
 
 class Apply(Expr):
@@ -133,6 +139,8 @@ class Apply(Expr):
         return f"{self.function}:{self.dtype}({', '.join(parts)})"
 
     def rebuild(self, parts: Sequence[Expr]) -> Expr:
+        if self.function == "and" and not {TRUE, FALSE}.isdisjoint(parts):
+            return FALSE if FALSE in parts else parts[parts[0] == TRUE]
         return Apply(self.function, self.dtype, parts)
 
 
@@ -147,16 +155,21 @@ class Guard(Expr):
         return f"guard({', '.join(parts)})"
 
     def rebuild(self, parts: Sequence[Expr]) -> Expr:
-        return Guard(*parts)
+        return guarded(*parts)
+
+
+def guarded(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    return then if condition == TRUE else otherwise if condition == FALSE else Guard(condition, then, otherwise)
+
+
+def lies_within(point: Sequence[Index], shape: Sequence[Index]) -> Expr:
+    tests: list[Expr] = [Within(*each) for each in zip(point, shape, strict=True) if not each[0].is_within(each[1])]
+    return functools.reduce(lambda a, b: a.map("and", b), tests) if tests else TRUE
 
 
 def bounded(point: Sequence[Index], shape: Sequence[Index], inside: Expr, outside: Expr) -> Expr:
     """`inside` where the point lies within the shape."""
-    condition: Expr | None = None
-    for index, extent in zip(point, shape, strict=True):
-        if not index.is_within(extent):
-            condition = Within(index, extent) if condition is None else condition.map("and", Within(index, extent))
-    return inside if condition is None else Guard(condition, inside, outside)
+    return guarded(lies_within(point, shape), inside, outside)
 
 
 class Fold(Expr):

@@ -14,10 +14,11 @@ from fxlower.executors.native.codegen.function import Pointer, Register
 from fxlower.executors.native.codegen.isa import MOST_LANES, Isa
 from fxlower.executors.native.codegen.lookahead import Lookahead
 from fxlower.executors.native.expr.elements import Expr, Load
-from fxlower.executors.native.expr.index import Index, Var, number
+from fxlower.executors.native.expr.index import Index, Var, number, product
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Choice, Kernel
 from fxlower.executors.native.kernels.packing import Epilogue, Indirect, Matrix, Packer, Staged
+from fxlower.executors.native.kernels.resident import Axes, ResidentGemm
 from fxlower.executors.native.kernels.tasks import Block, Worker, equal_part
 from fxlower.executors.native.micro.gemm import MultiplyBlock
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS
@@ -41,10 +42,27 @@ class PrepackedFactors:
 
 
 def prepacked_kernel(isa: Isa, factors: PrepackedFactors, out: Load, value: Expr) -> Kernel:
-    row, column, depth, left, weights = factors.row, factors.column, factors.depth, factors.left, factors.weights
+    left, weights = factors.left, factors.weights
     assert isinstance(weights, Load)
-    micro = for_weights(isa, weights.dtype)
+    micro, axes = for_weights(isa, weights.dtype), Axes(factors.row, factors.group, factors.column, factors.depth)
     storage = Compressed(micro) if factors.is_compressed else Plain(micro, weights.dtype)
+    words = (product(axis.extent for axis in axes[1:]).constant or 0) // micro.depth
+    is_resident = storage.is_ready and micro.multiply_pairs is None and 0 < words <= tuning.panel_words(isa)
+    has_rows = factors.row.extent.constant not in range(tuning.FEWEST_RESIDENT_ROWS)
+    resident = None
+    if is_resident and has_rows and isinstance(left, Load):
+        resident = ResidentGemm.of(micro, axes, left, weights, out, value)
+    if resident and resident.row.extent.constant:
+        return resident
+    streamed = _streaming_weights(factors, storage, weights, out, value)
+    if resident is None:
+        return streamed
+    fewest = resident.height if resident.lines else tuning.FEWEST_RESIDENT_ROWS
+    return Choice(resident.row.extent, fewest - 1, streamed, resident)
+
+
+def _streaming_weights(factors: PrepackedFactors, storage: Storage, weights: Load, out: Load, value: Expr) -> Kernel:
+    row, column, depth, left, micro = factors.row, factors.column, factors.depth, factors.left, storage.micro
     epilogue = Epilogue.of(out, value, row, column, transposed=False)
     if isinstance(left, Load) and not factors.of_windows:
         matrix: Matrix | Indirect | Staged = Matrix.of(left, row, depth)

@@ -10,13 +10,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from fxlower.executors.native.codegen.evaluator import Evaluator
-from fxlower.executors.native.codegen.function import Register, Variable
-from fxlower.executors.native.expr.elements import Expr, Load
-from fxlower.executors.native.expr.index import Index, Var
+from fxlower.executors.native.codegen.function import Variable
+from fxlower.executors.native.expr.elements import Expr, Load, literal, substitute
+from fxlower.executors.native.expr.index import UNBOUNDED, Index, Var
+from fxlower.executors.native.expr.terms import find
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.depthwise import Sliding, with_tap
 from fxlower.executors.native.kernels.kernel import Kernel
-from fxlower.executors.native.kernels.tasks import Worker, even_blocks
+from fxlower.executors.native.kernels.tasks import Worker
+from fxlower.ir import DType
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,15 @@ class ChannelTaps:
     channel: Var
     member: Var
     """Over the channels of a group, which a shuffle brings to all its lanes in turn."""
+    has_row: Expr
+    """Whether the tap's row lies in the input. If not, it is all `identity`."""
     element: Expr
-    """Of the padded input, at any x.padded."""
+    """Of such a row, padded, at any x.padded."""
     weight: Expr | None
+
+    @property
+    def identity(self) -> Expr:
+        return literal(-math.inf if self.weight is None else 0, DType.F32)
 
 
 @dataclass(frozen=True)
@@ -55,41 +63,49 @@ class ChannelStencil(Kernel):
         return math.ceil(width / math.ceil(width / tuning.MOST_STENCIL_PIXELS))
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
-        fn, taps, width = ev.fn, self.taps, ev.index(self.taps.x.place.extent)
-        tiles = width.ceil_div(self._pixels)
+        fn, taps, pixels, width = ev.fn, self.taps, self._pixels, self.taps.x.place.extent
+        # The last tile of a known width overlaps its neighbour, so only the padding's columns need a test.
+        is_known = width.constant is not None
+        left = Var("left", width - pixels + 1 if is_known else UNBOUNDED)
+        reach = (pixels - 1) * taps.x.stride + taps.x.reach
+        columns = [substitute(taps.element, taps.x.padded, left.step * taps.x.stride + n) for n in range(reach)]
+        tiles = ev.index(width).ceil_div(pixels)
         with (
             worker.tasks(ev.index(taps.line.extent) * tiles) as chunk,
-            even_blocks(chunk, tiles, tiles) as (line, own),
-            ev.bind({taps.line: line}, [self.value, taps.element]),
-            fn.loop(own.start * self._pixels, own.stop * self._pixels, self._pixels) as left,
-            ev.streaming(taps.line),
+            fn.loop(chunk.start // tiles, chunk.stop.ceil_div(tiles)) as line,
+            ev.bind({taps.line: line}, [self.value, *columns]),
+            fn.loop((chunk.start - line * tiles).max(0), (chunk.stop - line * tiles).min(tiles)) as tile,
+            ev.bind({left: (tile * pixels).min(ev.index(left.largest))}, columns),
             ev.whole_nest([taps.channel], []) as channels,
             ev.vectors(channels),
         ):
-            nothing = fn.constant(-math.inf if taps.weight is None else 0, "float", ev.lanes)
-            totals = [Variable(nothing) for _ in range(self._pixels)]
-            with fn.loop(0, ev.index(taps.tap.extent)) as tap, ev.bind({taps.tap: tap}, [taps.element]):
-                self._add_row(ev, left * taps.x.stride, totals)
+            totals = [Variable(ev(taps.identity).splat(ev.lanes)) for _ in range(pixels)]
+            with fn.loop(0, ev.index(taps.tap.extent)) as tap, ev.bind({taps.tap: tap}):
+                with fn.when(ev(taps.has_row)):
+                    self._add_row(ev, columns, totals)
+                if taps.weight is not None and find(Load, [taps.weight]):  # One that is not finite makes padding count.
+                    with fn.when(~ev(taps.has_row)):
+                        self._add_row(ev, [taps.identity] * reach, totals)
             ev.hoist([self.value])
             for pixel, total in enumerate(totals):
-                with fn.when(left + pixel < width), ev.bind({taps.x.place: left + pixel}):
+                place = ev.index(left.index + pixel)
+                is_inside = (place < ev.index(width)) | int(is_known)
+                with fn.when(is_inside), ev.bind({taps.x.place: place}), ev.streaming(taps.line):
                     ev.finish(self.out, self.value, total.get())
 
-    def _add_row(self, ev: Evaluator, left: Register, totals: list[Variable]) -> None:
+    def _add_row(self, ev: Evaluator, columns: list[Expr], totals: list[Variable]) -> None:
         taps, x, readers = self.taps, self.taps.x, defaultdict(list)
         for tap, reach in enumerate(range(0, x.reach, x.dilation)):
             for pixel, total in enumerate(totals):
                 readers[pixel * x.stride + reach].append((tap, total))
-        members, loaded = taps.member.extent.constant or 1, {}
-        for column in sorted(readers):
-            with ev.bind({x.padded: left + column}):
-                loaded[column] = ev(taps.element).splat(ev.lanes)
+        members = taps.member.extent.constant or 1
         for member in range(members):
             weights = []
             for tap in range(x.tap.extent.constant or 0):
                 with ev.bind({x.tap: ev.fn.integer(tap), taps.member: ev.fn.integer(member)}):
                     weights.append(None if taps.weight is None else ev(taps.weight).splat(ev.lanes))
-            for column, vector in loaded.items():
-                inputs = vector.shuffle([lane - lane % members + member for lane in range(ev.lanes)])
+            for column in sorted(readers):
+                picks = [lane - lane % members + member for lane in range(ev.lanes)]
+                inputs = ev(columns[column]).splat(ev.lanes).shuffle(picks)
                 for tap, total in readers[column]:
                     total.set(with_tap(total.get(), inputs, weights[tap]))

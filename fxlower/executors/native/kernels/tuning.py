@@ -74,6 +74,8 @@ PREPACKED_ROWS = 6 * CHUNK_ROWS
 PREPACKED_COLUMNS = 64
 DEEPEST_PREPACKED_BLOCK = 1024
 STREAMED_COLUMNS = 256
+FEWEST_RESIDENT_ROWS = 48
+"""With fewer, even weights that fit in the cache must be fetched ahead."""
 INDIRECT_RUN_WORDS = range(8, DEEPEST_PREPACKED_BLOCK // 2 + 1)
 """A convolution with fewer channels, or more, has its windows copied."""
 

@@ -2,7 +2,7 @@
 
 The channels come last, so tiles are the rows of the products and filters the columns:
 
-    for each block of tiles, and for each block of filters that is this thread's:
+    for each group and block of tiles, and for each block of filters that is this thread's:
         transform the inputs, unless that has been done
         multiply; filters that are not frozen are transformed on the way, a block of channels at a time
         transform the sums, and run the epilogue
@@ -45,13 +45,15 @@ _TILES_IN_A_PIECE = 4
 
 @dataclass(frozen=True)
 class Windows:
-    """A 3x3 convolution, whose result is at [image, y, x, filter]. Its channels and filters are whole vectors."""
+    """A 3x3 convolution to [image, y, x, filter]. A group's channels and filters are whole vectors."""
 
     image: Var
     y: Var
     x: Var
     filter: Var
+    group: Var
     channel: Var
+    """Of a group."""
     padded_y: Var
     padded_x: Var
     element: Expr
@@ -98,10 +100,12 @@ class Winograd(Kernel):
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
         fn, lanes, (own_inputs, sums, filters), (down, across) = ev.fn, ev.fn.isa.lanes, worker.scratch, self._grid(ev)
-        all_tiles, units = ev.index(self.conv.image.extent) * down * across, ev.index(self.conv.filter.extent) // lanes
-        wanted = worker.threads.ceil_div(units)  # So that each thread has a task.
+        all_tiles, groups = ev.index(self.conv.image.extent) * down * across, ev.index(self.conv.group.extent)
+        units = ev.index(self.conv.filter.extent) // lanes // groups
+        wanted = worker.threads.ceil_div(units * groups)  # So that each thread has a task.
+        parts = all_tiles.ceil_div(TILES).max(wanted.min(all_tiles))
         blocks = Blocks(
-            length=all_tiles.ceil_div(TILES).max(wanted.min(all_tiles)),
+            length=groups * parts,
             pieces=fn.integer(TILES // _TILES_IN_A_PIECE),
             units=units,
             most_units=FILTERS // lanes,
@@ -110,8 +114,9 @@ class Winograd(Kernel):
             can_be_kept=fn.constant(1, "i1"),
         )
         held = Variable(fn.integer(-1))
-        with packed_blocks(worker, blocks, own_inputs) as task:
-            tiles, vectors = equal_part(all_tiles, task.number, blocks.length), task.to_compute
+        with packed_blocks(worker, blocks, own_inputs) as task, ev.bind({self.conv.group: task.number // parts}):
+            tiles = equal_part(all_tiles, task.number % parts, parts)
+            vectors = Block(ev.index(self.conv.group.index) * units + task.to_compute.start, task.to_compute.length)
             self._transform_inputs(ev, tiles.start, task.to_pack.scaled(_TILES_IN_A_PIECE, tiles.length), task.memory)
             with fn.when(vectors.length > 0):
                 left = Rows(task.memory, fn.integer(self._channels + _STAGGER), fn.integer(1), tiles.length)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from fxlower.executors.native.codegen.function import FunctionBuilder, Pointer, Register, Variable
 from fxlower.executors.native.codegen.lookahead import Wanted
 from fxlower.executors.native.codegen.routine import Routine
 from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.operands import PackedBlock, Rows, Sums, Unit
+from fxlower.executors.native.micro.totals import PairedTotals, Totals
 
 _PACE_BITS = 16
 
@@ -61,7 +62,7 @@ class MultiplyBlock(Routine):
                     out = sums._replace(start=sums.start + row * sums.pitch + n * micro.columns)
                     upcoming = rows.start + (row + tallest + n * share) * rows.stride
                     ahead = _Prefetches(wanted.entries, fetched.get(), pace, upcoming, share.min(tallest - n * share))
-                    (PairedTile if self.in_pairs else Tile)(micro, self.unit, self.in_strips, even_height, width).call(
+                    Tile(micro, self.unit, self.in_strips, even_height, width, self.in_pairs).call(
                         fn, own, panel, out, ahead
                     )
                     fetched.set(fetched.get() + block.depth * pace)
@@ -77,8 +78,7 @@ class Tile(Routine):
     in_strips: bool
     height: int
     width: int
-    words: ClassVar[int] = 1
-    """Of the depth, in one step."""
+    in_pairs: bool = False
 
     def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
         operands, wanted, (fetched, pace) = (
@@ -98,19 +98,13 @@ class Tile(Routine):
             (fn.integer(lanes), panel.panel_depth * lanes) if self.in_strips else (pitch, fn.integer(lanes))
         )
         row_numbers = [*map(fn.integer, range(self.height - 1)), rows.length - 1]
-        totals = [[Variable(fn.constant(0, micro.sum_word, lanes)) for _ in range(self.width)] for _ in row_numbers]
+        totals = (PairedTotals if self.in_pairs else Totals)(fn, micro, self.height, self.width)
         unrolled = (micro.unrolling.dense if is_dense else micro.unrolling.strided)[self.width - 1]
         streams_rows = is_dense and not self.in_strips  # They are then weights, which must come from memory in time.
 
         def steps(lefts: list[Pointer], k: Register, count: int) -> None:
             rights = [panel.start + spacing * n + k * pitch for n in range(self.width)]
-            by_lanes = is_dense and self.words == 1 and 1 < micro.words_by_lane <= count
-            for step in range(0, count, micro.words_by_lane if by_lanes else self.words):
-                places = [each + depth_stride * step for each in lefts], [each + pitch * step for each in rights]
-                if by_lanes:
-                    self._steps_by_lane(*places, pitch, totals)
-                else:
-                    self._step(*places, totals)
+            totals.add(lefts, rights, pitch, count, None if is_dense else depth_stride)
 
         def multiply(starts: list[Pointer], first: Register, depth: Register) -> None:
             whole = depth & -unrolled
@@ -125,8 +119,8 @@ class Tile(Routine):
                 for n in range(max(2, unrolled // 2) if self.in_strips else 2):
                     Pointer((entry + n).load(), "i8").prefetch(locality=2)
                 steps([start + k * depth_stride for start in starts], first + k, unrolled)
-            with fn.loop(whole, depth, self.words) as k:
-                steps([start + k * depth_stride for start in starts], first + k, self.words)
+            with fn.loop(whole, depth, totals.words) as k:
+                steps([start + k * depth_stride for start in starts], first + k, totals.words)
 
         if self.unit is Unit.RUNS:
             with fn.loop(0, rows.stride) as run:
@@ -136,61 +130,13 @@ class Tile(Routine):
                 )
         else:
             multiply([rows.start + row * row_stride for row in row_numbers], fn.integer(0), panel.depth)
-        self._put_in_rows(totals)
         places = [sums.start + row * sums.pitch + n * lanes for row in row_numbers for n in range(self.width)]
-        cells = list(zip(places, itertools.chain(*totals), strict=True))
+        cells = list(zip(places, totals.by_rows(), strict=True))
         with fn.when(sums.accumulate.ne(0)):
             for place, total in cells:
                 total.set(total.get() + place.load(lanes))
         for place, total in cells:
             place.store(total.get())
-
-    def _step(self, lefts: list[Pointer], rights: list[Pointer], totals: list[list[Variable]]) -> None:
-        micro, lanes = self.micro, self.micro.isa.lanes
-        vectors = [right.load(lanes) for right in rights]
-        for left, row_totals in zip(lefts, totals, strict=True):
-            word = micro.widened(left.load().splat(lanes))
-            for vector, total in zip(vectors, row_totals, strict=True):
-                total.set(micro.multiply_add(word, vector, total.get()).pinned())
-
-    def _steps_by_lane(
-        self, lefts: list[Pointer], rights: list[Pointer], pitch: Register, totals: list[list[Variable]]
-    ) -> None:
-        micro, lanes = self.micro, self.micro.isa.lanes
-        rows = [micro.widened(left.load(micro.words_by_lane)) for left in lefts]
-        for lane, (n, right) in itertools.product(range(micro.words_by_lane), enumerate(rights)):
-            vector = (right + pitch * lane).load(lanes)
-            for words, own in zip(rows, totals, strict=True):
-                own[n].set(micro.accumulate_lane(words, lane, vector, own[n].get()).pinned())
-
-    def _put_in_rows(self, totals: list[list[Variable]]) -> None:
-        """They are so already."""
-
-
-@dataclass(frozen=True)
-class PairedTile(Tile):
-    """Of the two totals that two rows have for a vector, each holds both rows' sums for half of its columns."""
-
-    words = 2
-
-    def _step(self, lefts: list[Pointer], rights: list[Pointer], totals: list[list[Variable]]) -> None:
-        lanes, multiply = self.micro.isa.lanes, self.micro.multiply_pairs
-        assert multiply is not None
-        pairs = [
-            upper.load(2).shuffle([lane % 4 for lane in range(lanes)], lower.load(2))
-            for upper, lower in zip(lefts[::2], lefts[1::2], strict=True)
-        ]
-        for (n, right), half in itertools.product(enumerate(rights), range(2)):
-            columns = (right + half * lanes).load(lanes)
-            for rows, own in zip(pairs, totals[half::2], strict=True):
-                own[n].set(multiply(rows, columns, own[n].get()).pinned())
-
-    def _put_in_rows(self, totals: list[list[Variable]]) -> None:
-        upper = [lane // 2 * 4 + lane % 2 for lane in range(self.micro.isa.lanes)]
-        for first, second in zip(itertools.chain(*totals[::2]), itertools.chain(*totals[1::2]), strict=True):
-            low, high = first.get(), second.get()
-            first.set(low.shuffle(upper, high))
-            second.set(low.shuffle([lane + 2 for lane in upper], high))
 
 
 def _operands(fn: FunctionBuilder, micro: Microkernel) -> tuple[Rows, PackedBlock, Sums]:

@@ -18,6 +18,7 @@ from fxlower.executors.native.expr.elements import (
     Load,
     Read,
     bounded,
+    lies_within,
     literal,
     substitute,
 )
@@ -61,7 +62,7 @@ def channels_last_template_for(node: Node) -> Template | None:
     assert isinstance(node.op, lowering.ChannelsLast)
     op, out = node.op.op, node.output.type
     if isinstance(op, ops.Conv):
-        return _channel_stencil if op.groups > 1 else _winograd
+        return _channel_stencil if lowering.has_narrow_groups(op, node.inputs[1].type.shape) else _winograd
     is_sliding = isinstance(op, ops.Pool) and op.window[-1] <= tuning.TALLEST_POOLED_WINDOW and out.shape[-2] != 1
     return _channel_stencil if is_sliding and out.dtype is DType.F32 else None
 
@@ -103,16 +104,17 @@ def _winograd(
 ) -> Contraction[Windows]:
     assert isinstance(op.op, ops.Conv)
     axes, point = zip(*map(ix.variable, "byxm", out.shape), strict=True)
-    channel, padded = Var("c", x.shape[3]), (Var("py", UNBOUNDED), Var("px", UNBOUNDED))
+    group, channel = Var("g", ix.number(op.op.groups)), Var("c", weight.shape[1])
+    padded = (Var("py", UNBOUNDED), Var("px", UNBOUNDED))
     source = [var.index - before for var, (before, _) in zip(padded, op.op.padding, strict=True)]
-    inside = x[(point[0], *source, channel.index)]
+    inside = x[(point[0], *source, group.step * channel.extent + channel.index)]
     memory.in_place_if_strided(inside, channel)
     element = bounded(source, x.shape[1:3], inside, literal(0, x.dtype))
     weights, transform = (memory.in_place(packed[0][[ZERO] * 4]), None) if packed else _filters(memory, weight)
     # The transforms would turn an infinity into NaN, so any result that is not finite is computed again directly.
     fast = Accumulator(ix.total(axis.index for axis in axes[1:]))
     exact = Guard(fast.map("abs").map("lt", math.inf), fast, define(op, out, point, x, weight))
-    windows = Windows(axes[0], axes[1], axes[2], axes[3], channel, *padded, element, weights, transform)
+    windows = Windows(axes[0], axes[1], axes[2], axes[3], group, channel, *padded, element, weights, transform)
     return Contraction(Winograd.of, windows, ix.flatten(point, out.shape), exact)
 
 
@@ -148,10 +150,16 @@ def _channel_stencil(
         weight: Expr | None = weights[1][ZERO, depth, channels, ZERO]
     else:
         weight = literal(1, DType.F32) if inner.kind == "sum" else None
-    element = bounded(source, x.shape[1:-1], inside.widened(), literal(-math.inf if weight is None else 0, DType.F32))
+    fill = literal(-math.inf if weight is None else 0, DType.F32)
+    has_row, element = (
+        lies_within(source[:-1], x.shape[1:-2]),
+        bounded(source[-1:], [last.length], inside.widened(), fill),
+    )
     offset = (lines * last.place.extent + last.place.index) * channel.extent + channels
     total = Accumulator(last.place.index + channel.index)
-    return Contraction(_stencil_kernel, ChannelTaps(line, tap, last, channel, member, element, weight), offset, total)
+    return Contraction(
+        _stencil_kernel, ChannelTaps(line, tap, last, channel, member, has_row, element, weight), offset, total
+    )
 
 
 def _stencil_kernel(isa: Isa, taps: ChannelTaps, out: Load, value: Expr) -> Kernel:

@@ -338,11 +338,12 @@ class _Scheduler:
             self._record(group, product, lambda _: _Use(is_repeated=True, is_nested=True))
             return
         element = group.inlined[read] = self._define(node, read)
-        if isinstance(op, lowering.Unfold):  # Each element is read many times, so a gather is worth doing only once.
+        if isinstance(op, lowering.Unfold):  # Each element is read many times, so it is gathered or padded only once.
             source = self._tensor(node.inputs[0])
-            self.in_place_if_strided(
-                source[(*[ZERO] * (len(source.shape) - 1), (along := Var("x", source.shape[-1])).index)], along
-            )
+            line = source[(*[ZERO] * (len(source.shape) - 1), (along := Var("x", source.shape[-1])).index)]
+            self.in_place_if_strided(line, along)
+            if isinstance(first := self._through_views(line), Read):
+                self._stored.add(self._values[first.value])
         has_folds = isinstance(op, _ROW_OPS + _FOLDING_OPS)
         group.has_folds |= has_folds
         if isinstance(op, _ROW_OPS):
