@@ -1,7 +1,7 @@
 """Ops that are defined by their expansion into primitives. An executor claims one, or is given the expansion."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -108,7 +108,10 @@ class RunningExtreme(Composite):
         return x
 
     def expand(self, x: Tensor) -> Tensor:
-        return scan_by_doubling(x, self.axis, lambda earlier, later: earlier.map(f"{self.kind}imum", later))
+        place, longest = iota(x.builder, x.shape[self.axis]), min(x.sizes.range(x.shape[self.axis]).high, LONGEST_SCAN)
+        for level in range(int(max(longest - 1, 0)).bit_length()):  # Before the start, `take` clamps to the first.
+            x = x.take(self.axis, place - 2**level).map(f"{self.kind}imum", x)
+        return x
 
 
 @dataclass(frozen=True)
@@ -130,15 +133,6 @@ class SegmentSum(Composite):
         passed = starts.slice(0, 0, rows).apply(Scan("sum", 0)).unsqueeze(1)
         # The first sum and the last take the rows outside all bounds.
         return full(x.builder, [count + 1, width], 0, x.dtype).scatter(0, passed, x, "add").slice(0, 1, count - 1)
-
-
-def scan_by_doubling(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """An inclusive scan for any associative `combine(earlier, later)`, in a logarithmic number of passes."""
-    place, longest = iota(x.builder, x.shape[axis]), min(x.sizes.range(x.shape[axis]).high, LONGEST_SCAN)
-    for level in range(int(max(longest - 1, 0)).bit_length()):
-        has_earlier = (place >= 2**level).reshape([x.shape[axis], *[1] * (x.rank - axis - 1)])
-        x = has_earlier.where(combine(x.take(axis, place - 2**level), x), x)
-    return x
 
 
 def pivot_of(x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -194,7 +194,7 @@ def test_unchanged_weights_are_not_read_again(memory, tmp_path, monkeypatch, cop
     frozen(x)
     monkeypatch.setattr(watch, "_contents", None)
     torch.testing.assert_close([in_place(x), frozen(x)], [model(x)] * 2)
-    assert len(copies) == 1
+    assert len(copies) == 2  # Of the weight, and of the bias.
 
 
 @torch.no_grad()

@@ -58,6 +58,7 @@ class NativeExecutor:
     def lowering_passes(self) -> Sequence[lowering.Pass]:
         return (
             lowering.folded_scales,
+            lowering.few_filters,
             lowering.choosing_layouts(self._format),
             lowering.transposed_convolutions,
             lowering.long_reductions,

@@ -85,8 +85,9 @@ class _Corner(NamedTuple):
         return reduce(operator.mul, (tap.slope if at == axis else tap.weight for at, tap in enumerate(self.taps)))
 
     def pixels(self, x: Tensor) -> Tensor:
-        positions = self.position.broadcast([*x.shape[:2], self.position.shape[2]])
-        return self.inside.where(flatten_from(x, 2).gather(2, positions), 0)
+        """With the channels last, since they all share a position."""
+        positions = self.position.swap_axes(1, 2).broadcast([x.shape[0], self.position.shape[2], x.shape[1]])
+        return self.inside.where(flatten_from(x, 2).swap_axes(1, 2).gather(1, positions).swap_axes(1, 2), 0)
 
 
 def _corners(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Iterator[_Corner]:

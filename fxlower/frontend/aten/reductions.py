@@ -1,6 +1,7 @@
 """Sums, extremes, moments, norms and running totals."""
 
 import math
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Literal, TypeAlias
@@ -14,7 +15,7 @@ from fxlower.frontend.lowering import Context, Unsupported, core_dtype, lowers
 from fxlower.frontend.rules.promotion import ARITHMETIC, accept, convert, floating
 from fxlower.ir import DType, ShapeError, dims
 from fxlower.ops import Operand, Tensor
-from fxlower.ops.composites import LONGEST_SCAN, pivoted_mean, scan_by_doubling
+from fxlower.ops.composites import LONGEST_SCAN, pivoted_mean
 from fxlower.runtime.dtypes import FLOATS
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -205,4 +206,12 @@ def logcumsumexp(ctx: Context, x: Tensor, dim: int) -> Tensor:
     axis = wrap_axis(dim, x.rank)
     if ctx.sizes.range(line.shape[axis]).high > LONGEST_SCAN:
         raise Unsupported("the scanned axis has no bound on its size")
-    return scan_by_doubling(line, axis, floats.log_add_exp).cast(dtype).reshape(x.shape)
+    # Sums are relative to the running peak. Each pass doubles the number of terms that they hold.
+    length, peak = line.shape[axis], line.apply(ops.RunningExtreme("max", axis))
+    shift = peak.map("maximum", -sys.float_info.max)
+    sums = (line - shift).map("exp")
+    for level in range(int(max(ctx.sizes.range(length).high - 1, 0)).bit_length()):
+        widths = [(2**level * (each == axis), 0) for each in range(line.rank)]
+        earlier, earlier_peak = sums.pad(widths, 0), peak.pad(widths, -math.inf)
+        sums += earlier.slice(axis, 0, length) * (earlier_peak.slice(axis, 0, length) - shift).map("exp")
+    return floats.is_inf(peak).where(peak, peak + sums.map("log")).cast(dtype).reshape(x.shape)

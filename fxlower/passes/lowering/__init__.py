@@ -1,7 +1,7 @@
 """One-shot passes that put a graph in the form that an executor is fastest on. It picks those that it wants."""
 
 from fxlower.passes.lowering.channels_last import ChannelsLast, Unfold, has_narrow_groups
-from fxlower.passes.lowering.convolutions import Overlap, folded_scales, transposed_convolutions
+from fxlower.passes.lowering.convolutions import Overlap, few_filters, folded_scales, transposed_convolutions
 from fxlower.passes.lowering.layout import choosing_layouts
 from fxlower.passes.lowering.once import Pass
 from fxlower.passes.lowering.reductions import long_reductions
@@ -16,6 +16,7 @@ __all__ = [
     "PrepackedMatmul",
     "Unfold",
     "choosing_layouts",
+    "few_filters",
     "folded_scales",
     "for_microkernels",
     "has_narrow_groups",

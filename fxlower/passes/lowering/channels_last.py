@@ -87,12 +87,13 @@ def method_for(node: Node) -> Method | None:
         return Method.DEPTHWISE if is_f32 and window[-1] * channels <= _WIDEST_DEPTHWISE_WINDOW else None
     if max(filters // op.groups, channels // 2) < FEWEST_CHANNELS or (op.groups > 1 and not is_f32):
         return None
-    is_plain = is_f32 and (window, op.strides, op.dilations) == ([3, 3], (1, 1), (1, 1))
+    is_plain = is_f32 and (window, op.strides) == ([3, 3], (1, 1))
     is_deep = all(
         n >= _FEWEST_WINOGRAD_CHANNELS and n % _WINOGRAD_CHANNEL_MULTIPLE == 0 for n in (filters // op.groups, channels)
     )
     pixels = dims.product(node.output.type.shape[2:])
-    if is_plain and is_deep and not (isinstance(pixels, int) and pixels < _FEWEST_WINOGRAD_PIXELS):
+    is_small = isinstance(pixels, int) and pixels < _FEWEST_WINOGRAD_PIXELS * math.prod(op.dilations)
+    if is_plain and is_deep and not is_small:
         return Method.WINOGRAD
     return Method.POINTWISE if math.prod(window) == op.groups == 1 else Method.WINDOWS
 

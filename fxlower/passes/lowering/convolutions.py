@@ -1,12 +1,15 @@
 """Rewrites of convolutions that hold in any layout."""
 
+import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fxlower import ops
 from fxlower.ir import Graph, Node, Op, Shape, Sizes, TensorType, dims
 from fxlower.ops import Tensor
 from fxlower.passes.lowering.once import IsFrozen, Rebuilding, one_shot
+
+_MOST_SPREAD_FILTERS = 4
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,22 @@ class Overlap(Op):
 
     def infer(self, sizes: Sizes, spread: TensorType) -> TensorType:
         return spread.with_shape(self.shape)
+
+
+@one_shot(ops.Conv)
+def few_filters(op: ops.Conv, is_frozen: IsFrozen, x: Tensor, weight: Tensor) -> Tensor | None:
+    """As a transposed convolution, whose product has a column for each tap of a filter, and so fills the lanes."""
+    if op.transposed or op.groups > 1 or max(op.strides) > 1 or not weight.type.is_static:
+        return None
+    filters, channels, *window = weight.shape
+    reaches = [(size - 1) * dilation for size, dilation in zip(window, op.dilations, strict=True)]
+    crops = tuple((reach - before, reach - after) for reach, (before, after) in zip(reaches, op.padding, strict=True))
+    is_cropped = all(isinstance(crop, int) and crop >= 0 for pair in crops for crop in pair)
+    if not (is_cropped and 0 < filters <= _MOST_SPREAD_FILTERS and 1 < math.prod(window) * filters <= channels):
+        return None
+    for axis, size in enumerate(window, 2):
+        weight = weight.slice(axis, size - 1, size, -1)
+    return x.apply(replace(op, padding=crops, transposed=True), weight.swap_axes(0, 1))
 
 
 @one_shot(ops.Conv)

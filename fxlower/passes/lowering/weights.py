@@ -13,6 +13,7 @@ from fxlower.ops import Tensor
 from fxlower.ops.quantized import BIAS, flip_sign_bit
 from fxlower.passes.lowering.once import IsFrozen, Pass, one_shot
 
+_FEWEST_PADDED_ROWS = 32
 _MOST_UNPACKED_PRODUCTS = 3
 """A matrix that has more, as in an unrolled loop, is packed in each call for the rest of them."""
 
@@ -83,6 +84,8 @@ def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:
     @one_shot(ops.Matmul, ops.IntMatmul, ops.Int4Matmul)
     def fit_product(op: Op, is_frozen: IsFrozen, x: Tensor, factor: Tensor) -> Tensor | None:
         if isinstance(op, ops.Matmul):
+            if x.dtype.is_half and (whole := _of_whole_words(x, factor, format_of(x.dtype))) is not None:
+                return whole
             matrix = as_matrix(x, factor)
             if matrix is None or x.dtype.widened is not DType.F32 or is_frozen(x):
                 return None
@@ -111,6 +114,14 @@ def prepacked(x: Tensor, weight: Tensor, form: Format, *, is_compressed: bool = 
     return _in_whole_words(x.cast(form.broadcast), form).apply(op, strips)
 
 
+def _of_whole_words(x: Tensor, factor: Tensor, form: Format) -> Tensor | None:
+    """A depth that is not known may be odd. Padding both operands costs less than widening them, unless one is thin."""
+    is_thin = min(dims.typical(x.shape[-2]), dims.typical(factor.shape[-1])) < _FEWEST_PADDED_ROWS
+    if is_thin or form.depth == 1 or isinstance(x.shape[-1], int):
+        return None
+    return _in_whole_words(x, form) @ _in_whole_words(factor, form, axis=-2)
+
+
 def _in_place(x: Tensor, weight: Tensor, form: Format) -> Tensor:
     def product(packed: Tensor) -> Tensor:
         left, right = (_in_whole_words(each, form) for each in (packed.cast(form.packed), weight.cast(form.broadcast)))
@@ -128,6 +139,7 @@ def _bias_times_sums(x: Tensor) -> Tensor:
     return x.cast(DType.I32).reduce("sum", [x.rank - 1]) * BIAS
 
 
-def _in_whole_words(x: Tensor, form: Format) -> Tensor:
-    depth: Dim = x.shape[-1]
-    return x.pad([*[(0, 0)] * (x.rank - 1), (0, dims.normal(dims.ceil_div(depth, form.depth) * form.depth - depth))])
+def _in_whole_words(x: Tensor, form: Format, axis: int = -1) -> Tensor:
+    depth, widths = x.shape[axis], list[tuple[Dim, Dim]]([(0, 0)] * x.rank)
+    widths[axis] = 0, dims.normal(dims.ceil_div(depth, form.depth) * form.depth - depth)
+    return x.pad(widths)

@@ -124,7 +124,8 @@ def test_every_cast(source):
 
 def test_bf16_rounds_ties_to_even():
     ties = (np.arange(0x3F80, 0x3FC0, dtype=np.uint32) << 16 | 0x8000).view(np.float32)
-    agrees(lambda x: x.cast(DType.BF16).apply(Bitcast(DType.I16)), ties)
+    denormals = np.arange(1, 33, dtype=np.float32) * np.float32(3e-40)
+    agrees(lambda x: x.cast(DType.BF16).apply(Bitcast(DType.I16)), np.concatenate([ties, denormals]))
 
 
 def test_a_rounding_cast_survives_fusion():

@@ -21,6 +21,7 @@ CONVOLUTIONS = {
     "3x3 of odd size": ((2, 64, 19, 37), (64, 64, 3, 3), 1, 1, 1, 1),
     "3x3 with wide padding": ((1, 48, 2, 3), (48, 48, 3, 3), 1, 4, 1, 1),
     "3x3 without padding": ((1, 64, 18, 34), (80, 64, 3, 3), 1, 0, 1, 1),
+    "to a picture": ((2, 40, 6, 21), (3, 40, 3, 4), 1, 1, 2, 1),
     "1x1": ((2, 9, 7, 7), (20, 9, 1, 1), 1, 0, 1, 1),
     "1x1 with stride": ((1, 9, 13, 38), (5, 9, 1, 1), 2, 0, 1, 1),
     "tiny images": ((9, 6, 3, 3), (8, 3, 3, 3), 1, 1, 1, 2),
@@ -96,6 +97,7 @@ CHANNELS_LAST = {
     "a line read in place": ((1, 90, 16), (20, 16, 5), 2, 0, 1, 1, "PrepackedGemm"),
     "a long line": ((1, 130, 16), (200, 16, 5), 2, 0, 1, 1, "ResidentGemm"),
     "unpadded groups on narrow lines": ((3, 9, 5, 40), (18, 20, 2, 3), 1, 0, 1, 2, "ResidentGemm"),
+    "3x3 dilated": ((1, 19, 23, 32), (32, 32, 3, 3), 1, 2, 3, 1, "Winograd"),
     "3x3 in groups": ((2, 11, 13, 96), (144, 32, 3, 3), 1, 1, 1, 3, "Winograd"),
     "3-D": ((2, 5, 6, 7, 4), (16, 4, 3, 2, 3), 1, 1, 1, 1, "ResidentGemm"),
     "depthwise": ((2, 9, 21, 37), (37, 1, 3, 3), 1, 1, 1, 37, "ChannelStencil"),
@@ -113,14 +115,19 @@ def test_channels_last_costs_no_transposition(name):
     function, x = with_frozen(channels_last(convolution(len(shape) - 2, *geometry)), random(*shape), weight)
     launches = schedule(lowered(function, [x], symbolic=False)[0], HOST_ISA).launches
     assert type(launches[-1].kernel).__name__ == kernel
-    assert name in ("1x1 with stride", "stem", "3-D") or all(value.node for each in launches[:-1] for value in each.read)
+    assert name in ("1x1 with stride", "stem", "3-D") or all(
+        value.node for each in launches[:-1] for value in each.read
+    )
     agrees(function, x, atol=3e-5)
 
 
 @pytest.mark.parametrize(("of_weight", "groups"), [(False, 1), (True, 1), (False, 2)])
 def test_winograd_transforms_weights_of_either_layout_on_the_way(of_weight, groups):
     function = channels_last(convolution(2, 1, 1, 1, groups), of_weight=of_weight)
-    operands = random(2, 9, 13, 80 * groups), random(*((96, 3, 3, 80) if of_weight else (96, 80, 3, 3))) / np.float32(27)
+    operands = (
+        random(2, 9, 13, 80 * groups),
+        random(*((96, 3, 3, 80) if of_weight else (96, 80, 3, 3))) / np.float32(27),
+    )
     assert kernels(function, *operands) == ["Winograd"]
     agrees(function, *operands, symbolic=False, atol=3e-5)
 

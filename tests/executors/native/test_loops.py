@@ -5,7 +5,7 @@ import pytest
 
 from fxlower.ir import DType
 from fxlower.ops import ArgReduce, LayerNorm, Pool, RmsNorm, Scan, Scatter, Softmax, concat, constant, iota, scalar
-from tests.executors.native.harness import addresses, agrees, call, compiled, define, random
+from tests.executors.native.harness import addresses, agrees, call, compiled, define, kernels, random
 
 MOVEMENTS = {
     "transpose": lambda x: x.transpose((2, 0, 1)),
@@ -57,6 +57,40 @@ def test_random_chains_of_movement(seed):
 @pytest.mark.parametrize("dtype", [DType.F32, DType.F16, DType.F64, DType.U8], ids=str)
 def test_large_transposes(dtype):
     agrees(lambda x: (x.transpose((3, 1, 0, 2)), x.swap_axes(2, 3)), random(2, 3, 70, 133, dtype=dtype))
+
+
+def test_rows_that_are_pieced_together_get_a_loop_for_each_piece():
+    def function(x):
+        joined = concat([x.slice(1, 2, 1), x, x.slice(1, 19, 16, -1)], 1)
+        return joined.pad([(1, 0), (5, 2)], 3).slice(1, 2, x.shape[1] + 20) * 2
+
+    assert kernels(function, random(4, 37)) == ["SegmentedLoop"]
+    agrees(function, random(4, 37))
+
+
+@pytest.mark.parametrize("dtype", [DType.F32, DType.I16], ids=str)
+def test_a_padded_or_gathered_value_is_transposed_whole(dtype):
+    def padded(x):
+        return x.pad([(2, 1), (0, 0)], 7).swap_axes(0, 1)
+
+    def gathered(x, rows):
+        return x.gather(0, rows.broadcast((rows.shape[0], x.shape[1]))).swap_axes(0, 1)
+
+    x, rows = random(21, 19, dtype=dtype), random(35, 1, dtype=DType.I64)
+    assert kernels(padded, x) == kernels(gathered, x, rows) == ["TransposingLoop"]
+    agrees(lambda x, rows: (padded(x), gathered(x, rows)), x, rows)
+
+
+@pytest.mark.parametrize("dtype", [DType.F32, DType.I32], ids=str)
+def test_places_that_lie_close_together(dtype):
+    """Each step takes another way: one window of the row, two, or a gather. All run into the row's end."""
+    places = np.concatenate([(np.arange(0, 150, step) + 3).astype(np.int64) for step in (0.7, 1.9, 3.1, 4, 4.3, 9)])
+    agrees(lambda x, at: x.take(1, at), np.arange(2 * 141).reshape(2, 141).astype(dtype.numpy), places)
+
+
+@pytest.mark.parametrize("width", [128, 300])
+def test_wide_sums_of_columns(width):
+    agrees(lambda x: x.reduce("sum", [0]), random(7, width))
 
 
 @pytest.mark.parametrize("count", [2, 3, 4])
@@ -195,6 +229,7 @@ def test_long_sums_are_accurate(axis):
 
 def test_scans():
     agrees(lambda x: (x.apply(Scan("sum", 1)), x.apply(Scan("prod", 2))), random(2, 5, 7, dtype=DType.I64))
+    agrees(lambda x: x.apply(Scan("prod", 1)), random(7, 9))
 
 
 @pytest.mark.parametrize("shape", [(70, 768), (2, 5, 37), (3, 1), (1, 7)], ids=str)

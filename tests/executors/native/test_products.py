@@ -75,13 +75,17 @@ def test_an_epilogue_under_another_shape():
     agrees(function, random(20, 7), random(24, 7), random(2, 1, 3, 1), symbolic=False)
 
 
+def test_a_narrow_product_of_unknown_depth_is_padded_to_whole_words():
+    agrees(lambda a, b: a @ b, random(35, 41, dtype=DType.BF16), random(41, 33, dtype=DType.BF16), atol=1e-4)
+
+
 def attend(q, k, v, *mask, causal=False):
     """With the heads inside the sequence, as a transformer's projections leave them."""
     q, k, v = (each.swap_axes(1, 2) for each in (q, k, v))
     return q.apply(Attention(0.3, causal), k, v, *mask)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 37), (1, 300), (5, 3), (70, 70), (37, 300), (300, 140)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 37), (1, 300), (7, 600), (9, 3), (70, 70), (37, 300), (300, 140)])
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_with_grouped_heads(queries, keys, causal):
     operands = random(2, queries, 6, 24), random(2, keys, 2, 24), random(2, keys, 2, 50)
@@ -89,7 +93,7 @@ def test_attention_with_grouped_heads(queries, keys, causal):
 
 
 @pytest.mark.parametrize("mask_shape", [(2, 1, 1, 150), (1, 3, 21, 150), (2, 1, 21, 1)], ids=str)
-@pytest.mark.parametrize("queries", [1, 21])
+@pytest.mark.parametrize("queries", [6, 21])
 def test_attention_masks(mask_shape, queries):
     mask = random(*mask_shape)[:, :, :queries]
     mask[mask > 0.5] = -np.inf
@@ -104,7 +108,7 @@ def test_attention_on_16_bit_operands(dtype, queries):
     agrees(attend, *(random(1, length, 2, 32, dtype=dtype) for length in (queries, 41, 41)), symbolic=False)
 
 
-@pytest.mark.parametrize("queries", [1, 5])
+@pytest.mark.parametrize("queries", [2, 9])
 def test_attention_keeps_nan_and_survives_no_keys(queries):
     q, k = random(1, queries, 2, 8), random(1, 9, 2, 8)
     q[0, 0, 0, 0] = np.nan

@@ -142,7 +142,16 @@ def _truncate(x: Register, element: str) -> Register:
 
 
 def _round_to_bf16(x: Register) -> Register:
-    """To nearest even. The processor's own conversion is not used because it flushes denormals."""
+    """To nearest even. The processor's own conversion flushes denormals, so it serves only vectors without any."""
+    if (quick := x.fn.isa.rounded_to_bf16(x)) is None:
+        return _round_bits(x)
+    result = Variable(quick[0])
+    with x.fn.when(quick[1].any()):
+        result.set(_round_bits(x))
+    return result.get()
+
+
+def _round_bits(x: Register) -> Register:
     bits = x.bitcast("i32")
     rounded = (bits + 0x7FFF + (bits >> 16 & 1)).binary("lshr", 16)
     return x.fn.select(x.ne(x), 0x7FC0, rounded).convert("trunc", "i16")

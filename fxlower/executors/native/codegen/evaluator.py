@@ -12,6 +12,7 @@ from fxlower.executors.native.codegen import arithmetic
 from fxlower.executors.native.codegen.arithmetic import MEMORY, REGISTER
 from fxlower.executors.native.codegen.function import BITS, FunctionBuilder, Integer, Pointer, Register, Variable
 from fxlower.executors.native.codegen.isa import CACHE_LINE
+from fxlower.executors.native.codegen.lookups import look_up
 from fxlower.executors.native.expr.elements import (
     LONGEST_SHUFFLED_STRIDE,
     SHUFFLED_STRIDES,
@@ -319,6 +320,10 @@ class Evaluator:
                 spread = [lanes if n % stride else n // stride for n in range(lanes << (stride - 1).bit_length())]
                 wanted = mask.shuffle([min(lane, lanes) for lane in spread], self.fn.constant(0, "i1", lanes))
                 return (base + self.index(offset)).load(len(spread), wanted).shuffle(range(0, stride * lanes, stride))
+        match [atom for atom in offset.parts if self._varies(atom)]:
+            case [Lookup() as place] if not self._varies(rest := offset - place.index):
+                self.fetch_ahead(base + self.index(rest) + self._atom(place).lane(0), offset)
+                return look_up(base + self.index(rest), self.index(place.extent), self._atom(place), mask)
         addresses = base + self._index_lanes(offset)
         if stride is None:
             self.fetch_ahead(Pointer(addresses.address.lane(0), base.element), offset)

@@ -36,6 +36,7 @@ class Isa(ABC):
     """The vectors of f32 that they hold together."""
     vector_constraint: ClassVar[str]
     """How inline assembly asks for a vector register."""
+    can_permute: ClassVar[bool] = False
 
     def has(self, *features: str) -> bool:
         return set(features) <= set(self.features)
@@ -58,6 +59,14 @@ class Isa(ABC):
 
     def scaled(self, x: Register, power: Register) -> Register | None:
         """x * 2^power for any whole power, if one instruction does that."""
+        return None
+
+    def permuted(self, low: Register, high: Register, places: Register) -> Register:
+        """Lanes of two vectors of f32, by places that wrap around. Only where `can_permute`."""
+        raise NotImplementedError
+
+    def rounded_to_bf16(self, x: Register) -> tuple[Register, Register] | None:
+        """The bits of each lane's bfloat16 if one instruction gives them, and the lanes in which it may be wrong."""
         return None
 
     def ticks(self, fn: FunctionBuilder) -> Register:

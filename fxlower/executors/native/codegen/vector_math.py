@@ -69,11 +69,17 @@ def erf(x: Register) -> Register:
 def gelu(x: Register) -> Register:
     magnitude = x.fn.intrinsic("fabs", x)
     # Past its range the polynomial is meaningless, but selecting is cheaper than clamping as well.
-    tail = x.fn.select(magnitude < 5.6, _exp2(polynomial(magnitude, _LOG2_TAIL)), 0)
+    tail = x.fn.select(magnitude < 5.6, _exp2(_in_two_chains(magnitude, _LOG2_TAIL)), 0)
     return x * x.fn.select(x < 0, tail, 1 - tail)
 
 
 _ACTIVATIONS: dict[str, Callable[..., Register]] = {"exp": exp, "tanh": tanh, "erf": erf, "gelu": gelu}
+
+
+def _in_two_chains(x: Register, coefficients: Sequence[float]) -> Register:
+    """A polynomial by its even and odd powers. One long chain would be bound by the latency of its steps."""
+    square = x * x
+    return polynomial(square, coefficients[1::2]).fma(x, polynomial(square, coefficients[::2]))
 
 
 def _reduce(x: Register) -> tuple[Register, Register]:

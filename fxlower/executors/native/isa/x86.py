@@ -6,12 +6,14 @@ from fxlower.executors.native.codegen.function import BITS, FunctionBuilder, Poi
 from fxlower.executors.native.codegen.isa import Isa
 
 _CURRENT_ROUNDING = 4
+_DENORMALS_AND_NANS = 0b10100001
 
 
 @dataclass(frozen=True)
 class X86(Isa):
     architecture = "x86_64"
     vector_constraint = "v"
+    can_permute = True
 
     def pause(self, fn: FunctionBuilder) -> None:
         fn.call("llvm.x86.sse2.pause", "void", [])
@@ -35,6 +37,10 @@ class Avx2(X86):
         with fn.when(~partial):
             result.set(place.load(mask.lanes))
         return result.get()
+
+    def permuted(self, low: Register, high: Register, places: Register) -> Register:
+        picked = (places.fn.call("llvm.x86.avx2.permps", "float", [each, places], self.lanes) for each in (high, low))
+        return places.fn.select((places & self.lanes).ne(0), *picked)
 
     def _hidden(self, mask: Register) -> Register:
         """LLVM drops a mask that it can see through where some lanes go unused, and then reads past a tensor's end."""
@@ -66,6 +72,16 @@ class Avx512(X86):
         if lanes != self.lanes:
             return super().first_lanes(count, lanes)
         return ((count.fn.integer(1) << count) - 1).convert("trunc", f"i{lanes}").bitcast("i1")
+
+    def permuted(self, low: Register, high: Register, places: Register) -> Register:
+        return places.fn.call("llvm.x86.avx512.vpermi2var.ps.512", "float", [low, places, high], self.lanes)
+
+    def rounded_to_bf16(self, x: Register) -> tuple[Register, Register] | None:
+        if x.lanes != self.lanes or not self.has("avx512bf16"):
+            return None
+        rounded = x.fn.call("llvm.x86.avx512bf16.cvtneps2bf16.512", "bfloat", [x], x.lanes).bitcast("i16")
+        kinds = x.fn.constant(_DENORMALS_AND_NANS, "i32")
+        return rounded, x.fn.call("llvm.x86.avx512.fpclass.ps.512", "i1", [x, kinds], x.lanes)
 
     def scaled(self, x: Register, power: Register) -> Register | None:
         if (x.element, x.lanes) != ("float", self.lanes):

@@ -1,22 +1,21 @@
-"""Fused attention. Neither form holds more than a block of the score matrix, and both read keys and values in place."""
+"""Fused attention. It holds only a block of the score matrix, and reads keys and values in place."""
 
 from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from fxlower.executors.native.codegen import vector_math
-from fxlower.executors.native.codegen.evaluator import Evaluator, Span, horizontal
+from fxlower.executors.native.codegen.evaluator import Evaluator
 from fxlower.executors.native.codegen.function import Pointer, Register, Variable, concatenate
 from fxlower.executors.native.codegen.isa import MOST_LANES
 from fxlower.executors.native.codegen.lookahead import Lookahead
 from fxlower.executors.native.codegen.vector_math import softmax_weight
-from fxlower.executors.native.expr.elements import Expr, Load
+from fxlower.executors.native.expr.elements import Load
 from fxlower.executors.native.expr.index import ONE, Index, Var, number
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
@@ -24,13 +23,11 @@ from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer, P
 from fxlower.executors.native.kernels.tasks import (
     Block,
     Worker,
-    equal_part,
     even_blocks,
 )
 from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.gemm import MultiplyBlock
-from fxlower.executors.native.micro.gemv import DotProducts, WeightedSums
-from fxlower.executors.native.micro.operands import Columns, Rows, Sums, Unit
+from fxlower.executors.native.micro.operands import Rows, Sums, Unit
 from fxlower.executors.native.micro.table import widening
 
 _SOFTMAX_WORK = 32
@@ -150,7 +147,7 @@ class TiledAttention(Kernel):
                 self._attend(ev, panel, keys, scratch)
         with self._panels(ev, scratch, queries) as (own, pitch, peaks, totals, _, sums):
             with fn.loop(0, pitch, lanes) as lane:
-                _scale_rows(sums + lane, pitch, value_features, _reciprocal((totals + lane).load(lanes)))
+                _scale_rows(sums + lane, pitch, value_features, reciprocal((totals + lane).load(lanes)))
                 if self.normalizers is not None:
                     peak, total = ((each + lane).load(lanes) for each in (peaks, totals))
                     normalizer = fn.select(total.eq(0), 0, peak + vector_math.apply("log", total))
@@ -244,7 +241,7 @@ def _advance_softmax(
     with fn.loop(0, keys, tuning.KEYS_AT_ONCE) as key:
         highest.set(functools.reduce(Register.max, [row.load(lanes) for row in rows(key)], highest.get()))
     peak.store(highest.get())
-    shift = _finite_peak(highest.get())
+    shift = finite_peak(highest.get())
     correction = softmax_weight(old_peak - shift)
     added = Variable(fn.constant(0, "float", lanes))
     with fn.loop(0, keys, tuning.KEYS_AT_ONCE) as key:
@@ -269,116 +266,10 @@ def _scale_rows(rows: Pointer, pitch: Register, count: Register, factor: Registe
         (rows + row * pitch).store((rows + row * pitch).load(factor.lanes) * factor)
 
 
-def _finite_peak(peak: Register) -> Register:
+def finite_peak(peak: Register) -> Register:
     """A query that sees no key gets weights of zero rather than NaN."""
     return peak.fn.select(peak.eq(-math.inf), 0, peak)
 
 
-def _reciprocal(total: Register) -> Register:
+def reciprocal(total: Register) -> Register:
     return total.fn.select(total.eq(0), 0, 1 / total)
-
-
-@dataclass(frozen=True)
-class FewQueryAttention(Kernel):
-    """For decoding: two matrix-vector products for each query, with the keys in the lanes.
-
-    With too few queries for the threads, the keys are split too, and a second phase merges the parts.
-    A part is its weighted sums, its peak and its total weight.
-    """
-
-    heads: Heads
-    position: Var
-    feature: Var
-    query: Expr
-    key: Var
-    mask: Expr
-    value_feature: Var
-    out: Load
-
-    @property
-    def work(self) -> Index:
-        return self.heads.work(self.heads.queries) * tuning.STREAMING_WORK
-
-    @property
-    def _part_words(self) -> Index:
-        return self.heads.value_features + 2 * MOST_LANES
-
-    @property
-    def scratch_bytes(self) -> Sequence[Index]:
-        return self.heads.features * 4, (self.heads.keys + MOST_LANES) * 4, self._part_words * 4
-
-    @property
-    def shared_bytes(self) -> Index:
-        return self._part_words * (4 * 2 * tuning.TASKS_FOR_EACH_THREAD)
-
-    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
-        fn, keys, words = ev.fn, ev.index(self.heads.keys), ev.index(self._part_words)
-        count = ev.index(self.heads.head.extent * self.heads.queries)
-        wanted = fn.select(worker.threads > 1, worker.threads * tuning.TASKS_FOR_EACH_THREAD, 1)
-        splits = wanted.ceil_div(count.max(1)).min(keys // tuning.FEWEST_SPLIT_KEYS).max(1)
-        query, scores, own_part = worker.scratch
-        with fn.when(splits > 1):
-            worker.barrier()
-        with (
-            worker.tasks(count * splits) as chunk,
-            fn.loop(chunk.start, chunk.stop) as task,
-            self._at(ev, task // splits),
-        ):
-            visible = keys.min(ev.index(self.position.index) + 1) if self.heads.causal else keys
-            part = fn.choose(splits > 1, worker.shared + task * words, own_part)
-            self._attend(ev, equal_part(visible, task % splits, splits, MOST_LANES), query, scores, part)
-            with fn.when(splits.eq(1)):
-                self._merge(ev, part, splits)
-        with fn.when(splits > 1):
-            worker.barrier()
-            with (
-                worker.tasks(count, work=count * splits * words) as chunk,
-                fn.loop(chunk.start, chunk.stop) as task,
-                self._at(ev, task),
-            ):
-                self._merge(ev, worker.shared + task * splits * words, splits)
-
-    def _at(self, ev: Evaluator, number: Register) -> AbstractContextManager[None]:
-        queries = ev.index(self.heads.queries)
-        return ev.bind({self.heads.head: number // queries, self.position: number % queries})
-
-    def _attend(self, ev: Evaluator, keys: Block, query: Pointer, scores: Pointer, part: Pointer) -> None:
-        fn, lanes, heads, zero, one = ev.fn, ev.fn.isa.lanes, self.heads, ev.fn.integer(0), ev.fn.integer(1)
-        with ev.whole_nest([self.feature], []) as span, ev.vectors(span) as feature:
-            ev.write(query + feature, ev(self.query))
-        micro = widening(fn.isa, heads.key.first.dtype)
-        column = Columns(query, zero, one, ev.index(heads.features))
-        DotProducts(micro).call(fn, heads.key.rows(ev, micro, keys, 0), column, Sums(scores, zero, zero))
-
-        highest = Variable(fn.constant(-math.inf, "float", lanes))
-        with ev.vectors(Span(self.key, keys.start, keys.stop, -keys.start), aligned=False) as key:
-            assert ev.mask is not None
-            masked = fn.select(ev.mask, (scores + key).load(lanes) + ev(self.mask), -math.inf)
-            (scores + key).store(masked)
-            highest.set(highest.get().max(masked))
-        peak = horizontal(highest.get(), Register.max)
-        total = Variable(fn.constant(0, "float", lanes))
-        with fn.loop(0, keys.length, lanes) as key:
-            weights = softmax_weight((scores + key).load(lanes) - _finite_peak(peak))
-            (scores + key).store(weights)
-            total.set(total.get() + weights)
-
-        micro = widening(fn.isa, heads.value.first.dtype)
-        values = heads.value.rows(ev, micro, Block(zero, ev.index(heads.value_features)), keys.start)
-        WeightedSums(micro).call(fn, values, Columns(scores, zero, one, keys.length), Sums(part + 2, zero, zero))
-        part.store(peak)
-        (part + 1).store(horizontal(total.get(), operator.add))
-
-    def _merge(self, ev: Evaluator, parts: Pointer, count: Register) -> None:
-        fn, lanes, words = ev.fn, ev.fn.isa.lanes, ev.index(self._part_words)
-        peak, total = Variable(parts.load()), Variable(fn.constant(0, "float"))
-        with fn.loop(0, count * words, words) as at:
-            peak.set(peak.get().max((parts + at).load()))
-        with fn.loop(0, count * words, words) as at:  # Each peak gives way to its part's weight.
-            (parts + at).store(softmax_weight((parts + at).load() - _finite_peak(peak.get())))
-            total.set((parts + at).load().fma((parts + at + 1).load(), total.get()))
-        with ev.whole_nest([self.value_feature], []) as span, ev.vectors(span) as feature:
-            sums = Variable(fn.constant(0, "float", lanes))
-            with fn.loop(0, count * words, words) as at:
-                sums.set((parts + at + 2 + feature).load(lanes).fma((parts + at).load(), sums.get()))
-            ev.store(self.out, sums.get() * _reciprocal(total.get()))

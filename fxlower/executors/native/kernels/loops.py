@@ -4,31 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fxlower.executors.native.codegen import arithmetic
-from fxlower.executors.native.codegen.evaluator import Evaluator, RowMemory
+from fxlower.executors.native.codegen.evaluator import Evaluator, RowMemory, Span
 from fxlower.executors.native.codegen.function import Register, concatenate
 from fxlower.executors.native.expr.elements import (
-    LONGEST_SHUFFLED_STRIDE,
     CachedRow,
     Expr,
     Fold,
-    Guard,
     Load,
     contiguity,
-    split_axis,
-    split_folds,
 )
-from fxlower.executors.native.expr.index import ONE, ZERO, Index, Lookup, Var, number, product, total, unflatten
-from fxlower.executors.native.expr.terms import Rewriter, Term, find, walk
+from fxlower.executors.native.expr.index import ONE, ZERO, Index, Var, number, product, total
+from fxlower.executors.native.expr.terms import Term, find, walk
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.tasks import (
-    Block,
     Worker,
 )
-from fxlower.executors.native.micro.transpose import transposed
-from fxlower.ir import DType
 
 
 @dataclass(frozen=True)
@@ -38,6 +32,8 @@ class Loop(Kernel):
     axes: tuple[Var, ...]
     out: Load
     value: Expr
+    is_wide: bool = False
+    """A vector is several registers."""
 
     @property
     def work(self) -> Index:
@@ -52,7 +48,7 @@ class Loop(Kernel):
         return product(axis.extent for axis in self.axes)
 
     @property
-    def _is_vectorised(self) -> bool:
+    def is_vectorised(self) -> bool:
         """Along the innermost axis. Otherwise reductions are vectorised along their own."""
         inner = self.axes[-1]
         if self.out.offset.stride(inner) != ONE or any(inner in row.variables for row in find(CachedRow, [self.value])):
@@ -63,17 +59,12 @@ class Loop(Kernel):
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
         buffers = zip(find(CachedRow, [self.value]), worker.scratch, strict=True)
         memory: dict[Term, Register] = {RowMemory(row): buffer.address for row, buffer in buffers}
-        inner, is_vectorised = self.axes[-1], self._is_vectorised
-        is_wide = (
-            any(inner in fold.variables for fold in find(Fold, [self.value]))
-            and (inner.extent.constant or 0) >= tuning.SHORTEST_WIDE_LOOP
-        )
         with (
             worker.ranges(ev.index(self._points), ev.index(self._task_points)) as own,
             ev.bind(memory),
             ev.streaming(self.axes[0]),
             ev.nest(self.axes, own.start, own.stop, [self.out.offset, self.value]) as span,
-            ev.vectors(span, wide=is_wide) if is_vectorised else ev.steps(span),
+            ev.vectors(span, wide=self.is_wide) if self.is_vectorised else ev.steps(span),
         ):
             ev.store(self.out, ev(self.value))
 
@@ -83,7 +74,7 @@ class Loop(Kernel):
         inner = self.axes[-1]
         if any(inner not in fold.variables for fold in find(Fold, [self.value])):
             return inner.extent
-        return number(tuning.LOOP_TASK_ELEMENTS) if self._is_vectorised else ONE
+        return number(tuning.LOOP_TASK_ELEMENTS) if self.is_vectorised else ONE
 
 
 @dataclass(frozen=True)
@@ -114,96 +105,42 @@ class InterleavingLoop(Kernel):
             ev.address(self.out).store(arithmetic.in_memory(mixed), mask)
 
 
+class Segment(NamedTuple):
+    start: Index
+    stop: Index
+    value: Expr
+
+
 @dataclass(frozen=True)
-class TransposingLoop(Kernel):
-    """For loads that are consecutive along another axis than the result. It works in squares, and transposes them."""
+class SegmentedLoop(Kernel):
+    """For rows that are pieced together, as padded or concatenated ones are. Each piece has a loop without a test."""
 
     outer: tuple[Var, ...]
-    across: Var
     inner: Var
     out: Load
-    value: Expr
-    crossed: tuple[Load, ...]
+    segments: tuple[Segment, ...]
 
     @property
     def work(self) -> Index:
-        return loop_work(product(axis.extent for axis in (*self.outer, self.across, self.inner)), self.value)
+        return loop_work(product(axis.extent for axis in (*self.outer, self.inner)), self.segments[0].value)
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
-        fn, lanes = ev.fn, ev.fn.isa.lanes
-        height, width = ev.index(self.across.extent), ev.index(self.inner.extent)
-        shape = [ev.index(axis.extent) for axis in self.outer]
-        bands, strips = height.ceil_div(tuning.PATCH_SIDE), width.ceil_div(tuning.PATCH_SIDE)
-        patches = bands * strips
-        for extent in shape:
-            patches *= extent
-        with worker.tasks(patches) as own, fn.loop(own.start, own.stop) as patch:
-            left, top, rest = (
-                patch % strips * tuning.PATCH_SIDE,
-                patch // strips % bands * tuning.PATCH_SIDE,
-                patch // strips // bands,
-            )
-            place: dict[Term, Register] = {}
-            for axis, extent in zip(reversed(self.outer), reversed(shape), strict=True):
-                place[axis], rest = rest % extent, rest // extent
-            with (
-                ev.bind(place, [self.value]),
-                fn.blocks(top, height.min(top + tuning.PATCH_SIDE), lanes) as rows,
-                fn.blocks(left, width.min(left + tuning.PATCH_SIDE), lanes) as columns,
-            ):
-                self._emit_square(ev, Block(*rows), Block(*columns))
-
-    def _emit_square(self, ev: Evaluator, rows: Block, columns: Block) -> None:
-        fn, lanes = ev.fn, ev.fn.isa.lanes
-        squares = [fn.allocate(arithmetic.MEMORY[load.dtype], lanes * lanes) for load in self.crossed]
-        for load, square in zip(self.crossed, squares, strict=True):
-            lines, mask = [], _mask(self.across, rows)
-            for n in range(lanes):  # A ragged square repeats its last column.
-                with ev.bind({self.across: rows.start, self.inner: columns.start + (columns.length - 1).min(n)}):
-                    lines.append(ev.address(load).load(lanes, mask))
-                    (ev.address(load) + tuning.SQUARES_AHEAD * lanes).prefetch(locality=2)
-            for n, line in enumerate(transposed(lines)):
-                (square + n * lanes).store(line)
-        with fn.loop(0, rows.length) as row, ev.bind({self.across: rows.start + row}):
-            loaded: dict[Term, Register] = {
-                load: (square + row * lanes).load(lanes) for load, square in zip(self.crossed, squares, strict=True)
-            }
-            with ev.vector(self.inner, columns.start, _mask(self.inner, columns)), ev.bind(loaded):
-                (ev.address(self.out) + tuning.SQUARES_AHEAD * lanes).prefetch(locality=2)
-                ev.store(self.out, ev(self.value))
-
-
-def _mask(axis: Var, steps: Block) -> Register | None:
-    fn, extent = steps.length.fn, axis.extent.constant
-    return None if extent and extent % fn.isa.lanes == 0 else fn.first_lanes(steps.length)
-
-
-def loop_over(var: Var, out: Load, value: Expr, row: Index = ONE) -> Kernel:
-    """The kernel that stores the value for each `var`. If it holds rows, the nest is first cut at their length."""
-    axes, (_, out, value) = split_axis(var, [var.index // row, out, split_folds(value)])
-    *others, inner = axes
-    if not others or out.offset.stride(inner) != ONE or find(Fold, [value]):
-        return Loop(axes, out, value)
-    for cut in range(1, len(axes)):
-        count = product(axis.extent for axis in axes[cut:]).constant
-        if count is not None and count <= LONGEST_SHUFFLED_STRIDE and out.offset.stride(axes[cut - 1]) == number(count):
-            points = (unflatten(number(n), tuple(axis.extent for axis in axes[cut:])) for n in range(count))
-            places = [Rewriter(dict[Term, Term](zip(axes[cut:], point, strict=True)).get) for point in points]
-            return InterleavingLoop(axes[:cut], places[0](out), tuple(place(value) for place in places))
-    guarded = set(find(Load, find(Guard, [value])))
-    gathered = [
-        load
-        for load in find(Load, [value])
-        if contiguity(load, inner) < 0
-        and load not in guarded
-        and load.dtype is not DType.BOOL
-        and not find(Lookup, [load])
-    ]
-    for across in others:
-        crossed = tuple(load for load in gathered if load.offset.stride(across) == ONE)
-        if 0 < len(crossed) <= tuning.MOST_CROSSED_LOADS and across.extent.constant not in range(8):
-            return TransposingLoop(tuple(axis for axis in others if axis != across), across, inner, out, value, crossed)
-    return Loop(axes, out, value)
+        terms, width = [self.out.offset, *(each.value for each in self.segments)], ev.index(self.inner.extent)
+        with (
+            worker.tasks(ev.index(product(axis.extent for axis in self.outer))) as own,
+            ev.nest(self.outer, own.start, own.stop, terms) as rows,
+            ev.steps(rows, terms),
+        ):
+            for start, stop, value in self.segments:
+                span = Span(self.inner, ev.index(start).max(0), ev.index(stop).min(width), ev.fn.integer(0))
+                length = (stop - start).constant if self.inner.extent.constant else None
+                if (stop - start).constant in range(tuning.SHORTEST_VECTOR_SEGMENT):
+                    with ev.steps(span):
+                        ev.store(self.out, ev(value))
+                    continue
+                is_whole = length is not None and length % ev.fn.isa.lanes == 0
+                with ev.streaming(self.outer[0]), ev.vectors(span, aligned=False, whole=is_whole):
+                    ev.store(self.out, ev(value))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from fxlower.executors.native.codegen.arithmetic import MEMORY
 from fxlower.executors.native.codegen.evaluator import Evaluator, Span
 from fxlower.executors.native.codegen.function import Pointer, Variable
 from fxlower.executors.native.codegen.isa import MOST_LANES, Isa
-from fxlower.executors.native.expr.elements import Expr, Load
+from fxlower.executors.native.expr.elements import Expr, Load, split_axis
 from fxlower.executors.native.expr.index import Index
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.gemm import Factors
@@ -60,12 +60,13 @@ class PlainGemm(Kernel):
                 self._multiply(ev, Block(*tile), own_columns, panel, width)
 
     def _pack(self, ev: Evaluator, columns: Block, panel: Pointer, width: int) -> None:
-        fn, factors = ev.fn, self.factors
-        with ev.whole_nest([factors.depth], []) as depth, ev.steps(depth) as k:
+        fn, depth = ev.fn, self.factors.depth
+        axes, (value,) = split_axis(self.factors.column, [self.factors.packed])
+        with ev.whole_nest([depth], []) as steps, ev.steps(steps) as k:
             (panel + k * width).store(fn.constant(0, panel.element, width))
-            with ev.vectors(Span(factors.column, columns.start, columns.stop, -columns.start)) as column:
-                ev.write(panel + k * width + column, ev(factors.packed))
-                ev.prefetch_later(factors.packed, factors.depth, tuning.ROWS_AHEAD)
+            with ev.nest(axes, columns.start, columns.stop, [value]) as span, ev.vectors(span, aligned=False) as column:
+                ev.write(panel + k * width + (column - columns.start), ev(value))
+                ev.prefetch_later(value, depth, tuning.ROWS_AHEAD)
 
     def _multiply(self, ev: Evaluator, rows: Block, columns: Block, panel: Pointer, width: int) -> None:
         fn, factors = ev.fn, self.factors

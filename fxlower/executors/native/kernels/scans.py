@@ -17,6 +17,9 @@ from fxlower.ir import DType
 from fxlower.ops import identity
 from fxlower.ops.reduction import Reducer
 
+_ROWS = 4
+"""Whose steps are interleaved, since each waits for the one before."""
+
 
 @dataclass(frozen=True)
 class Scan(Kernel):
@@ -41,30 +44,35 @@ class Scan(Kernel):
         return arithmetic.apply(COMBINERS[self.kind], self._dtype, self._dtype, earlier, later)
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
-        fn, columns = ev.fn, self.column.extent.constant
+        fn, columns, rows = ev.fn, self.column.extent.constant, ev.index(self.row.extent)
         lanes = fn.isa.lanes * (1 if columns in range(tuning.SHORTEST_WIDE_LOOP) else WIDE)
         strips, nothing = ev.index(self.column.extent).ceil_div(lanes), identity(self.kind, self._dtype)
+        # In another order, a part could overflow where the whole does not.
+        is_in_order = self._dtype is DType.F64 and (self.kind == "prod" or self.value.dtype is DType.F64)
+        together = min(self.row.extent.constant or _ROWS, _ROWS) if columns == 1 and is_in_order else 1
         with (
-            worker.tasks(ev.index(self.row.extent) * strips) as own,
+            worker.tasks(rows.ceil_div(together) * strips) as own,
             fn.loop(own.start, own.stop) as task,
-            ev.bind({self.row: task // strips}),
-            ev.streaming(self.step),
         ):
             start, first = ev(literal(nothing, self._dtype)), task % strips * lanes
+            own_rows = [(task // strips * together + n).min(rows - 1) for n in range(together)]
             if columns != 1:
                 mask = fn.first_lanes(ev.index(self.column.extent) - first, lanes)
-                with ev.vector(self.column, first, mask, lanes), ev.descending(self.step):
-                    self._step_by_step(ev, start.splat(lanes))
-            elif self._dtype is DType.F64 and (self.kind == "prod" or self.value.dtype is DType.F64):
-                self._step_by_step(ev, start)  # In another order, a part could overflow where the whole does not.
+                with ev.streaming(self.step), ev.vector(self.column, first, mask, lanes), ev.descending(self.step):
+                    self._step_by_step(ev, start.splat(lanes), own_rows)
+            elif is_in_order:
+                self._step_by_step(ev, start, own_rows)
             else:
-                self._by_vectors(ev, start)
+                with ev.streaming(self.step), ev.bind({self.row: own_rows[0]}):
+                    self._by_vectors(ev, start)
 
-    def _step_by_step(self, ev: Evaluator, start: Register) -> None:
-        running = Variable(start)
-        with ev.whole_nest([self.step], [self.out.offset]) as span, ev.steps(span):
-            running.set(self._combined(running.get(), ev(self.value.cast(self._dtype))))
-            ev.store(self.out, arithmetic.cast(running.get(), self._dtype, self.out.dtype))
+    def _step_by_step(self, ev: Evaluator, start: Register, rows: list[Register]) -> None:
+        totals = [Variable(start) for _ in rows]
+        with ev.whole_nest([self.step], []) as span, ev.steps(span):
+            for number, running in zip(rows, totals, strict=True):
+                with ev.bind({self.row: number}):
+                    running.set(self._combined(running.get(), ev(self.value.cast(self._dtype))))
+                    ev.store(self.out, arithmetic.cast(running.get(), self._dtype, self.out.dtype))
 
     def _by_vectors(self, ev: Evaluator, start: Register) -> None:
         """Each vector is scanned by doubling, and then joined to all before it."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fxlower.executors.native.codegen.evaluator import WIDE, Evaluator, Span
 from fxlower.executors.native.codegen.function import Register, Variable
 from fxlower.executors.native.expr.elements import Expr, Load, literal
-from fxlower.executors.native.expr.index import Index, Var
+from fxlower.executors.native.expr.index import ZERO, Index, Var
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.loops import loop_work
@@ -57,6 +57,8 @@ class Scatter(Kernel):
             ev.steps(span),
         ):
             ev.store(self.out, ev(self.merged))
+            if (stride := self.out.offset.stride(self.outer)) and stride != ZERO:  # Likely places of the next row.
+                (ev.address(self.out) + ev.index(stride)).prefetch()
 
     def _merge_rows(self, ev: Evaluator, owned: Block) -> None:
         """The thread's own updates are listed first, which takes no branch and shows which rows to fetch."""

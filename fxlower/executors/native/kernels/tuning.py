@@ -32,7 +32,11 @@ LOOP_TASK_ELEMENTS = 64
 PATCH_SIDE = 64
 """Of the patches in which a transposition uses up each page and cache line that it touches."""
 MOST_CROSSED_LOADS = 4
+SHORTEST_CROSSED_AXIS = 8
 SQUARES_AHEAD = 4
+SHORTEST_VECTOR_SEGMENT = 3
+MOST_SEGMENT_TERMS = 512
+"""Of a row's pieces together, each of which repeats what is done with its elements."""
 SHORTEST_WIDE_LOOP = 256
 LONGEST_LONE_ROW = 1 << 15
 """The softmax of a longer row, if it is the only one, is expanded so that threads can share it."""
@@ -95,8 +99,8 @@ KEY_BLOCK = 128
 QUERY_BLOCK = 64
 KEYS_AT_ONCE = 4
 """An exponential is one long chain of dependent steps, so several are interleaved."""
-MOST_SEPARATE_QUERIES = 3
-"""Up to this many are quicker one by one than in the lanes of a vector."""
+MOST_SEPARATE_QUERIES = 8
+"""Up to this many are quicker with the keys in the lanes of a vector."""
 FEWEST_UNHURRIED_QUERIES = 32
 """With fewer, keys and values come too slowly from memory unless they are fetched ahead."""
 MOST_WIDE_KEYS = 32
@@ -107,6 +111,8 @@ TASKS_FOR_EACH_THREAD = 4
 
 # Convolutions and pools.
 MOST_STENCIL_PIXELS = 8
+FEWEST_PLAIN_FILTERS = 4
+"""Of a group, for a dtype without a microkernel to be worth packing."""
 FEWEST_PIXELS_ALONE = 48
 TALLEST_DEPTHWISE_WINDOW = 64
 LONGEST_DEPTHWISE_STRIDE = 16

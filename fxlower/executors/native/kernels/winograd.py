@@ -56,6 +56,9 @@ class Windows:
     """Of a group."""
     padded_y: Var
     padded_x: Var
+    y_dilation: int
+    x_dilation: int
+    """A tile's pixels lie as far apart as the taps."""
     element: Expr
     """Of the padded input; zero anywhere outside it."""
     weights: Expr
@@ -128,20 +131,26 @@ class Winograd(Kernel):
 
     def _grid(self, ev: Evaluator) -> tuple[Register, Register]:
         """The tiles down and across an image."""
-        return ev.index(self.conv.y.extent).ceil_div(2), ev.index(self.conv.x.extent).ceil_div(2)
+
+        def tiles(axis: Var, dilation: int) -> Register:
+            extent = ev.index(axis.extent)
+            return extent // (2 * dilation) * dilation + (extent % (2 * dilation)).min(dilation)
+
+        return tiles(self.conv.y, self.conv.y_dilation), tiles(self.conv.x, self.conv.x_dilation)
 
     @contextmanager
     def _at(self, ev: Evaluator, tile: Register) -> Iterator[tuple[Register, Register]]:
         """Binds the tile's image, and gives its top left pixel."""
         down, across = self._grid(ev)
         with ev.bind({self.conv.image: tile // across // down}):
-            yield tile // across % down * 2, tile % across * 2
+            y, x = tile // across % down, tile % across
+            yield y * 2 - y % self.conv.y_dilation, x * 2 - x % self.conv.x_dilation
 
     def _transform_inputs(self, ev: Evaluator, first: Register, tiles: Block, out: Pointer) -> None:
         fn, conv = ev.fn, self.conv
 
-        def element(y: Register, x: Register) -> Register:
-            with ev.bind({conv.padded_y: y, conv.padded_x: x}):
+        def element(y: int, x: int) -> Register:
+            with ev.bind({conv.padded_y: top + y * conv.y_dilation, conv.padded_x: left + x * conv.x_dilation}):
                 return ev(conv.element).splat(ev.lanes)
 
         with (
@@ -151,7 +160,7 @@ class Winograd(Kernel):
             ev.whole_nest([conv.channel], []) as channels,
             ev.vectors(channels) as channel,
         ):
-            for n, value in transformed_inputs([[element(top + y, left + x) for x in range(4)] for y in range(4)]):
+            for n, value in transformed_inputs([[element(y, x) for x in range(4)] for y in range(4)]):
                 (out + tile * (self._channels + _STAGGER) + channel + n * self._input_plane).store(value)
 
     def _weights(self, ev: Evaluator) -> Pointer:
@@ -227,10 +236,10 @@ class Winograd(Kernel):
                 for n, value in transformed_sums(square):
                     (pixels + first + n * FILTERS).store(value)
             with (
-                fn.loop(top, (top + 2).min(ev.index(conv.y.extent))) as y,
-                fn.loop(left, (left + 2).min(ev.index(conv.x.extent))) as x,
-                ev.bind({conv.y: y, conv.x: x}),
+                fn.loop(0, fn.select(top + conv.y_dilation < ev.index(conv.y.extent), 2, 1)) as y,
+                fn.loop(0, fn.select(left + conv.x_dilation < ev.index(conv.x.extent), 2, 1)) as x,
+                ev.bind({conv.y: top + y * conv.y_dilation, conv.x: left + x * conv.x_dilation}),
                 ev.streaming(conv.x),
                 ev.vectors(Span(conv.filter, filters.start, filters.stop, -filters.start)) as first,
             ):
-                ev.finish(self.out, self.value, (pixels + ((y - top) * 2 + x - left) * FILTERS + first).load(lanes))
+                ev.finish(self.out, self.value, (pixels + (y * 2 + x) * FILTERS + first).load(lanes))

@@ -19,8 +19,9 @@ from fxlower.executors.native.expr.elements import (
 )
 from fxlower.executors.native.expr.index import ONE, Var
 from fxlower.executors.native.kernels import tuning
-from fxlower.executors.native.kernels.attention import FewQueryAttention, Heads, Narrowed, TiledAttention
+from fxlower.executors.native.kernels.attention import Heads, Narrowed, TiledAttention
 from fxlower.executors.native.kernels.attention_gradients import AttentionGradients, Side
+from fxlower.executors.native.kernels.few_queries import FewQueryAttention
 from fxlower.executors.native.kernels.kernel import Choice, Kernel
 from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer
 from fxlower.executors.native.micro.descriptor import Microkernel

@@ -30,7 +30,7 @@ from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.stencil import ChannelStencil, ChannelTaps
 from fxlower.executors.native.kernels.winograd import Windows, Winograd
 from fxlower.executors.native.micro.winograd import TransformFilters
-from fxlower.executors.native.schedule.products import product
+from fxlower.executors.native.schedule.products import plain_product, product
 from fxlower.executors.native.schedule.templates import Contraction, Memory
 from fxlower.ir import DType, Node, dims
 from fxlower.passes import lowering
@@ -43,11 +43,11 @@ _ONE_ROW = Sliding(Var("y", ONE), Var("py", ONE), Var("ky", ONE), stride=1, dila
 
 
 def template_for(node: Node) -> Template | None:
-    """None for the dtypes that are left to a plain loop."""
+    """None where a plain loop is as good."""
     op, weight = node.op, node.inputs[1].type
     assert isinstance(op, ops.Conv)
     if node.output.type.dtype is not DType.F32:
-        return None
+        return _direct if dims.typical(weight.shape[0]) >= op.groups * tuning.FEWEST_PLAIN_FILTERS else None
     filters, channels, *window = (dim if isinstance(dim, int) else 0 for dim in weight.shape)
     is_small = (
         math.prod(window[:-1]) <= tuning.TALLEST_DEPTHWISE_WINDOW and max(op.strides) <= tuning.LONGEST_DEPTHWISE_STRIDE
@@ -78,7 +78,7 @@ def pooling_template_for(node: Node) -> Template | None:
     return _pooling if is_wide and is_small else None
 
 
-def _direct(op: ops.Conv, memory: Memory, out: Indexable, x: Indexable, weight: Indexable) -> Contraction[Forms]:
+def _direct(op: ops.Conv, memory: Memory, out: Indexable, x: Indexable, weight: Indexable) -> Contraction[Any]:
     """Output channels are the rows and pixels the columns; packing gathers each pixel's window."""
     groups, pixels = ix.number(op.groups), ix.product(out.shape[2:])
     # Small images would leave lanes empty, so the columns then run over the whole batch.
@@ -96,7 +96,10 @@ def _direct(op: ops.Conv, memory: Memory, out: Indexable, x: Indexable, weight: 
         memory.in_place_if_strided(x[(*[ZERO] * (len(x.shape) - 1), along.index)], along)
     filters = memory.in_place(weight[(group * row.extent + filter_number, *inner)], row, depth)
     offset = ix.flatten((image, group, filter_number, pixel), (out.shape[0], groups, row.extent, pixels))
-    return product(Forms(Factors(batch, row, column, depth, filters, patch), None), offset)
+    factors = Factors(batch, row, column, depth, filters, patch)
+    return (
+        product(Forms(factors, None), offset) if out.dtype is DType.F32 else plain_product(factors, offset, out.dtype)
+    )
 
 
 def _winograd(
@@ -114,7 +117,9 @@ def _winograd(
     # The transforms would turn an infinity into NaN, so any result that is not finite is computed again directly.
     fast = Accumulator(ix.total(axis.index for axis in axes[1:]))
     exact = Guard(fast.map("abs").map("lt", math.inf), fast, define(op, out, point, x, weight))
-    windows = Windows(axes[0], axes[1], axes[2], axes[3], group, channel, *padded, element, weights, transform)
+    down, across = op.op.dilations
+    loops = axes[0], axes[1], axes[2], axes[3], group, channel, *padded
+    windows = Windows(*loops, down, across, element, weights, transform)
     return Contraction(Winograd.of, windows, ix.flatten(point, out.shape), exact)
 
 

@@ -23,10 +23,10 @@ from fxlower.executors.native.expr.index import ONE, ZERO, Index, Size, Var
 from fxlower.executors.native.expr.terms import Rewriter, Term, find, terms_in
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
-from fxlower.executors.native.kernels.loops import loop_over
 from fxlower.executors.native.kernels.quantize import QuantizeRows
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS
 from fxlower.executors.native.schedule import attention, convolutions, indexing, products, templates  # noqa: F401  (they register)
+from fxlower.executors.native.schedule.loops import loop_over
 from fxlower.executors.native.schedule.templates import Contraction, Sketch
 from fxlower.ir import Array, Dim, DType, Graph, Node, Value, dims
 from fxlower.ops.heavy import Windowed
@@ -338,12 +338,8 @@ class _Scheduler:
             self._record(group, product, lambda _: _Use(is_repeated=True, is_nested=True))
             return
         element = group.inlined[read] = self._define(node, read)
-        if isinstance(op, lowering.Unfold):  # Each element is read many times, so it is gathered or padded only once.
-            source = self._tensor(node.inputs[0])
-            line = source[(*[ZERO] * (len(source.shape) - 1), (along := Var("x", source.shape[-1])).index)]
-            self.in_place_if_strided(line, along)
-            if isinstance(first := self._through_views(line), Read):
-                self._stored.add(self._values[first.value])
+        if isinstance(op, lowering.Unfold) or _gathers_most_rows(node):
+            self._store_in_rows(self._tensor(node.inputs[0]))
         has_folds = isinstance(op, _ROW_OPS + _FOLDING_OPS)
         group.has_folds |= has_folds
         if isinstance(op, _ROW_OPS):
@@ -354,6 +350,13 @@ class _Scheduler:
             return _Use(use.depth + 1, is_repeated, use.is_nested or has_folds)
 
         self._record(group, element, use_of)
+
+    def _store_in_rows(self, source: Indexable) -> None:
+        """Its elements are read many times, so they are transposed or padded only once."""
+        row = source[(*[ZERO] * (len(source.shape) - 1), (along := Var("x", source.shape[-1])).index)]
+        self.in_place_if_strided(row, along)
+        if isinstance(first := self._through_views(row), Read):
+            self._stored.add(self._values[first.value])
 
     def _repeats(self, node: Node, operand: Value) -> bool:
         """Whether the node reads an element of the operand for several of its own."""
@@ -412,6 +415,14 @@ def _has_own_kernels(node: Node) -> bool:
     is_long = isinstance(node.op, ops.Concat) and len(node.inputs) > tuning.MOST_FUSED_PARTS
     is_registered = type(node.op) in templates.own_kernels.registry and not isinstance(node.op, ops.Concat)
     return is_long or is_registered or isinstance(node.op, ops.Quantize)
+
+
+def _gathers_most_rows(node: Node) -> bool:
+    if not isinstance(node.op, ops.Gather):
+        return False
+    source = node.inputs[0].type
+    has_rows = node.op.axis < source.rank - 1 and dims.typical(source.shape[-1]) >= tuning.SHORTEST_TAKEN_ROW
+    return has_rows and 2 * dims.typical(node.output.type.numel) > dims.typical(source.numel)
 
 
 def _template(node: Node) -> convolutions.Template | None:

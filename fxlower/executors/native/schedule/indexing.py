@@ -14,10 +14,11 @@ from fxlower.executors.native.expr.elements import (
 )
 from fxlower.executors.native.expr.index import ONE, Index, Lookup, Point, Var
 from fxlower.executors.native.kernels.kernel import Kernel
-from fxlower.executors.native.kernels.loops import Copy, Loop, Verify, loop_over
+from fxlower.executors.native.kernels.loops import Copy, Loop, Verify
 from fxlower.executors.native.kernels.scans import Scan
 from fxlower.executors.native.kernels.scatters import Scatter, SegmentSums
 from fxlower.executors.native.kernels.sorting import Sort, key_of
+from fxlower.executors.native.schedule.loops import loop_over
 from fxlower.executors.native.schedule.templates import (
     Memory,
     Sketch,

@@ -6,7 +6,8 @@ Between the large kernels each such launch would cost a barrier, at which all th
 import collections
 
 from fxlower.executors.native.kernels import tuning
-from fxlower.executors.native.kernels.loops import Loop, TransposingLoop
+from fxlower.executors.native.kernels.loops import Loop, SegmentedLoop
+from fxlower.executors.native.kernels.transposing import TransposingLoop
 from fxlower.executors.native.schedule.fusion import Launch, Schedule
 from fxlower.ir import Value, dims
 
@@ -20,7 +21,7 @@ def small_work_first(schedule: Schedule) -> Schedule:
     for launch in schedule.launches:
         level = max((ready[value] for value in launch.read if value in writers), default=0)
         size = sum(dims.typical(value.type.numel) * value.type.dtype.itemsize for value in launch.written)
-        is_loop = isinstance(launch.kernel, Loop | TransposingLoop) and not launch.may_write_input
+        is_loop = isinstance(launch.kernel, Loop | SegmentedLoop | TransposingLoop) and not launch.may_write_input
         is_plain = is_loop and writers[launch.written[0]] == 1
         if is_plain and level < tuning.EARLY_LEVELS and size <= min(room, tuning.LARGEST_EARLY_RESULT):
             room -= size

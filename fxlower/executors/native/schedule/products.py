@@ -31,6 +31,10 @@ def product(forms: Forms, offset: Index, dtype: DType = DType.F32) -> Contractio
     return Contraction(product_kernel, forms, offset, Accumulator(factors.row.index + factors.column.index, dtype))
 
 
+def plain_product(factors: Factors, offset: Index, dtype: DType) -> Contraction[Factors]:
+    return Contraction(PlainGemm.of, factors, offset, Accumulator(factors.row.index + factors.column.index, dtype))
+
+
 def matmul(op: ops.Matmul, memory: Memory, out: Indexable, a: Indexable, b: Indexable) -> Contraction[Any]:
     # When every batch meets the same right operand, the batches are just more rows.
     batch_rank = 0 if ix.product(b.shape[:-2]) == ONE else len(out.shape) - 2
@@ -42,7 +46,7 @@ def matmul(op: ops.Matmul, memory: Memory, out: Indexable, a: Indexable, b: Inde
     offset = (batches * left.extent + m) * right.extent + n
     if out.dtype is not DType.F32:
         factors = Factors(batch, left, right, depth, memory.in_place(from_a, left, depth), from_b)
-        return Contraction(PlainGemm.of, factors, offset, Accumulator(left.index + right.index, out.dtype))
+        return plain_product(factors, offset, out.dtype)
     formula = None if batch_rank else memory.as_formula(from_b)
     strides = memory.strides(from_b if formula is None else memory.leading_read(formula), depth, right)
 
