@@ -57,6 +57,7 @@ class NativeExecutor:
 
     def lowering_passes(self) -> Sequence[lowering.Pass]:
         return (
+            lowering.only_rows_that_are_read,
             lowering.folded_scales,
             lowering.few_filters,
             lowering.choosing_layouts(self._format),

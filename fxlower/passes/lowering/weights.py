@@ -1,21 +1,22 @@
 """Puts the operands of matrix products in the forms that an executor's microkernels read."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from fxlower import ops
-from fxlower.ir import Array, Concrete, Dim, DType, Op, Sizes, TensorType, Value, dims
+from fxlower.ir import Array, Concrete, Dim, DType, Graph, Op, Sizes, TensorType, dims
 from fxlower.ops import Tensor
 from fxlower.ops.quantized import BIAS, flip_sign_bit
-from fxlower.passes.lowering.once import IsFrozen, Pass, one_shot
+from fxlower.passes.lowering.once import IsFrozen, Pass, Rebuilding
 
+_PRODUCTS = ops.Matmul, ops.IntMatmul, ops.Int4Matmul
 _FEWEST_PADDED_ROWS = 32
 _MOST_UNPACKED_PRODUCTS = 3
-"""A matrix that has more, as in an unrolled loop, is packed in each call for the rest of them."""
+"""A matrix that has more, as in an unrolled loop, is packed once in each call."""
 
 
 class Format(NamedTuple):
@@ -79,29 +80,50 @@ def as_matrix(x: Tensor, factor: Tensor) -> Tensor | None:
 
 def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:
     """Frozen weights are prepacked. Other integer operands get the dtypes and whole words that they need."""
-    products: Counter[Value] = Counter()
 
-    @one_shot(ops.Matmul, ops.IntMatmul, ops.Int4Matmul)
-    def fit_product(op: Op, is_frozen: IsFrozen, x: Tensor, factor: Tensor) -> Tensor | None:
-        if isinstance(op, ops.Matmul):
-            if x.dtype.is_half and (whole := _of_whole_words(x, factor, format_of(x.dtype))) is not None:
-                return whole
-            matrix = as_matrix(x, factor)
-            if matrix is None or x.dtype.widened is not DType.F32 or is_frozen(x):
-                return None
-            products[matrix.value] += 1
-            pays = is_frozen(matrix) or products[matrix.value] > _MOST_UNPACKED_PRODUCTS
-            return prepacked(x, matrix.swap_axes(0, 1), format_of(x.dtype)) if pays else None
-        form = format_of(DType.U8)
-        if isinstance(op, ops.Int4Matmul):
-            product = prepacked(x, factor, form, is_compressed=True)
-        elif x.dtype is factor.dtype is DType.I8 and is_frozen(factor) and factor.numel > 0 and not is_frozen(x):
-            product = prepacked(x, flip_sign_bit(factor) if form.is_biased else factor, form)
-        else:
-            return _in_place(x, factor, form if x.dtype.itemsize == 1 else _WORDS_OF_I16)
-        return product - _bias_times_sums(x) if form.is_biased else product
+    def run(graph: Graph, frozen: Collection[int]) -> Graph:
+        if not any(isinstance(node.op, _PRODUCTS) for node in graph.walk()):
+            return graph
+        new = Rebuilding(graph, frozen, run)
+        uses = Counter(node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.Matmul))
+        for node in graph.nodes:
+            new.builder.origin, fitted = node.origin, None
+            if isinstance(node.op, _PRODUCTS):
+                x, factor = (new[value] for value in node.inputs)
+                if isinstance(node.op, ops.Matmul):
+                    is_reused = uses[node.inputs[1]] > _MOST_UNPACKED_PRODUCTS
+                    fitted = _of_floats(x, factor, format_of, new.is_frozen, is_reused=is_reused)
+                else:
+                    fitted = _of_integers(node.op, x, factor, format_of(DType.U8), new.is_frozen)
+            new.replace(node, fitted)
+        return new.finish()
 
-    return fit_product
+    return run
+
+
+def _of_floats(
+    x: Tensor, factor: Tensor, format_of: Callable[[DType], Format], is_frozen: IsFrozen, *, is_reused: bool
+) -> Tensor | None:
+    if x.dtype.widened is not DType.F32:
+        return None
+    matrix, form = as_matrix(x, factor), format_of(x.dtype)
+    if matrix is not None and not is_frozen(x) and (is_reused or is_frozen(matrix)):
+        return prepacked(x, matrix.swap_axes(0, 1), form)
+    # A depth that is not known may be odd. Padding both operands costs less than widening them, unless one is thin.
+    is_thin = min(dims.typical(x.shape[-2]), dims.typical(factor.shape[-1])) < _FEWEST_PADDED_ROWS
+    if is_thin or form.depth == 1 or isinstance(x.shape[-1], int):
+        return None
+    return _in_whole_words(x, form) @ _in_whole_words(factor, form, axis=-2)
+
+
+def _of_integers(op: Op, x: Tensor, factor: Tensor, form: Format, is_frozen: IsFrozen) -> Tensor:
+    if isinstance(op, ops.Int4Matmul):
+        product = prepacked(x, factor, form, is_compressed=True)
+    elif x.dtype is factor.dtype is DType.I8 and is_frozen(factor) and factor.numel > 0 and not is_frozen(x):
+        product = prepacked(x, flip_sign_bit(factor) if form.is_biased else factor, form)
+    else:
+        return _in_place(x, factor, form if x.dtype.itemsize == 1 else _WORDS_OF_I16)
+    return product - _bias_times_sums(x) if form.is_biased else product
 
 
 def prepacked(x: Tensor, weight: Tensor, form: Format, *, is_compressed: bool = False) -> Tensor:
@@ -112,14 +134,6 @@ def prepacked(x: Tensor, weight: Tensor, form: Format, *, is_compressed: bool = 
         matrix = matrix.reshape([dims.product(matrix.shape[:2]), depth])
     op, strips = PrepackedMatmul(columns, is_compressed, bool(groups)), matrix.apply(Prepack(form.lanes, form.depth))
     return _in_whole_words(x.cast(form.broadcast), form).apply(op, strips)
-
-
-def _of_whole_words(x: Tensor, factor: Tensor, form: Format) -> Tensor | None:
-    """A depth that is not known may be odd. Padding both operands costs less than widening them, unless one is thin."""
-    is_thin = min(dims.typical(x.shape[-2]), dims.typical(factor.shape[-1])) < _FEWEST_PADDED_ROWS
-    if is_thin or form.depth == 1 or isinstance(x.shape[-1], int):
-        return None
-    return _in_whole_words(x, form) @ _in_whole_words(factor, form, axis=-2)
 
 
 def _in_place(x: Tensor, weight: Tensor, form: Format) -> Tensor:
