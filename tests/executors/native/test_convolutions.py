@@ -157,6 +157,14 @@ def test_pools_and_transposed_convolutions_with_channels_last(kind):
     agrees(*with_frozen(spread, random(2, 5, 7, 6), random(6, 20, 3, 4)))
 
 
+@pytest.mark.parametrize(("shape", "window", "stride"), [((2, 5, 7, 6), (4, 6), 2), ((1, 30, 17), (9,), 3)], ids=str)
+def test_a_transposed_convolution_of_whole_strides_needs_no_overlap(shape, window, stride):
+    op = convolution(len(window), stride, 1, 1, 1, transposed=True)
+    function, x = with_frozen(channels_last(op), random(*shape), random(shape[-1], 9, *window))
+    assert not any("overlap" in node.op.name for node in lowered(function, [x], symbolic=False)[0].nodes)
+    agrees(function, x, atol=3e-5)
+
+
 BETWEEN = {
     "residual and gate": lambda y: y + y * y.reduce("sum", [2, 3]).map("tanh"),
     "pad and slice": lambda y: y.pad([(0, 0), (1, 0), (2, 1), (0, 3)], 2).slice(1, 0, 16).slice(3, 5, 3, -2),

@@ -29,6 +29,16 @@ def test_sorting_and_selection_are_stable(dtype):
     agrees(function, with_ties(37, 21, dtype=dtype), with_ties(3, 1001, dtype=dtype), symbolic=dtype is DType.F32)
 
 
+@pytest.mark.parametrize("dtype", [DType.F32, DType.I64], ids=str)
+def test_a_long_line_is_sorted_by_longer_digits(dtype):
+    agrees(lambda x: x.apply(Topk(0, x.shape[0], False)), with_ties(40_000, dtype=dtype), symbolic=False)
+
+
+def test_a_scatter_along_the_last_axis():
+    operands = random(3, 11), random(3, 700, dtype=DType.I64), random(3, 700)
+    agrees(lambda x, indices, updates: x.apply(Scatter(1, "add"), indices, updates), *operands, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [DType.F32, DType.I16], ids=str)
 def test_scans_along_each_axis(dtype):
     def function(x, ties):

@@ -81,7 +81,7 @@ class Evaluator:
 
     @contextmanager
     def streaming(self, outermost: Var) -> Iterator[None]:
-        """Tensors that move on with this axis are fetched ahead. Hardware does not do that for masked accesses."""
+        """Tensors that move on with this axis are fetched ahead where hardware would not: if masked, or down rows."""
         self._streamed = outermost
         yield
         self._streamed = None
@@ -94,6 +94,8 @@ class Evaluator:
         self._descending = outer
 
     def fetch_ahead(self, first: Pointer, offset: Index, stride: int = 1) -> None:
+        if self.mask is None and stride == 1 and self._descending is None:
+            return
         streamed, itemsize = self._streamed, BITS[first.element] // 8
         moving = (atom for atom in offset.parts if streamed in atom.variables and not isinstance(atom, Lookup))
         if streamed is None or not (streamed.extent == ONE or any(moving)):

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from fxlower.executors.native.codegen.evaluator import WIDE, Evaluator, Span
 from fxlower.executors.native.codegen.function import Register, Variable
-from fxlower.executors.native.expr.elements import Expr, Load, literal
-from fxlower.executors.native.expr.index import ZERO, Index, Var
+from fxlower.executors.native.expr.elements import Expr, Load, Position, literal
+from fxlower.executors.native.expr.index import ONE, ZERO, Index, Lookup, Var
+from fxlower.executors.native.expr.terms import find
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.loops import loop_work
@@ -46,8 +47,26 @@ class Scatter(Kernel):
         ):
             if is_by_row:
                 self._merge_rows(ev, equal_part(ev.index(self.places), task % parts, parts))
+            elif self.width == ONE and (lookups := find(Lookup, [self.place])):
+                self._merge_line(ev, lookups[0])
             else:
                 self._merge_elements(ev, equal_part(ev.index(self.width), task % parts, parts, fn.isa.lanes))
+
+    def _merge_line(self, ev: Evaluator, place: Lookup) -> None:
+        """The places are found a vector at a time, which leaves little to do one by one."""
+        fn, next_line = ev.fn, self.out.offset.stride(self.outer) or ZERO
+        listed = fn.allocate("i64", tuning.LISTED_UPDATES)
+        with (
+            ev.bind(dict.fromkeys(self.columns, fn.integer(0))),
+            fn.blocks(0, ev.index(self.update.extent), tuning.LISTED_UPDATES) as (first, length),
+        ):
+            span = Span(self.update, first, first + length, -first)
+            with ev.streaming(self.update), ev.vectors(span) as entry:
+                (listed + entry).store(ev(Position(place.index)).splat(ev.lanes))
+            with ev.steps(span) as entry, ev.bind({place: (listed + entry).load()}):
+                ev.store(self.out, ev(self.merged))
+                if next_line != ZERO:  # Its places are likely to be much the same.
+                    (ev.address(self.out) + ev.index(next_line)).prefetch()
 
     def _merge_elements(self, ev: Evaluator, columns: Block) -> None:
         with (
@@ -57,8 +76,6 @@ class Scatter(Kernel):
             ev.steps(span),
         ):
             ev.store(self.out, ev(self.merged))
-            if (stride := self.out.offset.stride(self.outer)) and stride != ZERO:  # Likely places of the next row.
-                (ev.address(self.out) + ev.index(stride)).prefetch()
 
     def _merge_rows(self, ev: Evaluator, owned: Block) -> None:
         """The thread's own updates are listed first, which takes no branch and shows which rows to fetch."""

@@ -18,8 +18,8 @@ from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.tasks import Worker
 from fxlower.ir import DType
 
-_DIGIT_BITS = 8
-_DIGITS = 1 << _DIGIT_BITS
+_SHORT_DIGIT, _LONG_DIGIT = 8, 11
+"""In bits. Long ones save a pass, if the keys far outnumber their buckets."""
 
 
 def key_of(x: Expr, *, descending: bool) -> Expr:
@@ -148,24 +148,26 @@ def _sort_by_counting(entries: _Entries, out: Pointer, count: Register) -> None:
 def _sort_by_digits(entries: _Entries, spare: _Entries, count: Register) -> None:
     """From the lowest digit up, skipping those that all keys share."""
     fn, lanes, key = count.fn, count.fn.isa.lanes, entries.keys.element
-    differing, starts = Variable(fn.constant(0, key, lanes)), fn.allocate("i64", _DIGITS)
+    differing, starts = Variable(fn.constant(0, key, lanes)), fn.allocate("i64", 1 << _LONG_DIGIT)
     with fn.blocks(0, count, lanes) as (first, width):
         found = fn.select(fn.first_lanes(width), (entries.keys + first).load(lanes) ^ entries.keys.load(), 0)
         differing.set(differing.get() | found)
     varying, is_in_spare = _as_i64(horizontal(differing.get(), Register.__or__)), Variable(fn.constant(0, "i1"))
-    with fn.loop(0, BITS[key], _DIGIT_BITS) as shift, fn.when((varying >> shift & _DIGITS - 1).ne(0)):
+    bits = fn.select(count >= 16 << _LONG_DIGIT, _LONG_DIGIT, _SHORT_DIGIT)
+    digits = fn.integer(1) << bits
+    with fn.loop(0, BITS[key], bits) as shift, fn.when((varying >> shift & digits - 1).ne(0)):
         source = _Entries(*map(functools.partial(fn.choose, is_in_spare.get()), spare, entries))
         target = _Entries(*map(functools.partial(fn.choose, is_in_spare.get()), entries, spare))
 
         def bucket(at: Register) -> Pointer:
-            return starts + (_as_i64((source.keys + at).load() ^ 1 << BITS[key] - 1) >> shift & _DIGITS - 1)
+            return starts + (_as_i64((source.keys + at).load() ^ 1 << BITS[key] - 1) >> shift & digits - 1)
 
-        with fn.loop(0, _DIGITS, lanes) as digit:
+        with fn.loop(0, digits, lanes) as digit:
             (starts + digit).store(fn.constant(0, "i64", lanes))
         with fn.loop(0, count) as at:
             (tally := bucket(at)).store(tally.load() + 1)
         total = Variable(fn.integer(0))
-        with fn.loop(0, _DIGITS) as digit:
+        with fn.loop(0, digits) as digit:
             size = (starts + digit).load()
             (starts + digit).store(total.get())
             total.set(total.get() + size)
