@@ -69,7 +69,10 @@ def _machine() -> Rows:
     versions = {
         name: next((each.version for each in metadata.distributions(name=name)), "absent") for name in _PACKAGES
     }
-    cpu, executor = isa.of_host() or platform.machine(), "native" if HOST.is_tested and native.available() else "onnx"
+    cpu, executor = (
+        isa.of_host() or platform.machine(),
+        "native" if HOST.picks_native("auto") and native.available() else "onnx",
+    )
     return [
         ("python", platform.python_version()),
         *versions.items(),

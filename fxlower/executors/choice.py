@@ -8,7 +8,7 @@ from fxlower.host import HOST
 def executor_named(name: str) -> Executor:
     if name == "numpy":
         return NumpyExecutor()
-    if name == "native" or (name == "auto" and HOST.is_tested):
+    if HOST.picks_native(name):
         from fxlower.executors.native import executor as native
 
         if native.available():

@@ -32,6 +32,10 @@ class Host:
     def is_tested(self) -> bool:
         return self.architecture in self.tested_architectures
 
+    def picks_native(self, executor: str) -> bool:
+        """Whether that option means the native executor here, provided that it can run."""
+        return executor == "native" or (executor == "auto" and self.is_tested)
+
     def warn_if_untested(self) -> None:
         if not self.is_tested:
             place = f"{platform.system()} on {self.architecture}"

@@ -1,6 +1,5 @@
 """Keeps whole artifacts in the disk cache, so that a graph seen before passes through no stage."""
 
-import pickle
 from collections.abc import Callable
 
 from fxlower.executors.native.loader.artifact import is_all_native
@@ -8,16 +7,16 @@ from fxlower.ir import Graph
 from fxlower.ops import TorchCall
 from fxlower.planning.plans import Planned
 from fxlower.runtime import cache
+from fxlower.runtime.artifact import Artifact
 
 
 def cached_plan(key: str, graph: Graph, plan: Callable[[], Planned]) -> Planned:
     """`graph` is as interpreted. An entry names the functions that stay in PyTorch by their order in that."""
     functions = [node.op.function for node in graph.walk() if isinstance(node.op, TorchCall)]
-    if entry := cache.load(key):  # Only this user can have written it, as with the machine code in it.
-        artifact, called = pickle.loads(entry)
-        return Planned(artifact, [functions[at] for at in called])
-    planned = plan()
-    if is_all_native(planned.artifact):
-        numbers = {function: at for at, function in enumerate(functions)}
-        cache.store(key, pickle.dumps((planned.artifact, [numbers[each] for each in planned.foreign])))
-    return planned
+
+    def numbered() -> tuple[Artifact, list[int]]:
+        (artifact, foreign), numbers = plan(), {function: at for at, function in enumerate(functions)}
+        return artifact, [numbers[each] for each in foreign]
+
+    artifact, called = cache.remembered(key, numbered, lambda entry: is_all_native(entry[0]))
+    return Planned(artifact, [functions[at] for at in called])

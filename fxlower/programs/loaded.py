@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pickle
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -125,15 +124,13 @@ def _cache_key(contents: Contents) -> str | None:
 
 
 def _blueprint(contents: Contents, executor: str, threads: int) -> Blueprint:
-    key = _cache_key(contents) if executor == "native" or (executor == "auto" and HOST.is_tested) else None
-    if entry := key and cache.load(key):  # Only this user can have written it, as with the machine code in it.
-        HOST.warn_if_untested()
-        cached: Blueprint = pickle.loads(entry)
-        return cached
-    from fxlower.programs.compiling import compile_saved
+    def compiled() -> Blueprint:
+        from fxlower.programs.compiling import compile_saved
 
-    with showing("read"):
-        blueprint = compile_saved(contents, executor, threads)
-    if key and is_all_native(blueprint.artifact):
-        cache.store(key, pickle.dumps(blueprint))
-    return blueprint
+        with showing("read"):
+            return compile_saved(contents, executor, threads)
+
+    if not (HOST.picks_native(executor) and (key := _cache_key(contents))):
+        return compiled()
+    HOST.warn_if_untested()
+    return cache.remembered(key, compiled, lambda blueprint: is_all_native(blueprint.artifact))

@@ -9,15 +9,19 @@ import functools
 import hashlib
 import logging
 import os
+import pickle
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
+from typing import TypeVar
 
 import platformdirs
 
 from fxlower.host import HOST
+
+T = TypeVar("T")
 
 LIMIT_BYTES = 256 * 2**20
 _TRIMS_PER_FILL = 64
@@ -88,6 +92,16 @@ def store(key: str, code: bytes) -> None:
     # Listing a full cache takes longer than compiling. The digest draws lots for it, so processes share no count.
     if int.from_bytes(digest) % LIMIT_BYTES < len(code) * _TRIMS_PER_FILL:
         trim()
+
+
+def remembered(key: str, make: Callable[[], T], may_keep: Callable[[T], bool]) -> T:
+    """An object from the cache, or else a new one. Only this user can have written it, as with the machine code."""
+    if entry := load(key):
+        known: T = pickle.loads(entry)
+        return known
+    if may_keep(made := make()):
+        store(key, pickle.dumps(made))
+    return made
 
 
 def trim() -> None:

@@ -1,6 +1,5 @@
 """Convolutions and pools on activations whose channels come last, where vectors run along the channels."""
 
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -115,8 +114,7 @@ class Lowering:
         assert isinstance(op, ops.Conv)
         (weight,) = weights
         if method is Method.TRANSPOSED:
-            by_phase = self._by_phase(op, x, weight, places)
-            return self._transposed(op, x, weight, node.output.type.shape) if by_phase is None else by_phase
+            return self._transposed(op, x, weight, node.output.type.shape)
         if method is Method.DEPTHWISE:
             by_tap = weight.widened().reshape([weight.shape[0], math.prod(weight.shape[1:])])
             return x.apply(ChannelsLast(op), weight, by_tap.apply(Prepack(weight.shape[0], 1)))
@@ -149,28 +147,6 @@ class Lowering:
         if op.groups == 1 and pixels < min(_FEWEST_PIXELS_TO_PACK, filters) and not self.is_frozen(weight):
             return None
         return prepacked(windows, matrices, self.format_of(weight.dtype)).reshape((x.shape[0], *places, filters))
-
-    def _by_phase(self, op: ops.Conv, x: Tensor, weight: Tensor, places: Shape) -> Tensor | None:
-        """A transposed convolution whose window is whole strides, as a plain one with filters for each phase."""
-        (channels, filters, *window), count = weight.shape, len(op.strides)
-        taps = [size // stride for size, stride in zip(window, op.strides, strict=True)]
-        if max(op.dilations) > 1 or max(taps) == 1 or math.prod(taps) * math.prod(op.strides) != math.prod(window):
-            return None
-        split = weight.reshape([channels, filters, *itertools.chain(*zip(taps, op.strides, strict=True))])
-        for axis, size in enumerate(taps):
-            split = split.slice(2 + 2 * axis, size - 1, size, -1)
-        phases = split.transpose([*range(3, split.rank, 2), 1, 0, *range(2, split.rank, 2)])
-        plain = ops.Conv((1,) * count, tuple((size - 1, size - 1) for size in taps), op.dilations)
-        coarse = tuple(dims.normal(extent + size - 1) for extent, size in zip(x.shape[1:-1], taps, strict=True))
-        y = self._dense(plain, x, phases.reshape([math.prod(op.strides) * filters, channels, *taps]), coarse)
-        if y is None:
-            return None
-        interleaved = itertools.chain(*((1 + axis, 1 + count + axis) for axis in range(count)))
-        y = y.reshape((x.shape[0], *coarse, *op.strides, filters)).transpose([0, *interleaved, 1 + 2 * count])
-        y = y.reshape((x.shape[0], *map(dims.product, zip(coarse, op.strides, strict=True)), filters))
-        for axis, ((cut, _), size) in enumerate(zip(op.padding, places, strict=True), 1):
-            y = y.slice(axis, cut, size)
-        return y
 
     def _transposed(self, op: ops.Conv, x: Tensor, weight: Tensor, shape: Shape) -> Tensor:
         channels, filters, *window = weight.shape

@@ -29,14 +29,13 @@ def few_filters(op: ops.Conv, is_frozen: IsFrozen, x: Tensor, weight: Tensor) ->
     if op.transposed or op.groups > 1 or max(op.strides) > 1 or not weight.type.is_static:
         return None
     filters, channels, *window = weight.shape
-    reaches = [(size - 1) * dilation for size, dilation in zip(window, op.dilations, strict=True)]
-    crops = tuple((reach - before, reach - after) for reach, (before, after) in zip(reaches, op.padding, strict=True))
-    is_cropped = all(isinstance(crop, int) and crop >= 0 for pair in crops for crop in pair)
-    if not (is_cropped and 0 < filters <= _MOST_SPREAD_FILTERS and 1 < math.prod(window) * filters <= channels):
+    if not (0 < filters <= _MOST_SPREAD_FILTERS and 1 < math.prod(window) * filters <= channels):
         return None
     for axis, size in enumerate(window, 2):
         weight = weight.slice(axis, size - 1, size, -1)
-    return x.apply(replace(op, padding=crops, transposed=True), weight.swap_axes(0, 1))
+    reaches = ((size - 1) * dilation for size, dilation in zip(window, op.dilations, strict=True))
+    spread = replace(op, padding=tuple((reach, reach) for reach in reaches), transposed=True)
+    return x.pad([(0, 0), (0, 0), *op.padding]).apply(spread, weight.swap_axes(0, 1))
 
 
 @one_shot(ops.Conv)

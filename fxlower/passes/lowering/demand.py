@@ -7,8 +7,8 @@ from fxlower import ops
 from fxlower.ir import Dim, Graph, Node, Shape, Value, dims
 from fxlower.ops import Tensor
 from fxlower.passes.lowering.once import Rebuilding
+from fxlower.passes.lowering.weights import PRODUCTS
 
-_PRODUCTS = ops.Matmul, ops.IntMatmul, ops.Int4Matmul
 _ROW_WISE = ops.LayerNorm, ops.RmsNorm, ops.Quantize, ops.IntMatmul, ops.Int4Matmul
 
 
@@ -36,7 +36,7 @@ _Demand = _Part | None
 
 def only_rows_that_are_read(graph: Graph, frozen: Collection[int]) -> Graph:
     parts, demands = _demands(graph)
-    if not any(isinstance(node.op, _PRODUCTS) for node in parts):
+    if not any(isinstance(node.op, PRODUCTS) for node in parts):
         return graph
     new = Rebuilding(graph, frozen, only_rows_that_are_read)
 

@@ -13,7 +13,7 @@ from fxlower.ops import Tensor
 from fxlower.ops.quantized import BIAS, flip_sign_bit
 from fxlower.passes.lowering.once import IsFrozen, Pass, Rebuilding
 
-_PRODUCTS = ops.Matmul, ops.IntMatmul, ops.Int4Matmul
+PRODUCTS = ops.Matmul, ops.IntMatmul, ops.Int4Matmul
 _FEWEST_PADDED_ROWS = 32
 _MOST_UNPACKED_PRODUCTS = 3
 """A matrix that has more, as in an unrolled loop, is packed once in each call."""
@@ -82,13 +82,13 @@ def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:
     """Frozen weights are prepacked. Other integer operands get the dtypes and whole words that they need."""
 
     def run(graph: Graph, frozen: Collection[int]) -> Graph:
-        if not any(isinstance(node.op, _PRODUCTS) for node in graph.walk()):
+        if not any(isinstance(node.op, PRODUCTS) for node in graph.walk()):
             return graph
         new = Rebuilding(graph, frozen, run)
         uses = Counter(node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.Matmul))
         for node in graph.nodes:
             new.builder.origin, fitted = node.origin, None
-            if isinstance(node.op, _PRODUCTS):
+            if isinstance(node.op, PRODUCTS):
                 x, factor = (new[value] for value in node.inputs)
                 if isinstance(node.op, ops.Matmul):
                     is_reused = uses[node.inputs[1]] > _MOST_UNPACKED_PRODUCTS

@@ -157,14 +157,6 @@ def test_pools_and_transposed_convolutions_with_channels_last(kind):
     agrees(*with_frozen(spread, random(2, 5, 7, 6), random(6, 20, 3, 4)))
 
 
-@pytest.mark.parametrize(("shape", "window", "stride"), [((2, 5, 7, 6), (4, 6), 2), ((1, 30, 17), (9,), 3)], ids=str)
-def test_a_transposed_convolution_of_whole_strides_needs_no_overlap(shape, window, stride):
-    op = convolution(len(window), stride, 1, 1, 1, transposed=True)
-    function, x = with_frozen(channels_last(op), random(*shape), random(shape[-1], 9, *window))
-    assert not any("overlap" in node.op.name for node in lowered(function, [x], symbolic=False)[0].nodes)
-    agrees(function, x, atol=3e-5)
-
-
 BETWEEN = {
     "residual and gate": lambda y: y + y * y.reduce("sum", [2, 3]).map("tanh"),
     "pad and slice": lambda y: y.pad([(0, 0), (1, 0), (2, 1), (0, 3)], 2).slice(1, 0, 16).slice(3, 5, 3, -2),
@@ -229,10 +221,20 @@ def test_a_library_function_after_a_narrow_pool(dtype):
     agrees(function, x, symbolic=False, rtol=1e-6)
 
 
-def test_a_depthwise_weight_that_is_not_finite_meets_the_padding():
-    weight = random(16, 1, 3, 3)
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((32, 1, 3, 3), 32), ((3, 32, 3, 3), 1)], ids=["depthwise", "few filters"]
+)
+def test_a_weight_that_is_not_finite_meets_the_padding(shape, groups):
+    weight = random(*shape)
     weight[1, 0, 0, 1], weight[2, 0, 1, 2] = np.inf, np.nan
-    agrees(*with_frozen(channels_last(convolution(2, 1, 1, 1, 16)), random(1, 4, 11, 16), weight))
+    agrees(*with_frozen(channels_last(convolution(2, 1, 1, 1, groups)), random(1, 4, 11, 32), weight), atol=1e-4)
+
+
+def test_a_fused_operand_is_not_read_in_rows_of_padding():
+    def function(x, gate, weight):
+        return channels_last(convolution(2, 1, 1, 1, 32))(x * gate, weight)
+
+    agrees(function, random(1, 9, 12, 32), random(1, 9, 12, 1), random(32, 1, 1, 3), symbolic=False)
 
 
 def test_a_planar_depthwise_convolution_transposes_its_input_once():

@@ -68,6 +68,14 @@ def test_rows_that_are_pieced_together_get_a_loop_for_each_piece():
     agrees(function, random(4, 37))
 
 
+def test_a_piece_of_whole_vectors_may_be_cut_by_the_end_of_its_row():
+    def function(x):
+        block = constant(x.builder, random(5, 16))
+        return concat([x.reshape((5, x.shape[1])), block, -block], 1).slice(1, 0, 24) * 2
+
+    agrees(function, random(5, 12))
+
+
 @pytest.mark.parametrize("dtype", [DType.F32, DType.I16], ids=str)
 def test_a_padded_or_gathered_value_is_transposed_whole(dtype):
     def padded(x):
@@ -86,6 +94,14 @@ def test_places_that_lie_close_together(dtype):
     """Each step takes another way: one window of the row, two, or a gather. All run into the row's end."""
     places = np.concatenate([(np.arange(0, 150, step) + 3).astype(np.int64) for step in (0.7, 1.9, 3.1, 4, 4.3, 9)])
     agrees(lambda x, at: x.take(1, at), np.arange(2 * 141).reshape(2, 141).astype(dtype.numpy), places)
+
+
+def test_close_places_in_a_row_that_is_pieced_together():
+    def function(x, y, at):
+        return concat([x, y], 0).take(0, at), x.pad([(40, 50)]).take(0, at)
+
+    agrees(function, random(100), random(30), np.arange(0, 190, 3) // 2 + 35)
+    agrees(function, random(100), random(30), np.arange(190))
 
 
 @pytest.mark.parametrize("width", [128, 300])

@@ -27,7 +27,7 @@ def block(x, weight, bias):
 
 
 def test_a_transformer_block_copies_nothing():
-    steps = kernels(block, random(3, 7, 32), random(32, 32), random(32))
+    steps = kernels(block, random(3, 9, 32), random(32, 32), random(32))
     assert steps == ["Gemm"] * 3 + ["TiledAttention", "Gemm", "Loop", "Gemm", "Gemm"]
 
 

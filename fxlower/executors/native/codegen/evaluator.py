@@ -322,14 +322,11 @@ class Evaluator:
                 spread = [lanes if n % stride else n // stride for n in range(lanes << (stride - 1).bit_length())]
                 wanted = mask.shuffle([min(lane, lanes) for lane in spread], self.fn.constant(0, "i1", lanes))
                 return (base + self.index(offset)).load(len(spread), wanted).shuffle(range(0, stride * lanes, stride))
-        match [atom for atom in offset.parts if self._varies(atom)]:
-            case [Lookup() as place] if not self._varies(rest := offset - place.index):
-                self.fetch_ahead(base + self.index(rest) + self._atom(place).lane(0), offset)
-                return look_up(base + self.index(rest), self.index(place.extent), self._atom(place), mask)
-        addresses = base + self._index_lanes(offset)
-        if stride is None:
-            self.fetch_ahead(Pointer(addresses.address.lane(0), base.element), offset)
-        return addresses.gather(mask)
+        places = self._index_lanes(offset)
+        if stride is not None:
+            return (base + places).gather(mask)
+        self.fetch_ahead(base + places.lane(0), offset)
+        return look_up(base, places, mask)
 
     def _within(self, test: Within) -> Register:
         extent = self.index(test.extent)

@@ -20,11 +20,7 @@ from fxlower.executors.native.expr.index import ONE, Index, Var, number
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer, Panels
-from fxlower.executors.native.kernels.tasks import (
-    Block,
-    Worker,
-    even_blocks,
-)
+from fxlower.executors.native.kernels.tasks import Block, Worker, even_blocks
 from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.gemm import MultiplyBlock
 from fxlower.executors.native.micro.operands import Rows, Sums, Unit

@@ -17,12 +17,7 @@ from fxlower.executors.native.expr.elements import Expr, Load, bounded, literal
 from fxlower.executors.native.expr.index import Index, Var
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
-from fxlower.executors.native.kernels.tasks import (
-    Block,
-    Worker,
-    equal_part,
-    even_blocks,
-)
+from fxlower.executors.native.kernels.tasks import Block, Worker, equal_part, even_blocks
 from fxlower.ir import DType
 
 

@@ -17,11 +17,7 @@ from fxlower.executors.native.expr.index import Index, Var
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.attention import Heads, finite_peak, reciprocal
 from fxlower.executors.native.kernels.kernel import Kernel
-from fxlower.executors.native.kernels.tasks import (
-    Block,
-    Worker,
-    equal_part,
-)
+from fxlower.executors.native.kernels.tasks import Block, Worker, equal_part
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS, DotProducts, WeightedSums
 from fxlower.executors.native.micro.operands import Columns, Sums
 from fxlower.executors.native.micro.table import widening

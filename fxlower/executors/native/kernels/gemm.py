@@ -25,14 +25,7 @@ from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.gemv import Gemv
 from fxlower.executors.native.kernels.kernel import Choice, Kernel
 from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer, Panels, Staged
-from fxlower.executors.native.kernels.tasks import (
-    Block,
-    Blocks,
-    BlockTask,
-    Worker,
-    equal_part,
-    packed_blocks,
-)
+from fxlower.executors.native.kernels.tasks import Block, Blocks, BlockTask, Worker, equal_part, packed_blocks
 from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.gemm import MultiplyBlock
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS, RemainderColumns

@@ -12,11 +12,7 @@ from fxlower.executors.native.expr.index import Index, Var, number
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer, Staged
-from fxlower.executors.native.kernels.tasks import (
-    Block,
-    Worker,
-    even_blocks,
-)
+from fxlower.executors.native.kernels.tasks import Block, Worker, even_blocks
 from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS, ROWS_AT_ONCE, DotProducts, WeightedSums
 from fxlower.executors.native.micro.operands import Columns, Sums, Unit

@@ -9,20 +9,12 @@ from typing import NamedTuple
 from fxlower.executors.native.codegen import arithmetic
 from fxlower.executors.native.codegen.evaluator import Evaluator, RowMemory, Span
 from fxlower.executors.native.codegen.function import Register, concatenate
-from fxlower.executors.native.expr.elements import (
-    CachedRow,
-    Expr,
-    Fold,
-    Load,
-    contiguity,
-)
+from fxlower.executors.native.expr.elements import CachedRow, Expr, Fold, Load, contiguity
 from fxlower.executors.native.expr.index import ONE, ZERO, Index, Var, number, product, total
 from fxlower.executors.native.expr.terms import Term, find, walk
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
-from fxlower.executors.native.kernels.tasks import (
-    Worker,
-)
+from fxlower.executors.native.kernels.tasks import Worker
 
 
 @dataclass(frozen=True)
@@ -133,12 +125,12 @@ class SegmentedLoop(Kernel):
         ):
             for start, stop, value in self.segments:
                 span = Span(self.inner, ev.index(start).max(0), ev.index(stop).min(width), ev.fn.integer(0))
-                length = (stop - start).constant if self.inner.extent.constant else None
                 if (stop - start).constant in range(tuning.SHORTEST_VECTOR_SEGMENT):
                     with ev.steps(span):
                         ev.store(self.out, ev(value))
                     continue
-                is_whole = length is not None and length % ev.fn.isa.lanes == 0
+                is_uncut = None not in (start.constant, stop.constant, self.inner.extent.constant)
+                is_whole = is_uncut and ((stop - start).constant or 0) % ev.fn.isa.lanes == 0
                 with ev.streaming(self.outer[0]), ev.vectors(span, aligned=False, whole=is_whole):
                     ev.store(self.out, ev(value))
 

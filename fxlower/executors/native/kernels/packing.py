@@ -12,9 +12,7 @@ from fxlower.executors.native.expr.elements import Apply, Expr, Guard, Load, con
 from fxlower.executors.native.expr.index import ONE, ZERO, Index, Lookup, Var, flatten, number, product, unflatten
 from fxlower.executors.native.expr.terms import Rewriter, Term, find
 from fxlower.executors.native.kernels import tuning
-from fxlower.executors.native.kernels.tasks import (
-    Block,
-)
+from fxlower.executors.native.kernels.tasks import Block
 from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.operands import PackedBlock, Rows, Unit
 from fxlower.executors.native.micro.transpose import Squares, TransposeSquares

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from fxlower.executors.native.codegen.evaluator import WIDE, Evaluator, Span
 from fxlower.executors.native.codegen.function import Register, Variable
 from fxlower.executors.native.expr.elements import Expr, Load, Position, literal
-from fxlower.executors.native.expr.index import ONE, ZERO, Index, Lookup, Var
-from fxlower.executors.native.expr.terms import find
+from fxlower.executors.native.expr.index import ONE, ZERO, Index, Var
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.loops import loop_work
@@ -47,14 +46,14 @@ class Scatter(Kernel):
         ):
             if is_by_row:
                 self._merge_rows(ev, equal_part(ev.index(self.places), task % parts, parts))
-            elif self.width == ONE and (lookups := find(Lookup, [self.place])):
-                self._merge_line(ev, lookups[0])
+            elif self.width == ONE:
+                self._merge_line(ev)
             else:
                 self._merge_elements(ev, equal_part(ev.index(self.width), task % parts, parts, fn.isa.lanes))
 
-    def _merge_line(self, ev: Evaluator, place: Lookup) -> None:
+    def _merge_line(self, ev: Evaluator) -> None:
         """The places are found a vector at a time, which leaves little to do one by one."""
-        fn, next_line = ev.fn, self.out.offset.stride(self.outer) or ZERO
+        fn, (place,), next_line = ev.fn, self.place.parts, self.out.offset.stride(self.outer) or ZERO
         listed = fn.allocate("i64", tuning.LISTED_UPDATES)
         with (
             ev.bind(dict.fromkeys(self.columns, fn.integer(0))),
@@ -62,7 +61,7 @@ class Scatter(Kernel):
         ):
             span = Span(self.update, first, first + length, -first)
             with ev.streaming(self.update), ev.vectors(span) as entry:
-                (listed + entry).store(ev(Position(place.index)).splat(ev.lanes))
+                (listed + entry).store(ev(Position(self.place)).splat(ev.lanes))
             with ev.steps(span) as entry, ev.bind({place: (listed + entry).load()}):
                 ev.store(self.out, ev(self.merged))
                 if next_line != ZERO:  # Its places are likely to be much the same.

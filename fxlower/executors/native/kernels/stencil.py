@@ -11,14 +11,13 @@ from dataclasses import dataclass
 
 from fxlower.executors.native.codegen.evaluator import Evaluator
 from fxlower.executors.native.codegen.function import Variable
-from fxlower.executors.native.expr.elements import Expr, Load, literal, substitute
+from fxlower.executors.native.expr.elements import Expr, Load, guarded, substitute
 from fxlower.executors.native.expr.index import UNBOUNDED, Index, Var
 from fxlower.executors.native.expr.terms import find
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.depthwise import Sliding, with_tap
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.tasks import Worker
-from fxlower.ir import DType
 
 
 @dataclass(frozen=True)
@@ -34,14 +33,11 @@ class ChannelTaps:
     member: Var
     """Over the channels of a group, which a shuffle brings to all its lanes in turn."""
     has_row: Expr
-    """Whether the tap's row lies in the input. If not, it is all `identity`."""
+    """Whether the tap's row lies in the input. If not, it is all padding."""
     element: Expr
     """Of such a row, padded, at any x.padded."""
     weight: Expr | None
-
-    @property
-    def identity(self) -> Expr:
-        return literal(-math.inf if self.weight is None else 0, DType.F32)
+    padding: Expr
 
 
 @dataclass(frozen=True)
@@ -69,23 +65,24 @@ class ChannelStencil(Kernel):
         left = Var("left", width - pixels + 1 if is_known else UNBOUNDED)
         reach = (pixels - 1) * taps.x.stride + taps.x.reach
         columns = [substitute(taps.element, taps.x.padded, left.step * taps.x.stride + n) for n in range(reach)]
+        hoisted = [guarded(taps.has_row, each, taps.padding) for each in columns]
         tiles = ev.index(width).ceil_div(pixels)
         with (
             worker.tasks(ev.index(taps.line.extent) * tiles) as chunk,
             fn.loop(chunk.start // tiles, chunk.stop.ceil_div(tiles)) as line,
-            ev.bind({taps.line: line}, [self.value, *columns]),
+            ev.bind({taps.line: line}, [self.value, *hoisted]),
             fn.loop((chunk.start - line * tiles).max(0), (chunk.stop - line * tiles).min(tiles)) as tile,
-            ev.bind({left: (tile * pixels).min(ev.index(left.largest))}, columns),
+            ev.bind({left: (tile * pixels).min(ev.index(left.largest))}, hoisted),
             ev.whole_nest([taps.channel], []) as channels,
             ev.vectors(channels),
         ):
-            totals = [Variable(ev(taps.identity).splat(ev.lanes)) for _ in range(pixels)]
+            totals = [Variable(ev(taps.padding).splat(ev.lanes)) for _ in range(pixels)]
             with fn.loop(0, ev.index(taps.tap.extent)) as tap, ev.bind({taps.tap: tap}):
                 with fn.when(ev(taps.has_row)):
                     self._add_row(ev, columns, totals)
                 if taps.weight is not None and find(Load, [taps.weight]):  # One that is not finite makes padding count.
                     with fn.when(~ev(taps.has_row)):
-                        self._add_row(ev, [taps.identity] * reach, totals)
+                        self._add_row(ev, [taps.padding] * reach, totals)
             ev.hoist([self.value])
             for pixel, total in enumerate(totals):
                 place = ev.index(left.index + pixel)

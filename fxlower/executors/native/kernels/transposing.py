@@ -7,19 +7,13 @@ from dataclasses import dataclass
 from fxlower.executors.native.codegen import arithmetic
 from fxlower.executors.native.codegen.evaluator import Evaluator
 from fxlower.executors.native.codegen.function import Integer, Pointer, Register
-from fxlower.executors.native.expr.elements import (
-    Expr,
-    Load,
-)
+from fxlower.executors.native.expr.elements import Expr, Load
 from fxlower.executors.native.expr.index import Index, Var, product
 from fxlower.executors.native.expr.terms import Term
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.loops import loop_work
-from fxlower.executors.native.kernels.tasks import (
-    Block,
-    Worker,
-)
+from fxlower.executors.native.kernels.tasks import Block, Worker
 from fxlower.executors.native.micro.transpose import transposed
 
 

@@ -8,15 +8,7 @@ from fxlower import ops
 from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.expr import index as ix
 from fxlower.executors.native.expr.definitions import Indexable
-from fxlower.executors.native.expr.elements import (
-    Accumulator,
-    Apply,
-    Expr,
-    Load,
-    bounded,
-    literal,
-    substitute,
-)
+from fxlower.executors.native.expr.elements import Accumulator, Apply, Expr, Load, bounded, literal, substitute
 from fxlower.executors.native.expr.index import ONE, Var
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.attention import Heads, Narrowed, TiledAttention
@@ -26,13 +18,7 @@ from fxlower.executors.native.kernels.kernel import Choice, Kernel
 from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer
 from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.table import for_weights
-from fxlower.executors.native.schedule.templates import (
-    Memory,
-    Sketch,
-    is_at_most,
-    own_kernels,
-    result,
-)
+from fxlower.executors.native.schedule.templates import Memory, Sketch, is_at_most, own_kernels, result
 from fxlower.ir import DType, dims
 
 

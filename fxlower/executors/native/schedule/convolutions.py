@@ -163,7 +163,7 @@ def _channel_stencil(
     offset = (lines * last.place.extent + last.place.index) * channel.extent + channels
     total = Accumulator(last.place.index + channel.index)
     return Contraction(
-        _stencil_kernel, ChannelTaps(line, tap, last, channel, member, has_row, element, weight), offset, total
+        _stencil_kernel, ChannelTaps(line, tap, last, channel, member, has_row, element, weight, fill), offset, total
     )
 
 

@@ -5,13 +5,7 @@ from __future__ import annotations
 from fxlower import ops
 from fxlower.executors.native.expr import index as ix
 from fxlower.executors.native.expr.definitions import Indexable, replaced
-from fxlower.executors.native.expr.elements import (
-    Expr,
-    Fold,
-    Load,
-    split_axis,
-    split_folds,
-)
+from fxlower.executors.native.expr.elements import Expr, Fold, Load, split_axis, split_folds
 from fxlower.executors.native.expr.index import ONE, Index, Lookup, Point, Var
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.loops import Copy, Loop, Verify
@@ -19,13 +13,7 @@ from fxlower.executors.native.kernels.scans import Scan
 from fxlower.executors.native.kernels.scatters import Scatter, SegmentSums
 from fxlower.executors.native.kernels.sorting import Sort, key_of
 from fxlower.executors.native.schedule.loops import loop_over
-from fxlower.executors.native.schedule.templates import (
-    Memory,
-    Sketch,
-    all_points,
-    own_kernels,
-    result,
-)
+from fxlower.executors.native.schedule.templates import Memory, Sketch, all_points, own_kernels, result
 from fxlower.ir import Dim
 
 

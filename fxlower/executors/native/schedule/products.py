@@ -7,20 +7,14 @@ from typing import Any
 from fxlower import ops
 from fxlower.executors.native.expr import index as ix
 from fxlower.executors.native.expr.definitions import Indexable
-from fxlower.executors.native.expr.elements import (
-    Accumulator,
-)
+from fxlower.executors.native.expr.elements import Accumulator
 from fxlower.executors.native.expr.index import ONE, Index, Var
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.gemm import Factors, Forms, product_kernel
 from fxlower.executors.native.kernels.plain_gemm import PlainGemm
 from fxlower.executors.native.kernels.prepacked import PrepackedFactors, prepacked_kernel
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS
-from fxlower.executors.native.schedule.templates import (
-    Contraction,
-    Memory,
-    is_at_most,
-)
+from fxlower.executors.native.schedule.templates import Contraction, Memory, is_at_most
 from fxlower.ir import DType
 from fxlower.passes import lowering
 

@@ -10,11 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.expr import index as ix
 from fxlower.executors.native.expr.definitions import Indexable
-from fxlower.executors.native.expr.elements import (
-    Expr,
-    Load,
-    substitute,
-)
+from fxlower.executors.native.expr.elements import Expr, Load, substitute
 from fxlower.executors.native.expr.index import Index, Point, Var
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.ir import DType, Op
