@@ -56,7 +56,7 @@ def test_convolution(name):
     )
 
 
-@pytest.mark.parametrize("name", ["3x3", "3x3 and deep", "1x1", "depthwise"])
+@pytest.mark.parametrize("name", ["3x3", "3x3 and deep", "1x1", "tiny images", "depthwise"])
 @pytest.mark.parametrize("dtype", [*HALVES, DType.F64], ids=str)
 def test_convolution_in_other_dtypes(name, dtype):
     shape, weight_shape, *geometry = CONVOLUTIONS[name]

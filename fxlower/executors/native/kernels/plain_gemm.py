@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fxlower.executors.native.codegen.arithmetic import MEMORY
-from fxlower.executors.native.codegen.evaluator import Evaluator, Span
+from fxlower.executors.native.codegen.evaluator import Evaluator
 from fxlower.executors.native.codegen.function import Pointer, Variable
 from fxlower.executors.native.codegen.isa import MOST_LANES, Isa
 from fxlower.executors.native.expr.elements import Expr, Load, split_axis
@@ -14,6 +14,7 @@ from fxlower.executors.native.expr.index import Index
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.gemm import Factors
 from fxlower.executors.native.kernels.kernel import Kernel
+from fxlower.executors.native.kernels.packing import Epilogue
 from fxlower.executors.native.kernels.tasks import Block, Worker, even_blocks
 
 _ROWS = 6
@@ -25,12 +26,11 @@ class PlainGemm(Kernel):
     """A panel of columns is packed through its whole depth, and then meets the rows a tile at a time."""
 
     factors: Factors
-    out: Load
-    value: Expr
+    epilogue: Epilogue
 
     @staticmethod
     def of(isa: Isa, factors: Factors, out: Load, value: Expr) -> PlainGemm:
-        return PlainGemm(factors, out, value)
+        return PlainGemm(factors, Epilogue.of(out, value, factors.row, factors.column, transposed=False))
 
     @property
     def work(self) -> Index:
@@ -77,12 +77,7 @@ class PlainGemm(Kernel):
                 with ev.bind({factors.row: rows.start + (rows.length - 1).min(n)}):
                     scalar = ev(factors.broadcast)
                 total.set(vector.fma(scalar, total.get()) if vector.is_float else vector * scalar + total.get())
-        sums = fn.allocate(panel.element, _ROWS * width)
+        sums = fn.allocate(panel.element, _ROWS * width + fn.isa.lanes)
         for n, total in enumerate(totals):
             (sums + n * width).store(total.get())
-        with (
-            fn.loop(0, rows.length) as row,
-            ev.bind({factors.row: rows.start + row}),
-            ev.vectors(Span(factors.column, columns.start, columns.stop, -columns.start)) as column,
-        ):
-            ev.finish(self.out, self.value, (sums + row * width + column).load(ev.lanes))
+        self.epilogue.store_lines(ev, rows, columns, sums, width)
