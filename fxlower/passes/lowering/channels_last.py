@@ -13,7 +13,7 @@ from fxlower.ops.heavy import Windowed
 from fxlower.ops.quantized import quantized_product
 from fxlower.passes.lowering.convolutions import Overlap
 from fxlower.passes.lowering.once import IsFrozen
-from fxlower.passes.lowering.weights import Format, Prepack, prepacked
+from fxlower.passes.lowering.weights import Format, Prepack, is_worth_packing, prepacked
 
 Taps = TypeVar("Taps", bound=Any)
 
@@ -158,9 +158,7 @@ class Lowering:
         return spread.apply(ChannelsLast(Overlap(op, shape)))
 
     def _linear(self, x: Tensor, matrix: Tensor) -> Tensor:
-        """A plain product transposes its rows on the way in and out. With many, packing the matrix is less work."""
-        (filters, depth), pixels = matrix.shape, dims.typical(dims.product(x.shape[:-1]))
-        pays = self.is_frozen(matrix) or pixels * (filters + depth) > 2 * filters * depth
+        pays = self.is_frozen(matrix) or is_worth_packing(matrix, dims.product(x.shape[:-1]))
         if pays and x.dtype.widened is DType.F32:
             return prepacked(x, matrix, self.format_of(x.dtype))
         return x @ matrix.swap_axes(0, 1)

@@ -12,9 +12,11 @@ from fxlower.ir import Array, Concrete, Dim, DType, Graph, Op, Sizes, TensorType
 from fxlower.ops import Tensor
 from fxlower.ops.quantized import BIAS, flip_sign_bit
 from fxlower.passes.lowering.once import IsFrozen, Pass, Rebuilding
+from fxlower.passes.rule import made_by
 
 PRODUCTS = ops.Matmul, ops.IntMatmul, ops.Int4Matmul
 _FEWEST_PADDED_ROWS = 32
+_FEWEST_PACKING_ROWS, _FEWEST_PACKED_COLUMNS = 256, 16
 _MOST_UNPACKED_PRODUCTS = 3
 """A matrix that has more, as in an unrolled loop, is packed once in each call."""
 
@@ -107,13 +109,24 @@ def _of_floats(
     if x.dtype.widened is not DType.F32:
         return None
     matrix, form = as_matrix(x, factor), format_of(x.dtype)
-    if matrix is not None and not is_frozen(x) and (is_reused or is_frozen(matrix)):
+    if matrix is not None and not is_frozen(x) and (is_reused or is_frozen(matrix) or _has_many_rows(x, matrix)):
         return prepacked(x, matrix.swap_axes(0, 1), form)
     # A depth that is not known may be odd. Padding both operands costs less than widening them, unless one is thin.
     is_thin = min(dims.typical(x.shape[-2]), dims.typical(factor.shape[-1])) < _FEWEST_PADDED_ROWS
     if is_thin or form.depth == 1 or isinstance(x.shape[-1], int):
         return None
     return _in_whole_words(x, form) @ _in_whole_words(factor, form, axis=-2)
+
+
+def _has_many_rows(x: Tensor, matrix: Tensor) -> bool:
+    rows = dims.product(x.shape[:-1])
+    is_tall = isinstance(rows, int) and rows >= _FEWEST_PACKING_ROWS and not made_by(x, ops.Transpose)
+    return is_tall and matrix.shape[1] >= _FEWEST_PACKED_COLUMNS and is_worth_packing(matrix, rows)
+
+
+def is_worth_packing(matrix: Tensor, rows: Dim) -> bool:
+    """In every call. A plain product transposes its rows on the way in and out, which with many is more work."""
+    return bool(dims.typical(rows) * sum(matrix.shape) > 2 * matrix.numel)
 
 
 def _of_integers(op: Op, x: Tensor, factor: Tensor, form: Format, is_frozen: IsFrozen) -> Tensor:

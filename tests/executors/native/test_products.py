@@ -75,6 +75,15 @@ def test_an_epilogue_under_another_shape():
     agrees(function, random(20, 7), random(24, 7), random(2, 1, 3, 1), symbolic=False)
 
 
+def test_a_small_matrix_is_packed_for_many_rows():
+    def layer(x, weight):
+        return (x @ weight.swap_axes(0, 1)).map("tanh")
+
+    assert kernels(layer, random(3, 90, 20), random(40, 20))[-1] == "ResidentGemm"
+    assert kernels(layer, random(90, 20), random(40, 20)) == ["Gemm"]
+    agrees(layer, random(3, 90, 20), random(40, 20), symbolic=False)
+
+
 def test_a_narrow_product_of_unknown_depth_is_padded_to_whole_words():
     agrees(lambda a, b: a @ b, random(35, 41, dtype=DType.BF16), random(41, 33, dtype=DType.BF16), atol=1e-4)
 
