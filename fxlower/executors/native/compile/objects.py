@@ -67,6 +67,7 @@ class Compiler:
         self.machine = llvm.Target.from_triple(self._triple).create_target_machine(
             cpu=isa.cpu, features=features, opt=2, reloc=reloc, codemodel=model
         )
+        self._passes = _passes()  # Made once, since llvmlite never frees one.
 
     def compile(self, text: str) -> tuple[list[str], bytes]:
         """The functions that it imports, and the object file."""
@@ -83,19 +84,21 @@ class Compiler:
         with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
             module.triple, module.data_layout = self._triple, str(self.machine.target_data)
             module.verify()
-            self._optimize(module)
+            options = llvm.create_pipeline_tuning_options(speed_level=2)
+            self._passes.run(module, llvm.create_pass_builder(self.machine, options))
             yield module
 
-    def _optimize(self, module: llvm.ModuleRef) -> None:
-        # Loops arrive vectorised and unrolled as they should be, so the standard pipeline would mostly waste time.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.add_loop_rotate_pass()
-        passes.add_new_gvn_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, llvm.create_pass_builder(self.machine, llvm.create_pipeline_tuning_options(speed_level=2)))
+
+def _passes() -> llvm.ModulePassManager:
+    """Loops arrive vectorised and unrolled as they should be, so the standard pipeline would mostly waste time."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_new_gvn_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
 
 
 _compiler = functools.cache(Compiler)
