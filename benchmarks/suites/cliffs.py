@@ -35,9 +35,14 @@ def time_case(case: Case, names: list[str], rounds: int) -> Iterator[dict[str, A
         torch.compiler.reset()
         call = partial(contenders.compiled(contender, lambda *args: case.function(*args), fallback=True), *case.args)
         error = measure.relative_error(tree_leaves(call())[0].double(), expected.double())
-        median = measure.interleave({"eager": eager, contender: call}, rounds, brief=True)
+        # PyTorch's own kernels behind torch.compile, which is what leaving the op to PyTorch could reach at best.
+        traced = torch.compile(lambda *args: case.function(*args), backend="eager", dynamic="dynamic" in contender)
+        traced(*case.args)
+        calls = {"eager": eager, contender: call, "dynamo": partial(traced, *case.args)}
+        median = measure.interleave(calls, rounds, brief=True)
         times = {"eager ms": 1e3 * median["eager"], "ms": 1e3 * median[contender]}
-        yield {"contender": contender, **times, "x eager": median["eager"] / median[contender], "error": error}
+        speeds = {"x eager": median["eager"] / median[contender], "Dynamo alone": median["eager"] / median["dynamo"]}
+        yield {"contender": contender, **times, **speeds, "error": error}
 
 
 def summary(rows: list[dict[str, Any]], kind: str) -> dict[str, Any]:
@@ -56,7 +61,10 @@ def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]
             for layout, case in in_each_format(name):
                 rows += ({"kind": kind, "case": name, "format": layout} | row for row in time_case(case, names, rounds))
     counted = [row for row in rows if row["eager ms"] >= SHORTEST_COUNTED_MS]
-    by_kind = {kind: [row for row in counted if row["kind"] == kind] for kind in operations.KINDS} | {"all": counted}
+    by_kind = {kind: [row for row in counted if row["kind"] == kind] for kind in operations.KINDS}
+    by_kind |= {f"all, {name}": [row for row in counted if row["contender"] == name] for name in names} | {
+        "all": counted
+    }
     return [
         Table("Median latency", rows),
         Table(f"Below {CLIFF} x eager", [row for row in counted if row["x eager"] < CLIFF]),
