@@ -90,7 +90,7 @@ class Sizes:
         return self.declare(f"?{number}", within)
 
     def hint(self, dim: Dim) -> int | None:
-        """The value in the traced example, if there was one. Whoever acts on it must `require` what they assumed."""
+        """The value in the traced example, if there was one. A result that depends on it needs a `require`."""
         dim = self.simplify(dim)
         return dims.evaluate(dim, self._hints) if dims.symbols(dim) <= self._hints.keys() else None
 

@@ -77,10 +77,13 @@ def _maxima(x: Tensor, taps: Sequence[Taps]) -> tuple[Tensor, Tensor]:
     tables = [counts.where(positions, first) for (positions, counts, _), first in zip(taps, firsts, strict=True)]
     positions = flat_positions(tables, x.shape[axis:])
     windows = flatten_from(x, axis).take(axis, positions)
-    peak = windows.reduce("max", [axis])
-    ranks = floats.is_nan(windows).where(~positions, windows.eq(peak).where(positions, DType.I64.highest))
+    peak = x
+    for at, table in enumerate(tables, axis):  # Axis by axis, so that only the last one is gathered.
+        peak = peak.take(at, table).reduce("max", [at]).squeeze(at)
+    is_peak = windows.eq(flatten_from(peak, axis).unsqueeze(axis))
+    ranks = floats.is_nan(windows).where(~positions, is_peak.where(positions, DType.I64.highest))
     best = ranks.reduce("min", [axis])
-    return peak.reshape(shape), best.map("maximum", ~best).reshape(shape)
+    return peak, best.map("maximum", ~best).reshape(shape)
 
 
 def _max_pool(

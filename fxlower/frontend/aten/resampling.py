@@ -161,7 +161,7 @@ def _resample(sampler: Sampler, count: int, ctx: Context, x: Tensor, target: Seq
     dtype = accept(x.dtype, REALS if is_antialiased else FLOATS | {DType.U8})
     axes = _axes(sampler, ctx, dtype, x.shape[2:], target, options, _is_vectorised(ctx, x, target))
     # The last axis is gathered, so it is resampled while the others are at their shortest.
-    shrinking = [at for at, axis in enumerate(axes[:-1]) if dims.typical(axis.target) < dims.typical(axis.source)]
+    shrinking = [at for at, axis in enumerate(axes[:-1]) if (ctx.sizes.hint(axis.target - axis.source) or 0) < 0]
     for at in dict.fromkeys([*shrinking, *reversed(range(count))]):
         position, axis = at + 2, axes[at]
         times = dims.floor_div(axis.target, axis.source)
