@@ -69,10 +69,8 @@ def _machine() -> Rows:
     versions = {
         name: next((each.version for each in metadata.distributions(name=name)), "absent") for name in _PACKAGES
     }
-    cpu, executor = (
-        isa.of_host() or platform.machine(),
-        "native" if HOST.picks_native("auto") and native.available() else "onnx",
-    )
+    cpu = isa.of_host() or platform.machine()
+    executor = "native" if HOST.picks_native("auto") and native.available() else "onnx"
     return [
         ("python", platform.python_version()),
         *versions.items(),

@@ -70,6 +70,7 @@ CASES = {
     "scans and sorts": Case(_each(ops.Scan("sum", 1), ops.Topk(1, 301, True), ops.Topk(1, 3, False)), "f32[n,301]"),
     "float32 products": Case(_linear, "f32[n,200] f32[150,200]"),
     "float64 products": Case(_linear, "f64[n,20] f64[50,20]"),
+    "shallow products": Case(_linear, "f32[100,22] f32[70,22]", (1,)),
     "packed bfloat16 products": Case(_linear, "bf16[n,200] bf16[150,200]", (1,)),
     "packed integer products": Case(_integer_products, "i8[n,128] i8[150,128]", (1,)),
     "quantising": Case(lambda x: x.map("round").apply_for_all(ops.Quantize()), "f32[n,70]"),

@@ -24,9 +24,8 @@ def look_up(base: Pointer, places: Register, mask: Register | None) -> Register:
         count = fn.call(f"llvm.vector.reduce.umax.{near.mangled}", "i32", [near]).convert("zext", "i64") + 1
         for window in range(0, _WINDOWS * 2 * lanes, 2 * lanes):
             with fn.when(count > window):
-                halves = (
-                    (start + at).load(lanes, fn.first_lanes((count - at).max(0))) for at in (window, window + lanes)
-                )
-                found = fn.isa.permuted(next(halves), next(halves), near).bitcast(base.element)
+                halves = window, window + lanes
+                low, high = ((start + at).load(lanes, fn.first_lanes((count - at).max(0))) for at in halves)
+                found = fn.isa.permuted(low, high, near).bitcast(base.element)
                 result.set(fn.select(near >= window, found, result.get()) if window else found)
     return result.get()
