@@ -13,7 +13,7 @@ from fxlower.ops.heavy import Windowed
 from fxlower.ops.quantized import quantized_product
 from fxlower.passes.lowering.convolutions import Overlap
 from fxlower.passes.lowering.once import IsFrozen
-from fxlower.passes.lowering.weights import Format, Prepack, is_worth_packing, prepacked
+from fxlower.passes.lowering.weights import Format, Prepack, in_whole_words, is_worth_packing, prepacked
 
 Taps = TypeVar("Taps", bound=Any)
 
@@ -128,14 +128,11 @@ class Lowering:
         filters, channels, *window = weight.shape
         taps, is_f32 = math.prod(window), x.dtype.widened is DType.F32
         if is_f32 and (taps > 1 or op.groups > 1):  # Nothing may lie between the windows and their product.
-            missing = -channels % self.format_of(weight.dtype).depth
-            if missing and op.groups == 1:
-                x, weight, channels = (
-                    _with_zeros(x, x.rank - 1, missing),
-                    _with_zeros(weight, 1, missing),
-                    channels + missing,
-                )
-            elif taps * channels % self.format_of(weight.dtype).depth:
+            form = self.format_of(weight.dtype)
+            if channels % form.depth and op.groups == 1:
+                x, weight = in_whole_words(x, form), in_whole_words(weight, form, axis=1)
+                channels = weight.shape[1]
+            elif taps * channels % form.depth:
                 weight = weight.widened()
             x = x.cast(self.format_of(weight.dtype).broadcast)
         windows = _windows(op, x, places, tuple(window), op.groups)
@@ -162,10 +159,6 @@ class Lowering:
         if pays and x.dtype.widened is DType.F32:
             return prepacked(x, matrix, self.format_of(x.dtype))
         return x @ matrix.swap_axes(0, 1)
-
-
-def _with_zeros(x: Tensor, axis: int, count: int) -> Tensor:
-    return x.pad((0, count * (each == axis)) for each in range(x.rank))
 
 
 def _windows(op: Windowed, x: Tensor, places: Shape, window: tuple[int, ...], groups: int) -> Tensor:

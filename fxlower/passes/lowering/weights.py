@@ -115,7 +115,7 @@ def _of_floats(
     is_thin = min(dims.typical(x.shape[-2]), dims.typical(factor.shape[-1])) < _FEWEST_PADDED_ROWS
     if is_thin or form.depth == 1 or isinstance(x.shape[-1], int):
         return None
-    return _in_whole_words(x, form) @ _in_whole_words(factor, form, axis=-2)
+    return in_whole_words(x, form) @ in_whole_words(factor, form, axis=-2)
 
 
 def _has_many_rows(x: Tensor, matrix: Tensor) -> bool:
@@ -146,12 +146,12 @@ def prepacked(x: Tensor, weight: Tensor, form: Format, *, is_compressed: bool = 
         matrix = weight.pad([(0, 0), (0, -columns % form.lanes), (0, 0)])
         matrix = matrix.reshape([dims.product(matrix.shape[:2]), depth])
     op, strips = PrepackedMatmul(columns, is_compressed, bool(groups)), matrix.apply(Prepack(form.lanes, form.depth))
-    return _in_whole_words(x.cast(form.broadcast), form).apply(op, strips)
+    return in_whole_words(x.cast(form.broadcast), form).apply(op, strips)
 
 
 def _in_place(x: Tensor, weight: Tensor, form: Format) -> Tensor:
     def product(packed: Tensor) -> Tensor:
-        left, right = (_in_whole_words(each, form) for each in (packed.cast(form.packed), weight.cast(form.broadcast)))
+        left, right = (in_whole_words(each, form) for each in (packed.cast(form.packed), weight.cast(form.broadcast)))
         return left.apply(ops.IntMatmul(), right)
 
     if x.dtype is DType.I8 and form.packed is DType.U8:
@@ -166,7 +166,7 @@ def _bias_times_sums(x: Tensor) -> Tensor:
     return x.cast(DType.I32).reduce("sum", [x.rank - 1]) * BIAS
 
 
-def _in_whole_words(x: Tensor, form: Format, axis: int = -1) -> Tensor:
+def in_whole_words(x: Tensor, form: Format, axis: int = -1) -> Tensor:
     depth, widths = x.shape[axis], list[tuple[Dim, Dim]]([(0, 0)] * x.rank)
     widths[axis] = 0, dims.normal(dims.ceil_div(depth, form.depth) * form.depth - depth)
     return x.pad(widths)

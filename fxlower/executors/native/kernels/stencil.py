@@ -66,13 +66,12 @@ class ChannelStencil(Kernel):
         reach = (pixels - 1) * taps.x.stride + taps.x.reach
         columns = [substitute(taps.element, taps.x.padded, left.step * taps.x.stride + n) for n in range(reach)]
         hoisted = [guarded(taps.has_row, each, taps.padding) for each in columns]
-        tiles = ev.index(width).ceil_div(pixels)
+        tile = Var("tile", (width + (pixels - 1)) // pixels)
         with (
-            worker.tasks(ev.index(taps.line.extent) * tiles) as chunk,
-            fn.loop(chunk.start // tiles, chunk.stop.ceil_div(tiles)) as line,
-            ev.bind({taps.line: line}, [self.value, *hoisted]),
-            fn.loop((chunk.start - line * tiles).max(0), (chunk.stop - line * tiles).min(tiles)) as tile,
-            ev.bind({left: (tile * pixels).min(ev.index(left.largest))}, hoisted),
+            worker.tasks(ev.index(taps.line.extent * tile.extent)) as chunk,
+            ev.nest([taps.line, tile], chunk.start, chunk.stop, [self.value, *hoisted]) as span,
+            ev.steps(span),
+            ev.bind({left: ev.index(tile.index * pixels).min(ev.index(left.largest))}, hoisted),
             ev.whole_nest([taps.channel], []) as channels,
             ev.vectors(channels),
         ):
@@ -101,8 +100,8 @@ class ChannelStencil(Kernel):
             for tap in range(x.tap.extent.constant or 0):
                 with ev.bind({x.tap: ev.fn.integer(tap), taps.member: ev.fn.integer(member)}):
                     weights.append(None if taps.weight is None else ev(taps.weight).splat(ev.lanes))
+            picks = [lane - lane % members + member for lane in range(ev.lanes)]
             for column in sorted(readers):
-                picks = [lane - lane % members + member for lane in range(ev.lanes)]
                 inputs = ev(columns[column]).splat(ev.lanes).shuffle(picks)
                 for tap, total in readers[column]:
                     total.set(with_tap(total.get(), inputs, weights[tap]))

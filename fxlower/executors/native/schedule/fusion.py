@@ -364,7 +364,7 @@ class _Scheduler:
             return self._tensor(operand).numel != self._tensor(node.output).numel
         if isinstance(node.op, ops.Take):
             if operand is node.inputs[0]:
-                return 2 * dims.typical(node.output.type.numel) > dims.typical(operand.type.numel)
+                return _reads_most(node)
             return self._tensor(operand).numel != self._tensor(node.output).numel
         is_gathered = isinstance(node.op, ops.Gather) and operand is node.inputs[0]
         return is_gathered or isinstance(node.op, Windowed | ops.Matmul | lowering.ChannelsLast)
@@ -417,12 +417,17 @@ def _has_own_kernels(node: Node) -> bool:
     return is_long or is_registered or isinstance(node.op, ops.Quantize)
 
 
+def _reads_most(node: Node) -> bool:
+    """Whether a take or a gather reads over half as many elements as its source has."""
+    return 2 * dims.typical(node.output.type.numel) > dims.typical(node.inputs[0].type.numel)
+
+
 def _gathers_most_rows(node: Node) -> bool:
     if not isinstance(node.op, ops.Gather):
         return False
     source = node.inputs[0].type
     has_rows = node.op.axis < source.rank - 1 and dims.typical(source.shape[-1]) >= tuning.SHORTEST_TAKEN_ROW
-    return has_rows and 2 * dims.typical(node.output.type.numel) > dims.typical(source.numel)
+    return has_rows and _reads_most(node)
 
 
 def _template(node: Node) -> convolutions.Template | None:
