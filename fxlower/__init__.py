@@ -4,17 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fxlower.adapter.fallbacks import FallbackWarning
     from fxlower.diagnostics.explain import explain
     from fxlower.diagnostics.export import ExportError, export
-    from fxlower.diagnostics.reference import VerificationError
     from fxlower.diagnostics.report import Report
-    from fxlower.in_place import compile
-    from fxlower.pipeline.fallbacks import FallbackWarning
+    from fxlower.dynamo.models import compile
+    from fxlower.dynamo.statistics import Stats, stats
     from fxlower.programs.loaded import load
     from fxlower.programs.lowered import lower
     from fxlower.programs.program import Program
     from fxlower.saved.container import ProgramFileError
-    from fxlower.statistics import Stats, stats
+    from fxlower.verification.reference import VerificationError
 
 __all__ = [
     "ExportError",
@@ -34,18 +34,18 @@ __all__ = [
 
 _HOMES = {
     "ExportError": "diagnostics.export",
-    "FallbackWarning": "pipeline.fallbacks",
+    "FallbackWarning": "adapter.fallbacks",
     "Program": "programs.program",
     "ProgramFileError": "saved.container",
     "Report": "diagnostics.report",
-    "Stats": "statistics",
-    "VerificationError": "diagnostics.reference",
-    "compile": "in_place",
+    "Stats": "dynamo.statistics",
+    "VerificationError": "verification.reference",
+    "compile": "dynamo.models",
     "explain": "diagnostics.explain",
     "export": "diagnostics.export",
     "load": "programs.loaded",
     "lower": "programs.lowered",
-    "stats": "statistics",
+    "stats": "dynamo.statistics",
 }
 
 

@@ -6,18 +6,18 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
 
+from fxlower.adapter.fallbacks import fallbacks_of
 from fxlower.adapter.tensors import TENSORS
+from fxlower.dynamo.compilation import compile_captured
 from fxlower.executors.choice import executor_named
 from fxlower.executors.native import executor as native
-from fxlower.finishing import function_of
 from fxlower.ir import Builder, parse_type
 from fxlower.ops import Tensor
 from fxlower.options import Options
-from fxlower.pipeline.compilation import compile_captured
-from fxlower.pipeline.fallbacks import fallbacks_of
 from fxlower.pipeline.stages import PORTABLE, Settings, run_stages
 from fxlower.planning.plans import Planner
 from fxlower.runtime.steps import LoadedPlan, Surroundings
+from fxlower.verification import function_of
 
 EXECUTORS = ["numpy", "onnx", *(["native"] if native.available() else [])]
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
+from fxlower.adapter.compiled import Compiled
+from fxlower.adapter.layers import layer_names
 from fxlower.adapter.tensors import load_on_tensors
-from fxlower.diagnostics.reference import Call
 from fxlower.diagnostics.report import LayerError, PrecisionReport
 from fxlower.ir import DType, Graph, TensorType, Value
 from fxlower.ir.interface import Argument
 from fxlower.ops import Tensor
 from fxlower.passes.precision import Layer
-from fxlower.pipeline.compilation import Compiled
-from fxlower.pipeline.layers import layer_names
 from fxlower.pipeline.stages import NARROWING, SPECIFIC, detach_weights, generate, run_stages
+from fxlower.verification.reference import Call
 
 _NO_LAYER, _EVERY_LAYER = -1, -2
 

@@ -1,9 +1,9 @@
 """Draws a core graph as Graphviz DOT."""
 
-from fxlower.diagnostics.text import printable
 from fxlower.ir import Graph, Value
 from fxlower.ir.printer import format_attributes
 from fxlower.ops import TorchCall
+from fxlower.runtime.text import printable
 
 
 def to_dot(graph: Graph) -> str:

@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule
 
+from fxlower.adapter.compiled import Compiled
+from fxlower.adapter.fallbacks import FallbackWarning, fallbacks_of
 from fxlower.diagnostics.cost import assess
 from fxlower.diagnostics.dot import to_dot
-from fxlower.diagnostics.reference import Call
 from fxlower.diagnostics.report import FallbackReport, GraphBreak, GraphReport, Report, StepTime
-from fxlower.diagnostics.verify import verified
+from fxlower.dynamo.compilation import compile_captured
 from fxlower.frontend import Unfaithful, torch_private
 from fxlower.frontend.rules.calls import name_of
 from fxlower.ir import dims, format_graph
 from fxlower.ir.interface import Caller
 from fxlower.options import Options
-from fxlower.pipeline.compilation import Compiled, compile_captured
-from fxlower.pipeline.fallbacks import FallbackWarning, fallbacks_of
 from fxlower.pipeline.observer import Observer
-from fxlower.planning.plans import HEAVY
 from fxlower.runtime.function import Function
 from fxlower.runtime.steps import Perform, SymbolValues
+from fxlower.verification.reference import Call
+from fxlower.verification.verify import verified
 
 _TIMED_CALLS = 3
 
@@ -135,7 +135,7 @@ def _time_steps(compiled: Compiled, call: Call) -> list[StepTime]:
     """A model is often one step, so a second plan gives each heavy op, with what follows it, a step of its own."""
     with call.again() as args:
         weights = {at: args[at] for at in compiled.frozen_positions}
-        function = compiled.build(weights, starts_step=lambda node: isinstance(node.op, HEAVY))
+        function = compiled.build(weights, starts_step=lambda node: node.op.is_heavy)
     timed = [(step, read, _Timed(perform)) for step, read, perform in function.plan.steps]
     function.plan.steps[:] = timed
     for _ in range(_TIMED_CALLS):

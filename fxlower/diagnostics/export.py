@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from fxlower import ops
+from fxlower.adapter.layers import all_but, require_matches
 from fxlower.executors.protocol import Executor
 from fxlower.frontend import Lowered, lower_typed, source_of, torch_private
 from fxlower.frontend.interpret.arrays import to_array
 from fxlower.ir import Graph, Node
 from fxlower.options import Options
-from fxlower.pipeline.layers import all_but, require_matches
 from fxlower.pipeline.observer import Observer
 from fxlower.pipeline.stages import Settings, run_stages
 from fxlower.runtime.convention import paths_of

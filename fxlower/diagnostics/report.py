@@ -11,7 +11,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from fxlower.diagnostics.text import printable
+from fxlower.runtime.text import printable
 
 _WIDTH = 110
 _MOST_SHOWN = 10

@@ -1,11 +1,12 @@
 """The executor that defines every op: it evaluates the graph node by node."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from fxlower.executors.protocol import Dump
 from fxlower.ir import Array, Bindings, Graph, Node, Value
 from fxlower.ops import Composite, evaluate
-from fxlower.passes.lowering import Pass
+from fxlower.passes.once import Pass
 from fxlower.runtime.arrays import array_at
 from fxlower.runtime.artifact import Code, Executable
 
@@ -20,7 +21,7 @@ class NumpyExecutor:
     def supports(self, node: Node) -> bool:
         return not isinstance(node.op, Composite)
 
-    def lowering_passes(self) -> Sequence[Pass]:
+    def passes(self) -> Sequence[Pass]:
         return ()
 
     def compile(self, graph: Graph, dump: Dump | None) -> Code:
@@ -28,6 +29,8 @@ class NumpyExecutor:
 
 
 class _Interpreted:
+    is_plain_data: ClassVar[bool] = False
+
     def __init__(self, graph: Graph) -> None:
         self._graph, self._last_readers = graph, {value: node for node in graph.nodes for value in node.inputs}
         for value in graph.outputs:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 from fxlower.ir import Graph, Node
-from fxlower.passes.lowering import Pass
+from fxlower.passes.once import Pass
 from fxlower.runtime.artifact import Code
 
 Dump: TypeAlias = Callable[[str, str | bytes], None]
@@ -37,7 +37,7 @@ class Executor(Protocol):
     def supports(self, node: Node) -> bool:
         """Asked of pure ops only. A refused composite is expanded; a refused primitive runs on numpy."""
 
-    def lowering_passes(self) -> Sequence[Pass]:
+    def passes(self) -> Sequence[Pass]:
         """What `compile` expects to have been run, in order."""
 
     def compile(self, graph: Graph, dump: Dump | None) -> Code:

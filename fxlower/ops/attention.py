@@ -19,6 +19,7 @@ class Attending(Composite):
 
     scale: float
     causal: bool = False
+    is_heavy = True
 
     def _result(self, sizes: Sizes, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType) -> TensorType:
         self.expect(all(each.rank == 4 for each in (q, k, v, *mask)), "operands must have rank 4")

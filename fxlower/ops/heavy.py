@@ -17,6 +17,8 @@ from fxlower.runtime.dtypes import NUMBERS
 class Matmul(Op):
     """[..., M, K] times [..., K, N]; the leading axes broadcast."""
 
+    is_heavy = True
+
     def infer(self, sizes: Sizes, a: TensorType, b: TensorType) -> TensorType:
         self.expect(min(a.rank, b.rank) >= 2, "operands must have rank 2 or more")
         self.expect(a.dtype is b.dtype and a.dtype.widened in NUMBERS, "bad dtypes")
@@ -43,6 +45,7 @@ class Windowed(Op):
     padding: tuple[tuple[int, int], ...]
     """(before, after), never negative."""
     dilations: tuple[int, ...]
+    is_heavy = True
 
     def _check_geometry(self, x: TensorType, window: Shape) -> None:
         lengths = {len(self.strides), len(self.padding), len(self.dilations), len(window), x.rank - 2}

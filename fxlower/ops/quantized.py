@@ -66,6 +66,8 @@ class Quantize(Composite):
 class IntMatmul(Composite):
     """a [..., K] times the transpose of b [N, K], summed in i32, which wraps. Each is u8, i8 or i16."""
 
+    is_heavy = True
+
     def infer(self, sizes: Sizes, a: TensorType, b: TensorType) -> TensorType:
         self.expect({a.dtype, b.dtype} <= {DType.U8, DType.I8, DType.I16}, "bad dtypes")
         self.expect(a.rank >= 2 == b.rank, "bad ranks")
@@ -114,6 +116,8 @@ def _clamped(x: Tensor, low: int, high: Tensor | int) -> Tensor:
 @dataclass(frozen=True)
 class Int4Matmul(Composite):
     """`IntMatmul` of i8 rows and a matrix of 4-bit blocks."""
+
+    is_heavy = True
 
     def infer(self, sizes: Sizes, a: TensorType, b: TensorType) -> TensorType:
         self.expect((a.dtype, b.dtype, b.rank) == (DType.I8, DType.U8, 2) and b.is_static, "bad operands")

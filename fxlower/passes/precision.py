@@ -8,9 +8,8 @@ from fxlower import ops
 from fxlower.ir import DType, Graph, Origin, dims
 from fxlower.ops import Tensor
 from fxlower.ops.quantized import BLOCK, DEEPEST_SUM, quantized_product
-from fxlower.passes.lowering.once import IsFrozen, one_shot
-from fxlower.passes.lowering.weights import as_matrix
-from fxlower.passes.rule import made_by
+from fxlower.passes.once import IsFrozen, one_shot
+from fxlower.passes.rule import as_matrix, made_by
 
 FEWEST_INPUTS = BLOCK
 FEWEST_OUTPUTS = 16

@@ -1,11 +1,11 @@
-"""What a rewrite rule is."""
+"""What a rewrite rule is, and how one looks at its operands."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
 from fxlower.ir import Builder, Node, Op, Value
-from fxlower.ops import Broadcast, Constant, Tensor
+from fxlower.ops import Broadcast, Constant, Reshape, Tensor
 
 SomeOp = TypeVar("SomeOp", bound=Op)
 
@@ -54,3 +54,12 @@ def uniform_value(x: Tensor) -> float | None:
         x = found[1][0]
     constant = made_by(x, Constant)
     return constant[0].uniform_value if constant else None
+
+
+def as_matrix(x: Tensor, factor: Tensor) -> Tensor | None:
+    """The right factor of a product as one matrix of known size, if it is the same for all of x's batch."""
+    node = factor.value.node
+    if node and isinstance(node.op, Broadcast | Reshape) and factor.shape[:-2] == x.shape[:-2] != ():
+        source = Tensor(x.builder, node.inputs[0])
+        factor = source if source.type.ranked and source.shape == factor.shape[-2:] else factor
+    return factor if factor.rank == 2 and factor.type.is_static and factor.numel > 0 else None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from fxlower.executors.native.loader.artifact import is_all_native
 from fxlower.ir import Graph
 from fxlower.ops import TorchCall
 from fxlower.planning.plans import Planned
@@ -18,5 +17,5 @@ def cached_plan(key: str, graph: Graph, plan: Callable[[], Planned]) -> Planned:
         (artifact, foreign), numbers = plan(), {function: at for at, function in enumerate(functions)}
         return artifact, [numbers[each] for each in foreign]
 
-    artifact, called = cache.remembered(key, numbered, lambda entry: is_all_native(entry[0]))
+    artifact, called = cache.remembered(key, numbered, lambda entry: entry[0].is_plain_data)
     return Planned(artifact, [functions[at] for at in called])

@@ -84,9 +84,9 @@ def _split(graph: Graph, settings: Settings, replaced: Collection[int]) -> tuple
     return graph, Preparation(frozen, Planner(settings.executor).plan(once, borrowed=borrowed))
 
 
-def _lower(graph: Graph, settings: Settings) -> Graph:
-    for lowering in settings.executor.lowering_passes():
-        graph = lowering(graph, settings.weights.keys() if settings.repacks else ())
+def _specialise(graph: Graph, settings: Settings) -> Graph:
+    for run in settings.executor.passes():
+        graph = run(graph, settings.weights.keys() if settings.repacks else ())
     return _merged(graph)
 
 
@@ -96,7 +96,7 @@ STAGES = [
     Stage("precision", _narrow),
     Stage("prepare", _prepare),
     Stage("legalise", lambda graph, settings: settings.rewritten(graph, passes.SIMPLIFY, expanding=True)),
-    Stage("lower", _lower),
+    Stage("specialise", _specialise),
 ]
 PORTABLE = slice(2)
 """These depend on neither the executor nor the values of the weights."""

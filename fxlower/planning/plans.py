@@ -9,14 +9,11 @@ from fxlower import ops
 from fxlower.executors.protocol import Dump, Executor
 from fxlower.ir import CompilerBug, DType, Graph, Node, Op, Shape, SizeCheck, Value, dims
 from fxlower.ir.interface import Interface
-from fxlower.passes.lowering import ChannelsLast, PrepackedMatmul
 from fxlower.planning.runs import Run, split_into_steps
 from fxlower.planning.signatures import signature_of
 from fxlower.runtime import artifact
 from fxlower.runtime.errors import Failure
 from fxlower.runtime.steps import Foreign
-
-HEAVY = (ops.Matmul, ops.IntMatmul, ops.Int4Matmul, PrepackedMatmul, ChannelsLast, ops.Conv, ops.Attending, ops.Pool)
 
 
 class Planned(NamedTuple):
@@ -101,7 +98,7 @@ class Planner:
             if run.executor.updates_in_place and overwrites.get(value) in run.reads
         }
         nodes = run.graph.nodes
-        main = next((node for node in nodes if isinstance(node.op, HEAVY)), nodes[-1] if nodes else None)
+        main = next((node for node in nodes if node.op.is_heavy), nodes[-1] if nodes else None)
         return artifact.RunCode(
             run.executor.compile(run.graph, dump),
             run.executor.has_own_threads,

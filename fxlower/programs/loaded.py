@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fxlower.executors.native.loader.artifact import is_all_native
-from fxlower.host import HOST
+from fxlower.executors.choice import cache_target
 from fxlower.options import Options
 from fxlower.pipeline.progress import showing
 from fxlower.programs.blueprint import Blueprint
@@ -111,16 +110,13 @@ def naming(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def is_cached(contents: Contents) -> bool:
-    key = _cache_key(contents)
+    key = _cache_key(contents, "auto")
     return key is not None and cache.load(key) is not None
 
 
-def _cache_key(contents: Contents) -> str | None:
-    if not HOST.may_run_generated_code():
-        return None
-    from fxlower.executors.native.loader.linker import describe_target
-
-    return cache.key(describe_target(), contents.checksum)
+def _cache_key(contents: Contents, executor: str) -> str | None:
+    target = cache_target(executor)
+    return target and cache.key(target, contents.checksum)
 
 
 def _blueprint(contents: Contents, executor: str, threads: int) -> Blueprint:
@@ -130,7 +126,5 @@ def _blueprint(contents: Contents, executor: str, threads: int) -> Blueprint:
         with showing("read"):
             return compile_saved(contents, executor, threads)
 
-    if not (HOST.picks_native(executor) and (key := _cache_key(contents))):
-        return compiled()
-    HOST.warn_if_untested()
-    return cache.remembered(key, compiled, lambda blueprint: is_all_native(blueprint.artifact))
+    key = _cache_key(contents, executor)
+    return cache.remembered(key, compiled, lambda blueprint: blueprint.artifact.is_plain_data) if key else compiled()

@@ -10,8 +10,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from fxlower.adapter import exchange
+from fxlower.adapter.compiled import Compiled, compile_graph
 from fxlower.adapter.vetting import require_memory
-from fxlower.finishing import function_of
 from fxlower.frontend import lower_typed, source_of, torch_private
 from fxlower.frontend.interpret.arrays import borrowed_array
 from fxlower.frontend.lowering import CORE_DTYPES
@@ -21,12 +21,12 @@ from fxlower.ir.interface import Interface
 from fxlower.options import Options
 from fxlower.passes.unfilled import skipping_unfilled_rows
 from fxlower.pipeline.collector import collector_paused
-from fxlower.pipeline.compilation import Compiled, compile_graph
 from fxlower.pipeline.progress import showing
 from fxlower.programs.program import Program
 from fxlower.programs.saving import contents_of
 from fxlower.runtime.convention import Convention
 from fxlower.saved.container import Contents
+from fxlower.verification import function_of
 
 _ALL_ROWS = 1 << 62
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from fxlower import ops
+from fxlower.adapter.compiled import Compiled
 from fxlower.adapter.vetting import require_memory
 from fxlower.frontend import torch_private
 from fxlower.frontend.interpret.arrays import to_array
@@ -13,7 +14,6 @@ from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.ir import Array, DType, Graph
 from fxlower.ir.interface import Interface
 from fxlower.passes.preparation import without_large_constants
-from fxlower.pipeline.compilation import Compiled
 from fxlower.pipeline.stages import NARROWING, detach_weights, run_stages
 from fxlower.runtime.convention import Convention
 from fxlower.saved import container

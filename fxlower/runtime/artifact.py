@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from fxlower.runtime.dtypes import DType
 from fxlower.runtime.errors import Failure
@@ -23,7 +23,10 @@ class Executable(Protocol):
 
 
 class Code(Protocol):
-    """What an executor makes of a run. The native executor's is plain data too."""
+    """What an executor makes of a run."""
+
+    is_plain_data: ClassVar[bool]
+    """Whether it holds no weight and no address, so that the disk cache may keep it."""
 
     def load(self) -> Executable: ...
 
@@ -213,6 +216,11 @@ class Artifact:
     signature: Signature
     plan: Plan
     preparation: Preparation | None
+
+    @property
+    def is_plain_data(self) -> bool:
+        """Whether the disk cache may keep it."""
+        return all(step.code.is_plain_data for step in self.walk() if isinstance(step, RunCode))
 
     def walk(self) -> Iterator[Step]:
         plans = [self.plan, *([self.preparation.plan] if self.preparation else [])]

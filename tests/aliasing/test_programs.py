@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from fxlower import FallbackWarning
+from fxlower.adapter.fallbacks import FallbackError
 from fxlower.frontend.capture.aot import capture
-from fxlower.pipeline.fallbacks import FallbackError
 from tests.aliasing.sweep import compare
 from tests.support import EXECUTORS, Compiled, assert_like_eager
 

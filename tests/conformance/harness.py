@@ -17,14 +17,15 @@ from torch._guards import TracingContext, tracing
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves
 
+from fxlower.adapter.compiled import compile_graph
+from fxlower.adapter.fallbacks import fallbacks_of
+from fxlower.dynamo.compilation import compile_captured
 from fxlower.executors.choice import executor_named
 from fxlower.frontend import lower_captured, torch_private
 from fxlower.frontend.capture.eager_kernels import EAGER_KERNELS
 from fxlower.frontend.capture.eager_strides import BEFORE_CAPTURE
 from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.options import Options
-from fxlower.pipeline.compilation import compile_captured, compile_graph
-from fxlower.pipeline.fallbacks import fallbacks_of
 from tests.conformance.comparison import difference
 from tests.conformance.excuses import CRASH_EAGER_ON_NAN, amended, excuse_for
 from tests.support import clone_inputs

@@ -59,7 +59,7 @@ def test_the_report(explained, executor):
         "precision",
         "prepare",
         "legalise",
-        "lower",
+        "specialise",
         "generate",
         "load",
     ]
@@ -117,7 +117,7 @@ def test_the_dump_has_every_stage(executor, tmp_path, monkeypatch, caplog):
         "precision.txt",
         "prepare.txt",
         "legalise.txt",
-        "lower.txt",
+        "specialise.txt",
     ]
     wanted = {"numpy": [], "onnx": [".onnx"], "native": ["schedule.txt", ".ll"]}[executor]
     assert all(any(name.endswith(suffix) for name in names) for suffix in wanted)

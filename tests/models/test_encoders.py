@@ -7,9 +7,9 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.measure import relative_error
+from fxlower.dynamo.compilation import compile_captured
 from fxlower.executors.choice import executor_named
 from fxlower.options import Options
-from fxlower.pipeline.compilation import compile_captured
 from tests.models import zoo
 from tests.models.tasks import work_and_tasks
 from tests.support import EXECUTORS, Compiled

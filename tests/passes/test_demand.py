@@ -3,9 +3,9 @@
 import pytest
 
 from fxlower import ops
+from fxlower.executors.native.dialect import only_rows_that_are_read
 from fxlower.ir import DType, dims
 from fxlower.ops.quantized import quantized_product
-from fxlower.passes.lowering import only_rows_that_are_read
 from tests.executors.graphs import trace
 from tests.executors.native.harness import agrees, random
 

@@ -12,8 +12,8 @@ from torch import nn
 import fxlower
 from benchmarks.measure import rms_error
 from fxlower import ops
+from fxlower.executors.native.dialect import weights
 from fxlower.executors.native.kernels import quantize
-from fxlower.passes.lowering import weights
 from tests.support import EXECUTORS, Compiled
 
 PRECISIONS = ["bfloat16", "int8", "int4"]

@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch import nn
 
+from fxlower.adapter.compiled import compile_graph
 from fxlower.frontend import lower_typed, source_of
 from fxlower.options import Options
-from fxlower.pipeline.compilation import compile_graph
 from fxlower.runtime import formulas
 from tests.support import EXECUTORS
 

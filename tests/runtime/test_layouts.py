@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxlower
+from fxlower.adapter import compiled as compilation
 from fxlower.adapter import layouts
-from fxlower.pipeline import compilation
 from tests.support import Compiled
 
 HUGE = 2**36

@@ -10,8 +10,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxlower
+from fxlower.adapter import compiled as compilation
 from fxlower.executors.native import executor as native
-from fxlower.pipeline import compilation, progress
+from fxlower.pipeline import progress
 from tests.support import Compiled
 
 needs_native = pytest.mark.skipif(not native.available(), reason="only native code is cached")

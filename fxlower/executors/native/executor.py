@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fxlower import ops
-from fxlower.executors.native import isa
+from fxlower.executors.native import dialect, isa
 from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.compile.assembly import assemble
 from fxlower.executors.native.compile.listing import format_llvm, format_schedule
@@ -18,7 +18,7 @@ from fxlower.executors.native.schedule.templates import own_kernels
 from fxlower.executors.protocol import Dump
 from fxlower.host import HOST
 from fxlower.ir import DType, Graph, Node
-from fxlower.passes import lowering
+from fxlower.passes.once import Pass
 
 
 def available() -> bool:
@@ -52,23 +52,23 @@ class NativeExecutor:
             )
         is_special = isinstance(op, ops.Constant | ops.Check | ops.Quantize | ops.Int4Matmul | ops.QuantizedConv)
         return (
-            is_special or isinstance(op, lowering.PrepackedMatmul) or is_defined(op) or type(op) in own_kernels.registry
+            is_special or isinstance(op, dialect.PrepackedMatmul) or is_defined(op) or type(op) in own_kernels.registry
         )
 
-    def lowering_passes(self) -> Sequence[lowering.Pass]:
+    def passes(self) -> Sequence[Pass]:
         return (
-            lowering.only_rows_that_are_read,
-            lowering.folded_scales,
-            lowering.few_filters,
-            lowering.choosing_layouts(self._format),
-            lowering.transposed_convolutions,
-            lowering.long_reductions,
-            lowering.for_microkernels(self._format),
+            dialect.only_rows_that_are_read,
+            dialect.folded_scales,
+            dialect.few_filters,
+            dialect.choosing_layouts(self._format),
+            dialect.transposed_convolutions,
+            dialect.long_reductions,
+            dialect.for_microkernels(self._format),
         )
 
-    def _format(self, stored: DType) -> lowering.Format:
+    def _format(self, stored: DType) -> dialect.Format:
         micro = for_weights(self.isa, stored)
-        return lowering.Format(self.isa.lanes, micro.depth, micro.broadcast, micro.packed)
+        return dialect.Format(self.isa.lanes, micro.depth, micro.broadcast, micro.packed)
 
     def compile(self, graph: Graph, dump: Dump | None) -> NativeArtifact:
         scheduled = small_work_first(schedule(graph, self.isa))

@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -15,7 +15,7 @@ from fxlower.executors.onnx.session import open_session
 from fxlower.executors.protocol import Dump
 from fxlower.ir import Array, Bindings, DType, Graph, Node, TensorType, dims
 from fxlower.ops import Attention, RmsNorm
-from fxlower.passes.lowering import Pass
+from fxlower.passes.once import Pass
 from fxlower.runtime.artifact import Code, Executable
 
 
@@ -34,7 +34,7 @@ class OnnxExecutor:
             return False
         return support.supports(node)
 
-    def lowering_passes(self) -> Sequence[Pass]:
+    def passes(self) -> Sequence[Pass]:
         return ()
 
     def compile(self, graph: Graph, dump: Dump | None) -> Code:
@@ -56,6 +56,8 @@ def _port(place: int, value: ir.Value, type: TensorType) -> Port:
 
 class OnnxExecutable:
     """The model reads the graph's inputs and one i64[1] for each size symbol. It also counts the failed checks."""
+
+    is_plain_data: ClassVar[bool] = False
 
     def __init__(self, graph: Graph, dump: Dump | None) -> None:
         e = Emitter()

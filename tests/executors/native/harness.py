@@ -94,7 +94,7 @@ def define(function, *arrays, symbolic=False):
 def lowered(function, arrays, symbolic, machine=None):
     graph, sizes = trace(function, arrays, symbolic)
     assert all(map(NativeExecutor(machine).supports, graph.nodes))
-    for lowering in NativeExecutor(machine).lowering_passes():
+    for lowering in NativeExecutor(machine).passes():
         graph = lowering(graph, ())
     return graph, sizes
 

@@ -5,11 +5,11 @@ import functools
 import numpy as np
 import pytest
 
+from fxlower.executors.native.dialect import folded_scales
 from fxlower.executors.native.schedule.fusion import schedule
 from fxlower.executors.numpy import NumpyExecutor
 from fxlower.ir import DType, Graph, Value
 from fxlower.ops import ArgReduce, Conv, Pool, Transpose, concat, constant, iota
-from fxlower.passes.lowering import folded_scales
 from tests.executors.graphs import assert_same, trace
 from tests.executors.native.harness import HOST_ISA, agrees, call, define, kernels, lowered, random
 

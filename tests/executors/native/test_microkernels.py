@@ -9,6 +9,7 @@ import pytest
 from fxlower import ops
 from fxlower.executors.native.codegen.function import FunctionBuilder
 from fxlower.executors.native.compile.objects import object_code
+from fxlower.executors.native.dialect.weights import Prepack
 from fxlower.executors.native.isa import KINDS
 from fxlower.executors.native.loader.linker import link
 from fxlower.executors.native.micro.gemm import MultiplyBlock
@@ -19,7 +20,6 @@ from fxlower.executors.native.micro.table import MICROKERNELS, widening
 from fxlower.executors.native.micro.transpose import Squares, TransposeSquares
 from fxlower.ir import DType
 from fxlower.ops.quantized import BIAS
-from fxlower.passes.lowering.weights import Prepack
 from tests.executors.native.harness import HOST_ISA, fenced, runs_here
 
 every_microkernel = pytest.mark.parametrize("micro", MICROKERNELS, ids=repr)

@@ -10,6 +10,7 @@ from functools import reduce, singledispatch
 import numpy as np
 
 from fxlower import ops
+from fxlower.executors.native import dialect
 from fxlower.executors.native.expr import index as ix
 from fxlower.executors.native.expr.elements import (
     Apply,
@@ -27,7 +28,6 @@ from fxlower.executors.native.expr.index import ONE, ZERO, Index, Lookup, Point
 from fxlower.ir import DType, Op, dims
 from fxlower.ops.heavy import Windowed
 from fxlower.ops.reduction import Reducer
-from fxlower.passes import lowering
 
 _MOST_UNROLLED_TAPS = 9
 
@@ -290,7 +290,7 @@ def _(op: ops.Matmul, out: Indexable, point: Point, a: Indexable, b: Indexable) 
 
 
 @define.register
-def _(op: lowering.Overlap, out: Indexable, point: Point, spread: Indexable) -> Expr:
+def _(op: dialect.Overlap, out: Indexable, point: Point, spread: Indexable) -> Expr:
     conv, rank = op.conv, len(op.conv.strides)
     window, places = spread.shape[2 : 2 + rank], spread.shape[2 + rank :]
     # Without dilation, only every stride-th tap can reach a given output.
@@ -312,7 +312,7 @@ def _(op: lowering.Overlap, out: Indexable, point: Point, spread: Indexable) -> 
 
 
 @define.register
-def _(op: lowering.Unfold, out: Indexable, point: Point, x: Indexable) -> Expr:
+def _(op: dialect.Unfold, out: Indexable, point: Point, x: Indexable) -> Expr:
     return window_element(op, x, point[:1], point[1 : len(x.shape)], point[len(x.shape) :], literal(0, x.dtype))
 
 
@@ -331,13 +331,13 @@ class _ChannelsFirst(Indexable):
 
 
 @define.register
-def _(op: lowering.ChannelsLast, out: Indexable, point: Point, x: Indexable, *weights: Indexable) -> Expr:
+def _(op: dialect.ChannelsLast, out: Indexable, point: Point, x: Indexable, *weights: Indexable) -> Expr:
     moved = point[0], point[-1], *point[1:-1]
     return define(op.op, _ChannelsFirst.of(out), moved, _ChannelsFirst.of(x), *weights[:1])
 
 
 @define.register
-def _(op: lowering.Prepack, out: Indexable, point: Point, x: Indexable) -> Expr:
+def _(op: dialect.Prepack, out: Indexable, point: Point, x: Indexable) -> Expr:
     strip, word, lane, part = point
     source = strip * op.lanes + lane, word * op.depth + part
     return bounded(source, x.shape, x[source], literal(0, x.dtype))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -54,12 +54,9 @@ class NativeArtifact:
     spare_work: Formula
     """Positive if there is enough to be worth more threads than the caller's."""
 
+    is_plain_data: ClassVar[bool] = True
+
     def load(self) -> artifact.Executable:
         from fxlower.executors.native.loader.executable import NativeExecutable
 
         return NativeExecutable(self)
-
-
-def is_all_native(whole: artifact.Artifact) -> bool:
-    """Whether it is plain data, as it is unless another executor has a run in it."""
-    return all(isinstance(step.code, NativeArtifact) for step in whole.walk() if isinstance(step, artifact.RunCode))

@@ -12,8 +12,8 @@ from typing import Any
 
 from fxlower.executors.native.codegen.function import FunctionBuilder, Pointer, Register
 from fxlower.executors.native.codegen.routine import Routine
+from fxlower.executors.native.dialect.channels_last import winograd_filter
 from fxlower.executors.native.micro.transpose import Squares, TransposeSquares
-from fxlower.passes.lowering.channels_last import winograd_filter
 
 TAPS, PRODUCTS = 9, 16
 TILES, CHANNELS, FILTERS = 56, 64, 64

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from fxlower import ops
+from fxlower.executors.native import dialect
 from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.expr import index as ix
 from fxlower.executors.native.expr.definitions import Indexable, define, window_element, window_source
@@ -33,7 +34,6 @@ from fxlower.executors.native.micro.winograd import TransformFilters
 from fxlower.executors.native.schedule.products import plain_product, product
 from fxlower.executors.native.schedule.templates import Contraction, Memory
 from fxlower.ir import DType, Node, dims
-from fxlower.passes import lowering
 
 Template: TypeAlias = Callable[..., Contraction[Any]]
 """Takes the op, the scheduler's `Memory`, the result and the operands."""
@@ -59,10 +59,10 @@ def template_for(node: Node) -> Template | None:
 
 def channels_last_template_for(node: Node) -> Template | None:
     """None where a plain loop is as good."""
-    assert isinstance(node.op, lowering.ChannelsLast)
+    assert isinstance(node.op, dialect.ChannelsLast)
     op, out = node.op.op, node.output.type
     if isinstance(op, ops.Conv):
-        return _channel_stencil if lowering.has_narrow_groups(op, node.inputs[1].type.shape) else _winograd
+        return _channel_stencil if dialect.has_narrow_groups(op, node.inputs[1].type.shape) else _winograd
     is_sliding = isinstance(op, ops.Pool) and op.window[-1] <= tuning.TALLEST_POOLED_WINDOW and out.shape[-2] != 1
     return _channel_stencil if is_sliding and out.dtype is DType.F32 else None
 
@@ -103,7 +103,7 @@ def _direct(op: ops.Conv, memory: Memory, out: Indexable, x: Indexable, weight: 
 
 
 def _winograd(
-    op: lowering.ChannelsLast, memory: Memory, out: Indexable, x: Indexable, weight: Indexable, *packed: Indexable
+    op: dialect.ChannelsLast, memory: Memory, out: Indexable, x: Indexable, weight: Indexable, *packed: Indexable
 ) -> Contraction[Windows]:
     assert isinstance(op.op, ops.Conv)
     axes, point = zip(*map(ix.variable, "byxm", out.shape), strict=True)
@@ -136,7 +136,7 @@ def _filters(memory: Memory, weight: Indexable) -> tuple[Expr, TransformFilters]
 
 
 def _channel_stencil(
-    op: lowering.ChannelsLast, memory: Memory, out: Indexable, x: Indexable, *weights: Indexable
+    op: dialect.ChannelsLast, memory: Memory, out: Indexable, x: Indexable, *weights: Indexable
 ) -> Contraction[ChannelTaps]:
     inner = op.op
     assert isinstance(inner, ops.Conv | ops.Pool)

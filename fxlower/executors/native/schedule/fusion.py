@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fxlower import ops
+from fxlower.executors.native import dialect
 from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.expr import index as ix
 from fxlower.executors.native.expr.definitions import Indexable, define
@@ -30,9 +31,8 @@ from fxlower.executors.native.schedule.loops import loop_over
 from fxlower.executors.native.schedule.templates import Contraction, Sketch
 from fxlower.ir import Array, Dim, DType, Graph, Node, Value, dims
 from fxlower.ops.heavy import Windowed
-from fxlower.passes import lowering
 
-_VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.AsStrided, lowering.Unfold)
+_VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.AsStrided, dialect.Unfold)
 _ROW_OPS = (ops.Softmax, ops.LayerNorm, ops.RmsNorm)
 _FOLDING_OPS = (
     ops.Reduce,
@@ -41,9 +41,9 @@ _FOLDING_OPS = (
     ops.Conv,
     ops.Matmul,
     ops.IntMatmul,
-    lowering.ChannelsLast,
-    lowering.Overlap,
-    lowering.PrepackedMatmul,
+    dialect.ChannelsLast,
+    dialect.Overlap,
+    dialect.PrepackedMatmul,
 )
 _CHEAP_FUNCTIONS = {
     "neg", "abs", "not", "add", "sub", "mul", "maximum", "minimum", "and", "or", "xor", "eq", "lt", "le", "where",
@@ -338,7 +338,7 @@ class _Scheduler:
             self._record(group, product, lambda _: _Use(is_repeated=True, is_nested=True))
             return
         element = group.inlined[read] = self._define(node, read)
-        if isinstance(op, lowering.Unfold) or _gathers_most_rows(node):
+        if isinstance(op, dialect.Unfold) or _gathers_most_rows(node):
             self._store_in_rows(self._tensor(node.inputs[0]))
         has_folds = isinstance(op, _ROW_OPS + _FOLDING_OPS)
         group.has_folds |= has_folds
@@ -367,7 +367,7 @@ class _Scheduler:
                 return _reads_most(node)
             return self._tensor(operand).numel != self._tensor(node.output).numel
         is_gathered = isinstance(node.op, ops.Gather) and operand is node.inputs[0]
-        return is_gathered or isinstance(node.op, Windowed | ops.Matmul | lowering.ChannelsLast)
+        return is_gathered or isinstance(node.op, Windowed | ops.Matmul | dialect.ChannelsLast)
 
     def _finish(self, group: _Group) -> Launch:
         buffers = list(group.written)
@@ -438,9 +438,9 @@ def _template(node: Node) -> convolutions.Template | None:
         return convolutions.pooling_template_for(node)
     if isinstance(node.op, ops.IntMatmul):
         return products.int_matmul
-    if isinstance(node.op, lowering.PrepackedMatmul):
+    if isinstance(node.op, dialect.PrepackedMatmul):
         return products.prepacked_matmul
-    if isinstance(node.op, lowering.ChannelsLast):
+    if isinstance(node.op, dialect.ChannelsLast):
         return convolutions.channels_last_template_for(node)
     if not isinstance(node.op, ops.Matmul):
         return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fxlower import ops
+from fxlower.executors.native import dialect
 from fxlower.executors.native.expr import index as ix
 from fxlower.executors.native.expr.definitions import Indexable
 from fxlower.executors.native.expr.elements import Accumulator
@@ -16,7 +17,6 @@ from fxlower.executors.native.kernels.prepacked import PrepackedFactors, prepack
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS
 from fxlower.executors.native.schedule.templates import Contraction, Memory, is_at_most
 from fxlower.ir import DType
-from fxlower.passes import lowering
 
 
 def product(forms: Forms, offset: Index, dtype: DType = DType.F32) -> Contraction[Forms]:
@@ -84,7 +84,7 @@ def int_matmul(op: ops.IntMatmul, memory: Memory, out: Indexable, a: Indexable, 
 
 
 def prepacked_matmul(
-    op: lowering.PrepackedMatmul, memory: Memory, out: Indexable, x: Indexable, strips: Indexable
+    op: dialect.PrepackedMatmul, memory: Memory, out: Indexable, x: Indexable, strips: Indexable
 ) -> Contraction[PrepackedFactors]:
     (group, g), (column, n), (depth, k) = map(
         ix.variable, "gnk", (out.shape[-2] if op.of_windows else ONE, out.shape[-1], x.shape[-1])

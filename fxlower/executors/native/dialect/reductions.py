@@ -3,7 +3,7 @@
 from fxlower import ops
 from fxlower.ir import dims
 from fxlower.ops import Tensor
-from fxlower.passes.lowering.once import IsFrozen, one_shot
+from fxlower.passes.once import IsFrozen, one_shot
 
 _PARTS = 64
 _SHORTEST_PART = 512

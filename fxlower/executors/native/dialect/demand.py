@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from fxlower import ops
+from fxlower.executors.native.dialect.weights import PRODUCTS
 from fxlower.ir import Dim, Graph, Node, Shape, Value, dims
 from fxlower.ops import Tensor
-from fxlower.passes.lowering.once import Rebuilding
-from fxlower.passes.lowering.weights import PRODUCTS
+from fxlower.passes.once import Rebuilding
 
 _ROW_WISE = ops.LayerNorm, ops.RmsNorm, ops.Quantize, ops.IntMatmul, ops.Int4Matmul
 

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from fxlower.finishing import function_of
+from fxlower.adapter.compiled import FindRoot
+from fxlower.dynamo.compilation import compile_captured
+from fxlower.dynamo.ledger import RECORDS, GraphRecord
 from fxlower.frontend import torch_private
 from fxlower.options import Options
-from fxlower.pipeline.compilation import FindRoot, compile_captured
-from fxlower.pipeline.ledger import RECORDS, GraphRecord
+from fxlower.verification import function_of
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -1,4 +1,4 @@
-"""`verify=True`: compares each call with eager, and finds the node and the stage at which they part."""
+"""Compares a call with eager, and finds the node and the stage at which they part."""
 
 import bisect
 import dataclasses
@@ -13,21 +13,21 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from fxlower import passes
+from fxlower.adapter.compiled import Compiled
 from fxlower.adapter.frozen import FrozenFunctions
 from fxlower.adapter.tensors import load_on_tensors
-from fxlower.diagnostics.narrow_ops import checker
-from fxlower.diagnostics.reference import Call, Difference, Eager, VerificationError, difference
 from fxlower.executors.numpy import NumpyExecutor
 from fxlower.executors.protocol import Executor
 from fxlower.frontend import torch_private
 from fxlower.frontend.interpret.layout import view_base, view_root
 from fxlower.frontend.interpret.origins import origin_of
 from fxlower.ir import DType, Graph
-from fxlower.pipeline.compilation import Compiled
 from fxlower.pipeline.stages import Settings, run_stages
 from fxlower.planning.plans import plan_function
 from fxlower.runtime.artifact import Result
 from fxlower.runtime.function import Function
+from fxlower.verification.narrow_ops import checker
+from fxlower.verification.reference import Call, Difference, Eager, VerificationError, difference
 
 T = TypeVar("T")
 aten = torch.ops.aten

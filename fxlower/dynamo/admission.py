@@ -8,8 +8,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
+from fxlower.dynamo.ledger import GraphRecord
 from fxlower.frontend import Unfaithful, torch_private
-from fxlower.pipeline.ledger import GraphRecord
 from fxlower.runtime.function import Function
 
 Refuse = Callable[[Unfaithful], None]

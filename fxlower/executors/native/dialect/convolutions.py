@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fxlower import ops
 from fxlower.ir import Graph, Node, Op, Shape, Sizes, TensorType, dims
 from fxlower.ops import Tensor
-from fxlower.passes.lowering.once import IsFrozen, Rebuilding, one_shot
+from fxlower.passes.once import IsFrozen, Rebuilding, one_shot
 
 _MOST_SPREAD_FILTERS = 4
 

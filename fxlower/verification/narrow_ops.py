@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from fxlower import ops
+from fxlower.adapter.compiled import Compiled
 from fxlower.adapter.tensors import load_on_tensors
-from fxlower.diagnostics.reference import Difference, VerificationError, difference
 from fxlower.frontend.interpret.arrays import to_array
 from fxlower.ir import Array, DType, Graph, Node
-from fxlower.pipeline.compilation import Compiled
 from fxlower.pipeline.stages import PREPARING, generate, run_stages
 from fxlower.runtime.artifact import Result
 from fxlower.runtime.function import Function
+from fxlower.verification.reference import Difference, VerificationError, difference
 
 
 def checker(compiled: Compiled, weights: Mapping[int, torch.Tensor]) -> Function:

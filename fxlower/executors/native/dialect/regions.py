@@ -9,8 +9,8 @@ import math
 from collections.abc import Iterator
 
 from fxlower import ops
+from fxlower.executors.native.dialect.channels_last import Method, method_for
 from fxlower.ir import Graph, Node, Value, dims
-from fxlower.passes.lowering.channels_last import Method, method_for
 
 ANY_LAYOUT = (
     ops.Pointwise, ops.Reshape, ops.Broadcast, ops.Slice, ops.Concat, ops.Pad, ops.Take, ops.Gather, ops.Reduce,

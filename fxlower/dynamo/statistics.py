@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fxlower.diagnostics.text import printable
-from fxlower.in_place import CompiledForward
-from fxlower.pipeline.ledger import RECORDS, GraphRecord
+from fxlower.dynamo.ledger import RECORDS, GraphRecord
+from fxlower.dynamo.models import CompiledForward
+from fxlower.runtime.text import printable
 
 
 @dataclass(frozen=True, repr=False)

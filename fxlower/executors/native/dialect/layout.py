@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fxlower import ops
+from fxlower.executors.native.dialect.channels_last import FEWEST_CHANNELS, Lowering
+from fxlower.executors.native.dialect.regions import ANY_LAYOUT, channels_last_methods
+from fxlower.executors.native.dialect.weights import Format
 from fxlower.ir import DType, Graph, Node, Shape, Value, dims
 from fxlower.ops import Tensor
-from fxlower.passes.lowering.channels_last import FEWEST_CHANNELS, Lowering
-from fxlower.passes.lowering.once import Pass, Rebuilding
-from fxlower.passes.lowering.regions import ANY_LAYOUT, channels_last_methods
-from fxlower.passes.lowering.weights import Format
+from fxlower.passes.once import Pass, Rebuilding
 from fxlower.passes.rule import made_by
 
 Order = tuple[int, ...]

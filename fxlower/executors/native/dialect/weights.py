@@ -11,8 +11,8 @@ from fxlower import ops
 from fxlower.ir import Array, Concrete, Dim, DType, Graph, Op, Sizes, TensorType, dims
 from fxlower.ops import Tensor
 from fxlower.ops.quantized import BIAS, flip_sign_bit
-from fxlower.passes.lowering.once import IsFrozen, Pass, Rebuilding
-from fxlower.passes.rule import made_by
+from fxlower.passes.once import IsFrozen, Pass, Rebuilding
+from fxlower.passes.rule import as_matrix, made_by
 
 PRODUCTS = ops.Matmul, ops.IntMatmul, ops.Int4Matmul
 _FEWEST_PADDED_ROWS = 32
@@ -66,18 +66,10 @@ class PrepackedMatmul(Op):
     """Its rows were 4-bit blocks, and stand for integers as `Format` has them."""
     of_windows: bool = False
     """x is a convolution's [..., groups, K], which is too large to store. Each group has its own whole strips."""
+    is_heavy = True
 
     def infer(self, sizes: Sizes, x: TensorType, strips: TensorType) -> TensorType:
         return TensorType(DType.F32 if x.dtype.is_float else DType.I32, (*x.shape[:-1], self.columns))
-
-
-def as_matrix(x: Tensor, factor: Tensor) -> Tensor | None:
-    """The right factor of a product as one matrix of known size, if it is the same for all of x's batch."""
-    node = factor.value.node
-    if node and isinstance(node.op, ops.Broadcast | ops.Reshape) and factor.shape[:-2] == x.shape[:-2] != ():
-        source = Tensor(x.builder, node.inputs[0])
-        factor = source if source.type.ranked and source.shape == factor.shape[-2:] else factor
-    return factor if factor.rank == 2 and factor.type.is_static and factor.numel > 0 else None
 
 
 def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:

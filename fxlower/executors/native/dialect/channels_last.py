@@ -7,13 +7,13 @@ from enum import Enum, auto
 from typing import Any, TypeVar
 
 from fxlower import ops
+from fxlower.executors.native.dialect.convolutions import Overlap
+from fxlower.executors.native.dialect.weights import Format, Prepack, in_whole_words, is_worth_packing, prepacked
 from fxlower.ir import DType, Node, Op, Shape, Sizes, TensorType, dims
 from fxlower.ops import Tensor
 from fxlower.ops.heavy import Windowed
 from fxlower.ops.quantized import quantized_product
-from fxlower.passes.lowering.convolutions import Overlap
-from fxlower.passes.lowering.once import IsFrozen
-from fxlower.passes.lowering.weights import Format, Prepack, in_whole_words, is_worth_packing, prepacked
+from fxlower.passes.once import IsFrozen
 
 Taps = TypeVar("Taps", bound=Any)
 
@@ -33,6 +33,7 @@ class ChannelsLast(Op):
     """
 
     op: ops.Conv | ops.Pool | Overlap
+    is_heavy = True
 
     @property
     def name(self) -> str:

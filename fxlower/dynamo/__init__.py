@@ -1,0 +1,1 @@
+"""The entries that go through `torch.compile`: the backend, `fxlower.compile` and `fxlower.stats`."""

@@ -1,0 +1,91 @@
+"""From one of Dynamo's graphs to the function that Dynamo calls."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fxlower.adapter.compiled import Compiled, FindRoot, compile_graph
+from fxlower.adapter.fallbacks import report_refusal
+from fxlower.dynamo.admission import admit_backward, admit_forward, require_no_tangents
+from fxlower.dynamo.ledger import RECORDS, GraphRecord
+from fxlower.executors.choice import executor_named
+from fxlower.frontend import Lowered, Unfaithful, lower_captured, torch_private
+from fxlower.frontend.capture.aot import capture
+from fxlower.ir.interface import Caller
+from fxlower.options import Options
+from fxlower.pipeline.collector import collector_paused
+from fxlower.pipeline.progress import showing
+from fxlower.pipeline.stages import PORTABLE, Settings, run_stages
+from fxlower.runtime.cache import key as cache_key
+from fxlower.runtime.function import Function
+
+
+def compile_captured(
+    module: GraphModule,
+    examples: Sequence[Any],
+    options: Options,
+    finish: Callable[[Compiled], Function] = Compiled.function,
+    listen: Callable[[Unfaithful], None] = lambda refusal: None,
+    *,
+    uses_cache: bool = True,
+    find_root: FindRoot = torch_private.compiled_module,
+    enter: Callable[[GraphRecord], None] = RECORDS.append,
+) -> Callable[..., Any]:
+    """Dynamo's graph gives one aten graph, or a forward and a backward one. `finish` makes a function of each."""
+
+    record = GraphRecord(*torch_private.frame_being_compiled())
+
+    def refuse(refusal: Unfaithful) -> None:
+        listen(refusal)
+        report_refusal(refusal, allowed=options.fallback)
+
+    def compile(aten: GraphModule, inputs: Sequence[Any], weights: frozenset[int] | None, caller: Caller) -> Function:
+        if weights is None and caller is Caller.DYNAMO and not options.is_exact:
+            warnings.warn(
+                f"precision={options.precision!r} is not applied to a graph that needs gradients, which stays exact. "
+                "For inference, call the model under torch.no_grad() or torch.inference_mode().",
+                stacklevel=1,
+            )
+        chosen = replace(options, precision="exact") if weights is None else options
+        lower = partial(lower_captured, aten, inputs, weights or frozenset(), caller)
+        compiled = compile_graph(lower, chosen, uses_cache=uses_cache, find_root=find_root)
+        record.fallbacks += dict.fromkeys(map(str, compiled.fallbacks))
+        if torch_private.is_compiling_ahead():
+            if weights is None or options.verify:
+                raise ValueError("aot_compile is for inference without verify: call it under torch.no_grad()")
+            return _Restorable(compiled)
+        function = finish(compiled)
+        return admit_backward(aten, function, refuse) if caller is Caller.AUTOGRAD else function
+
+    with showing("capture"), collector_paused():
+        function = admit_forward(module, lambda: capture(module, examples, compile), refuse, record)
+    enter(record)
+    return function
+
+
+class _Restorable:
+    """A function that pickles as its core graph, which any processor can compile."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        self._compiled, self._function = compiled, compiled.function()
+
+    def __call__(self, args: Sequence[Any]) -> list[Any]:
+        require_no_tangents(args)
+        return self._function(args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        compiled = self._compiled
+        lowered = replace(compiled.lowered, module=None, values={})  # type: ignore[arg-type]
+        return _restored, (cache_key(), lowered, compiled.options, compiled.fingerprint)
+
+
+def _restored(release: str, lowered: Lowered, options: Options, digest: str | None) -> _Restorable:
+    if release != cache_key():
+        raise RuntimeError("this function was saved by another version of fxlower: compile and save it again")
+    settings = Settings(executor_named(options.executor))
+    refine = cache(partial(run_stages, lowered.graph, settings, PORTABLE))
+    return _Restorable(Compiled(lowered, refine, settings.executor, options, settings.observer, lambda: None, digest))

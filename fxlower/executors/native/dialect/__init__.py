@@ -1,0 +1,25 @@
+"""The native executor's own ops, and the one-shot passes that put a graph in the form that it is fastest on."""
+
+from fxlower.executors.native.dialect.channels_last import ChannelsLast, Unfold, has_narrow_groups
+from fxlower.executors.native.dialect.convolutions import Overlap, few_filters, folded_scales, transposed_convolutions
+from fxlower.executors.native.dialect.demand import only_rows_that_are_read
+from fxlower.executors.native.dialect.layout import choosing_layouts
+from fxlower.executors.native.dialect.reductions import long_reductions
+from fxlower.executors.native.dialect.weights import Format, Prepack, PrepackedMatmul, for_microkernels
+
+__all__ = [
+    "ChannelsLast",
+    "Format",
+    "Overlap",
+    "Prepack",
+    "PrepackedMatmul",
+    "Unfold",
+    "choosing_layouts",
+    "few_filters",
+    "folded_scales",
+    "for_microkernels",
+    "has_narrow_groups",
+    "long_reductions",
+    "only_rows_that_are_read",
+    "transposed_convolutions",
+]
