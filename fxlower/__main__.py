@@ -8,6 +8,7 @@ from pathlib import Path
 from fxlower.executors.native import executor as native
 from fxlower.executors.native import isa
 from fxlower.host import HOST
+from fxlower.ir.interface import Role
 from fxlower.programs.loaded import is_cached, load, naming
 from fxlower.runtime import cache
 from fxlower.runtime.convention import paths_of
@@ -89,7 +90,7 @@ def _program(path: Path, verify_weights: bool) -> Rows:
         contents = container.read(path)
         if verify_weights:
             contents.verify_tensors()
-        graph, interface, convention, state, weights, _ = decode(contents)
+        graph, interface, convention, _, weights, _ = decode(contents)
     rows: Rows = [("format", contents.version)]
     for (name, *keys), argument in zip(paths_of(convention.parameters), interface.arguments, strict=False):
         value = argument.type or (repr(argument.constant) if argument.dim is None else argument.dim)
@@ -97,7 +98,7 @@ def _program(path: Path, verify_weights: bool) -> Rows:
     for place, (kind, payload) in zip(paths_of(convention.returns), interface.results, strict=True):
         value = graph.outputs[payload].type if kind in ("tensor", "number") else repr(payload)
         rows.append(("output", f"{_spelled('result', list(place))}: {value}"))
-    held = [each.type for each in interface.arguments[len(interface.arguments) - len(state) :] if each.type]
+    held = [each.type for each in interface.arguments if each.role is Role.STATE and each.type]
     sizes = {
         "state": [each.numel * each.dtype.itemsize for each in held],
         "weights": [contents.tensors[name].nbytes for name in set(weights)],

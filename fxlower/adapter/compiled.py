@@ -19,6 +19,7 @@ from fxlower.frontend import Lowered
 from fxlower.frontend.interpret.arrays import borrowed_array
 from fxlower.ir import DType, Graph, Node
 from fxlower.ir.fingerprint import fingerprint
+from fxlower.ir.interface import Role
 from fxlower.options import Options
 from fxlower.pipeline.collector import collector_paused
 from fxlower.pipeline.observer import Observer
@@ -62,8 +63,7 @@ class Compiled:
         interface = self.lowered.interface
         if self.options.is_exact and not self.options.freeze:
             return []
-        unwritten = interface.weights - {each.argument for each in interface.write_backs}
-        types = {at: interface.arguments[at].type for at in sorted(unwritten)}
+        types = {at: interface.arguments[at].type for at in interface.positions(Role.WEIGHT)}
         return [at for at, each in types.items() if each and each.is_static and each.dtype is not DType.OPAQUE]
 
     def function(self) -> Function:

@@ -38,6 +38,10 @@ class Tensors(Arrays):
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
 
+    def lasting(self, array: Array) -> torch.Tensor:
+        with torch.inference_mode(False):  # So that it can be written in any mode.
+            return self.from_numpy(array)
+
     def to_numpy(self, x: torch.Tensor) -> Array:
         return np.from_dlpack(self.dense(x).detach())
 

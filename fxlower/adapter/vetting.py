@@ -10,7 +10,7 @@ from fxlower.frontend import Unfaithful, torch_private
 from fxlower.frontend.capture.strides import bytes_spanned, overlapping_pair
 from fxlower.frontend.lowering import TORCH_DTYPES
 from fxlower.ir import DType, Sizes
-from fxlower.ir.interface import Argument, Caller, Interface
+from fxlower.ir.interface import Argument, Caller, Interface, Role
 from fxlower.runtime.arrays import may_repeat_elements
 from fxlower.runtime.function import Function
 
@@ -59,7 +59,7 @@ def _from_autograd(tensors: dict[int, Argument], function: Function) -> Function
 
 
 def _from_user(tensors: dict[int, Argument], interface: Interface, sizes: Sizes, function: Function) -> Function:
-    first_weight = len(interface.arguments) - len(interface.held)
+    first_weight = len(interface.positions(Role.INPUT))
     inputs = [at for at in tensors if at < first_weight]
     written = [slot for slot, at in enumerate(tensors) if any(at == each.argument for each in interface.write_backs)]
     names = [each.name for each in tensors.values()]

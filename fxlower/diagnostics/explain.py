@@ -19,7 +19,7 @@ from fxlower.dynamo.compilation import compile_captured
 from fxlower.frontend import Unfaithful, torch_private
 from fxlower.frontend.rules.calls import name_of
 from fxlower.ir import dims, format_graph
-from fxlower.ir.interface import Caller
+from fxlower.ir.interface import Caller, Role
 from fxlower.options import Options
 from fxlower.pipeline.observer import Observer
 from fxlower.runtime.function import Function
@@ -76,15 +76,15 @@ def _describe(compiled: Compiled, first: _FirstCall | None) -> GraphReport:
     lowered, observer, interface = compiled.lowered, compiled.observer, compiled.lowered.interface
     inputs = {
         each.name: each.type.simplified(compiled.graph.sizes).spelled() if each.type else dims.show(each.dim)
-        for at, each in enumerate(interface.arguments)
-        if (each.type or each.dim is not None) and at not in interface.weights
+        for each in interface.arguments
+        if (each.type or each.dim is not None) and each.role is Role.INPUT
     }
     returned = (each.payload for each in interface.results if each.kind in ("tensor", "number"))
     aten_nodes = (node for node in lowered.module.graph.nodes if node.op == "call_function")
     return GraphReport(
         is_backward=interface.caller is Caller.AUTOGRAD,
         inputs=inputs,
-        weights=len(interface.weights),
+        weights=len(interface.arguments) - len(interface.positions(Role.INPUT)),
         outputs=[compiled.graph.outputs[at].type.spelled() for at in returned],
         aten_ops=_count(name_of(node.target) for node in aten_nodes),
         core_ops=_count(node.op.name for node in compiled.graph.nodes),

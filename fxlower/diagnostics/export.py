@@ -53,12 +53,12 @@ def export(
     with torch.no_grad():
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     source = source_of(program)
-    inputs = source.module.graph.find_nodes(op="placeholder")[: -len(source.weights) or None]
+    inputs = source.module.graph.find_nodes(op="placeholder")[: -len(source.tensors) or None]
     source.size_names = _size_names(inputs, torch_private.axis_specs(model, args, kwargs, dynamic_shapes))
     lowered = lower_typed(source, ())
     _require_filled_axes(lowered)
 
-    graph = _with_weights_inside(lowered, options, OnnxExecutor(opset))
+    graph = _with_weights_inside(lowered, source.tensors, options, OnnxExecutor(opset))
     # `materialize` only prepares an operand for an op that is listed itself.
     refused = (node for node in standalone.unexportable(graph) if not isinstance(node.op, ops.Materialize))
     if problems := dict.fromkeys([*_interface_problems(lowered), *map(_problem, refused)]):
@@ -108,9 +108,8 @@ def _require_filled_axes(lowered: Lowered) -> None:
                 )
 
 
-def _with_weights_inside(lowered: Lowered, options: Options, executor: Executor) -> Graph:
+def _with_weights_inside(lowered: Lowered, held: Sequence[torch.Tensor], options: Options, executor: Executor) -> Graph:
     """The weights are the graph's last inputs. They become constants, and a tied one is stored once."""
-    held = lowered.interface.held
     count, distinct = len(lowered.graph.inputs) - len(held), {id(weight): weight for weight in held}
     arrays = {key: to_array(weight) for key, weight in distinct.items()}
     weights = {at: arrays[id(weight)] for at, weight in enumerate(held, count)}

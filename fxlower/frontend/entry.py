@@ -1,6 +1,7 @@
 """Lowers a whole graph: declares its inputs, from Dynamo's examples or from given types, and interprets it."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fxlower.frontend.capture.eager_kernels import EAGER_KERNELS
 from fxlower.frontend.capture.sources import Source
 from fxlower.frontend.interpret.assumptions import require_assumptions
 from fxlower.frontend.interpret.interpreter import GraphContext
+from fxlower.frontend.interpret.layout import is_written
 from fxlower.frontend.interpret.lowered import Lowered
 from fxlower.frontend.interpret.origins import input_name
 from fxlower.frontend.interpret.outer import OuterInterpreter
@@ -18,7 +20,7 @@ from fxlower.frontend.lowering import number_dtype
 from fxlower.frontend.rules.declarations import Declarations, example_of
 from fxlower.frontend.rules.fakes import Fakes
 from fxlower.ir import OPAQUE, Builder, TensorType, dims, parse_type
-from fxlower.ir.interface import Argument, Caller, Interface
+from fxlower.ir.interface import Argument, Caller, Interface, Role
 
 
 def lower_captured(
@@ -41,8 +43,16 @@ def lower_captured(
         else _guarded_argument(input_name(node), each, declarations)
         for node, each in zip(placeholders, examples, strict=True)
     ]
-    interface = Interface(arguments, caller, weights=weights)
+    interface = Interface(_with_roles(arguments, placeholders, weights), caller)
     return OuterInterpreter(module, GraphContext(builder, fakes), declarations, interface).lower(examples)
+
+
+def _with_roles(arguments: Sequence[Argument], placeholders: Sequence[Node], own: Container[int]) -> list[Argument]:
+    """`own` has the positions of the model's tensors."""
+    return [
+        dataclasses.replace(each, role=Role.STATE if is_written(node) else Role.WEIGHT) if at in own else each
+        for at, (each, node) in enumerate(zip(arguments, placeholders, strict=True))
+    ]
 
 
 def _is_plain(example: object) -> bool:
@@ -70,12 +80,12 @@ def lower_typed(source: Source, input_types: Sequence[str]) -> Lowered:
     declarations = Declarations(builder.sizes, reads_devices=False)
     ctx = GraphContext(builder, Fakes(builder.sizes, torch_private.new_fake_mode()))
     placeholders = source.module.graph.find_nodes(op="placeholder")
-    inputs = placeholders[: len(placeholders) - len(source.weights)]
+    inputs = placeholders[: len(placeholders) - len(source.tensors)]
     tensors = [node for node in inputs if isinstance(example_of(node), torch.Tensor) or "val" not in node.meta]
     if input_types and len(input_types) != len(tensors):
         raise ValueError(f"the graph takes {len(tensors)} tensor(s), but {len(input_types)} type(s) were given")
     given = {node: parse_type(text, builder.sizes) for node, text in zip(tensors, input_types, strict=False)}
-    examples = [*map(example_of, inputs), *source.weights]
+    examples = [*map(example_of, inputs), *source.tensors]
     for node, declared in given.items():
         if isinstance(example := example_of(node), torch.Tensor) and declared.ranked and declared.rank == example.dim():
             declarations.type_of(example, declared.shape.__getitem__)
@@ -83,8 +93,7 @@ def lower_typed(source: Source, input_types: Sequence[str]) -> Lowered:
         Argument(node.name, given[node]) if node in given else _declared_argument(node, example, source, declarations)
         for node, example in zip(placeholders, examples, strict=True)
     ]
-    weights = frozenset(range(len(inputs), len(placeholders)))
-    interface = Interface(arguments, Caller.USER, held=source.weights, weights=weights)
+    interface = Interface(_with_roles(arguments, placeholders, range(len(inputs), len(placeholders))), Caller.USER)
     with torch_private.python_kernels_replaced(EAGER_KERNELS):
         lowered = OuterInterpreter(source.module, ctx, declarations, interface).lower(examples)
     # Last, so that a contradiction is reported at the node that meets it.

@@ -22,7 +22,7 @@ class Posix(Host):
     def _function(self, name: str) -> Any:
         return ctypes.CDLL(None)["sched_yield" if name == "yield_thread" else name]
 
-    def new_pages(self, size: int) -> mmap.mmap:
+    def new_pages(self, size: int, *, are_huge: bool = False) -> mmap.mmap:
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
 
     def is_private(self, path: Path, status: os.stat_result) -> bool:
@@ -54,10 +54,10 @@ class Linux(Posix):
         size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
         return int(size.read_text().strip().removesuffix("K")) * 1024 if size.exists() else 0  # Sandboxes hide it.
 
-    def new_pages(self, size: int) -> mmap.mmap:
+    def new_pages(self, size: int, *, are_huge: bool = False) -> mmap.mmap:
         pages = super().new_pages(size)
         with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
-            pages.madvise(mmap.MADV_HUGEPAGE)
+            pages.madvise(mmap.MADV_HUGEPAGE if are_huge else mmap.MADV_NOHUGEPAGE)
         return pages
 
     def private_file_mappings(self) -> list[range]:

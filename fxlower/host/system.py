@@ -76,8 +76,8 @@ class Host:
         """0 if it is not known."""
         return 0
 
-    def new_pages(self, size: int) -> mmap.mmap:
-        """Memory that a forked child does not share."""
+    def new_pages(self, size: int, *, are_huge: bool = False) -> mmap.mmap:
+        """Zeros that a forked child does not share. Huge pages are quicker to stream, but are committed whole."""
         return mmap.mmap(-1, size)
 
     def is_private(self, path: Path, status: os.stat_result) -> bool:

@@ -13,9 +13,8 @@ from fxlower.ir.interface import Interface
 
 
 def fingerprint(graph: Graph, interface: Interface) -> str:
-    """It leaves out the weights, and the functions that ops call: an artifact holds neither."""
-    without_weights = dataclasses.replace(interface, held=[None] * len(interface.held))
-    return hashlib.sha256(repr(_plain((graph, without_weights))).encode()).hexdigest()
+    """It leaves out the functions that ops call, which an artifact does not hold."""
+    return hashlib.sha256(repr(_plain((graph, interface))).encode()).hexdigest()
 
 
 def _plain(x: Any) -> object:

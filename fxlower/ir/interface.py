@@ -17,6 +17,16 @@ class Caller(Enum):
     USER = auto()
 
 
+class Role(Enum):
+    """What an argument is to the model. A program's arguments come in this order, and its caller passes the inputs."""
+
+    INPUT = auto()
+    STATE = auto()
+    """A tensor of the model that the graph writes."""
+    WEIGHT = auto()
+    """A tensor of the model that the graph only reads, so that it may be frozen."""
+
+
 @dataclass(frozen=True)
 class Argument:
     name: str
@@ -32,20 +42,21 @@ class Argument:
     """A Python float or bool, which enters as a rank-0 tensor."""
     constant: Any = None
     """If it has neither type nor dim: the value that was traced into the graph."""
+    role: Role = Role.INPUT
 
 
 @dataclass
 class Interface:
     arguments: list[Argument]
     caller: Caller
-    held: list[Any] = field(default_factory=list)
-    """The last arguments: a model's weights, which its caller does not pass."""
     results: list[Result] = field(default_factory=list)
     write_backs: list[WriteBack] = field(default_factory=list)
     borrowed: set[int] = field(default_factory=set)
     """Outputs that are returned as they are. Every other gets dense memory of its own."""
-    weights: frozenset[int] = frozenset()
-    """The arguments that `freeze` may copy."""
+
+    def positions(self, role: Role) -> list[int]:
+        """Where the arguments with this role are."""
+        return [at for at, argument in enumerate(self.arguments) if argument.role is role]
 
     @property
     def is_captured(self) -> bool:
@@ -54,5 +65,5 @@ class Interface:
 
     @property
     def input_positions(self) -> list[int]:
-        """Of the argument behind each input of the core graph."""
+        """The position of the argument behind each input of the core graph."""
         return [at for at, argument in enumerate(self.arguments) if argument.type is not None]

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from fxlower import ops
 from fxlower.ir import Builder, Dim, DType, Graph, Node, TensorType, Value, dims
-from fxlower.ir.interface import Argument, Interface
+from fxlower.ir.interface import Argument, Interface, Role
 from fxlower.ops import Tensor
 from fxlower.runtime.artifact import WriteBack
 
@@ -25,13 +25,14 @@ _COUNT = TensorType(DType.I64, ())
 def skipping_unfilled_rows(
     graph: Graph, interface: Interface, zeroed: Collection[int]
 ) -> tuple[Graph, Interface] | None:
-    """`zeroed` are the arguments that start as zeros. The count is a new last argument, which starts as 0 too."""
+    """`zeroed` are the arguments that start as zeros. The count is a new last piece of state, which starts as 0 too."""
     inputs = dict(zip(interface.input_positions, graph.inputs, strict=False))
     caches = {graph.outputs[output]: inputs[at] for at, output, _ in interface.write_backs if at in zeroed}
     attentions = dict(_attentions_over(caches, graph))
     if not attentions:
         return None
-    rewriter = _Rewriter(graph, len(inputs))
+    place = interface.positions(Role.STATE)[-1] + 1
+    rewriter = _Rewriter(graph, sum(at < place for at in inputs))
     filled = rewriter.filled_rows([scatter for scatters in attentions.values() for scatter in scatters])
     limits = {mask: rewriter.limit(filled, mask) for mask in dict.fromkeys(node.inputs[3] for node in attentions)}
     for node in graph.nodes:
@@ -43,9 +44,12 @@ def skipping_unfilled_rows(
         [*(rewriter.new[each] for each in graph.outputs), filled.value]
     ), dataclasses.replace(
         interface,
-        arguments=[*interface.arguments, Argument("filled rows", _COUNT)],
-        held=[*interface.held, None],
-        write_backs=[*interface.write_backs, WriteBack(len(interface.arguments), len(graph.outputs))],
+        arguments=[
+            *interface.arguments[:place],
+            Argument("filled rows", _COUNT, role=Role.STATE),
+            *interface.arguments[place:],
+        ],
+        write_backs=[*interface.write_backs, WriteBack(place, len(graph.outputs))],
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fxlower import ops
 from fxlower.executors.protocol import Dump, Executor
 from fxlower.ir import CompilerBug, DType, Graph, Node, Op, Shape, SizeCheck, Value, dims
-from fxlower.ir.interface import Interface
+from fxlower.ir.interface import Interface, Role
 from fxlower.planning.runs import Run, split_into_steps
 from fxlower.planning.signatures import signature_of
 from fxlower.runtime import artifact
@@ -33,7 +33,7 @@ def plan_function(
 ) -> Planned:
     """After the interface's own, the graph's inputs are the `spanned` ones and then the preparation's results."""
     arguments, inputs = interface.arguments, dict(zip(interface.input_positions, graph.inputs, strict=False))
-    steady = {value for at, value in inputs.items() if at in interface.weights and arguments[at].is_dense}
+    steady = {value for at, value in inputs.items() if arguments[at].role is not Role.INPUT and arguments[at].is_dense}
     destinations = {
         each.output: inputs[each.argument]
         for each in interface.write_backs

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from fxlower.ir import Dim, DType, Sizes, TensorType, dims
-from fxlower.ir.interface import Argument, Caller, Interface
+from fxlower.ir.interface import Argument, Caller, Interface, Role
 from fxlower.runtime.artifact import ExpectedTensor, ExpectedValue, Result, Signature, SpannedInput, SymbolSource
 
 _Place = tuple[int, int | Literal["elements", "value"]]
@@ -33,7 +33,7 @@ def signature_of(interface: Interface, sizes: Sizes, spanned: Sequence[SpannedIn
             for at, each in checked
             if each.type is None
         ),
-        first_weight=len(arguments) - len(interface.held),
+        given=len(interface.positions(Role.INPUT) if interface.caller is Caller.USER else arguments),
         results=tuple(
             Result("size", dims.formula(each.payload)) if each.kind == "size" else each for each in interface.results
         ),

@@ -2,23 +2,18 @@
 
 from typing import NamedTuple
 
+from fxlower.programs.module import Inputs
+from fxlower.programs.state import StatePiece
 from fxlower.runtime.artifact import Artifact
 from fxlower.runtime.convention import Convention
-from fxlower.runtime.dtypes import DType
-
-
-class StatePiece(NamedTuple):
-    dtype: DType
-    shape: tuple[int, ...]
-    tensor: str | None
-    """What it starts as. None stands for zeros."""
 
 
 class Blueprint(NamedTuple):
+    """It has the name of one of the file's tensors wherever a module has an array."""
+
     artifact: Artifact
     convention: Convention
-    names: list[str]
-    """Of the caller's flat arguments."""
+    inputs: Inputs
     state: list[StatePiece]
     weights: dict[int, str]
     """The tensor behind each frozen input of the graph."""

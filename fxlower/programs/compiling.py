@@ -1,34 +1,43 @@
-"""From the contents of a file to a blueprint. It needs the compiler, but not torch."""
+"""The steps of compiling that only a program has. They need the compiler, but not torch."""
 
-import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 from fxlower.executors.choice import executor_named
+from fxlower.ir import Graph
+from fxlower.ir.interface import Interface, Role
 from fxlower.passes.unfilled import skipping_unfilled_rows
 from fxlower.pipeline.observer import Observer
 from fxlower.pipeline.stages import Settings, generate, run_stages
-from fxlower.programs.blueprint import Blueprint, StatePiece
+from fxlower.programs.blueprint import Blueprint
+from fxlower.programs.module import Inputs
+from fxlower.programs.state import StatePiece
 from fxlower.saved.container import Contents
 from fxlower.saved.decode import decode
 
 
+def for_sessions(
+    graph: Graph, interface: Interface, initial: Sequence[Any]
+) -> tuple[Graph, Interface, list[StatePiece]]:
+    """Uses that nothing else writes a session's state. It may gain pieces, at its end, which count filled rows."""
+    zeroed = [at for at, each in zip(interface.positions(Role.STATE), initial, strict=True) if each is None]
+    graph, interface = skipping_unfilled_rows(graph, interface, zeroed) or (graph, interface)
+    return graph, interface, state_of(interface, initial)
+
+
+def state_of(interface: Interface, initial: Sequence[Any]) -> list[StatePiece]:
+    """Pieces past the end of `initial` start as zeros."""
+    types, values = (each.type for each in interface.arguments if each.role is Role.STATE), iter(initial)
+    return [StatePiece(each.dtype, each.shape, next(values, None)) for each in types if each]
+
+
 def compile_saved(contents: Contents, executor: str, threads: int) -> Blueprint:
     graph, interface, convention, initial, weights, repacks = decode(contents)
-    count = len(interface.arguments) - len(initial)
-    zeroed = [at for at, tensor in enumerate(initial, count) if tensor is None]
-    if skipping := skipping_unfilled_rows(graph, interface, zeroed):
-        (graph, interface), initial = skipping, [*initial, None]
-    held = [dataclasses.replace(each, is_dense=True) for each in interface.arguments[count:]]
-    interface.arguments[count:], interface.weights = held, frozenset(range(count, len(interface.arguments)))
-
+    graph, interface, state = for_sessions(graph, interface, initial)
     names = dict(enumerate(weights, len(graph.inputs) - len(weights)))
     arrays = {at: contents.tensors[name] for at, name in names.items()}
     settings = Settings(
         executor_named(executor), Observer(), arrays, threads=threads, is_standalone=True, repacks=repacks
     )
     artifact, _ = generate(run_stages(graph, settings), interface, settings)
-    state = [
-        StatePiece(each.type.dtype, each.type.shape, tensor)
-        for each, tensor in zip(held, initial, strict=True)
-        if each.type
-    ]
-    return Blueprint(artifact, convention, [each.name for each in interface.arguments[:count]], state, names)
+    return Blueprint(artifact, convention, Inputs.of(interface), state, names)

@@ -15,10 +15,10 @@ from fxlower.executors.choice import cache_target
 from fxlower.options import Options
 from fxlower.pipeline.progress import showing
 from fxlower.programs.blueprint import Blueprint
+from fxlower.programs.module import Module
 from fxlower.programs.program import Program
 from fxlower.runtime import cache
-from fxlower.runtime.arrays import Arrays, Located, may_repeat_elements
-from fxlower.runtime.dtypes import Array
+from fxlower.runtime.arrays import Arrays, may_repeat_elements
 from fxlower.runtime.function import LoadedFunction
 from fxlower.saved import container
 from fxlower.saved.container import Contents, ProgramFileError
@@ -28,56 +28,48 @@ if TYPE_CHECKING:
     from fxlower.ir.interface import Interface
 
 
-class LoadedProgram(Program):
+class LoadedModule(Module):
+    """It runs on numpy arrays, and reads its weights from the mapped file."""
+
     def __init__(self, contents: Contents, blueprint: Blueprint, arrays: Arrays) -> None:
-        self._file, self._state, signature = contents, blueprint.state, blueprint.artifact.signature
-        self._convention, self._names, self._held = blueprint.convention, blueprint.names, self._fresh()
-        self._tensors = [each.argument for each in signature.tensors if each.argument < len(self._names)]
-        self._written = [each.argument for each in signature.write_backs if each.argument < len(self._names)]
-        weights = {at: contents.tensors[name] for at, name in blueprint.weights.items()}
+        self._file, self.arrays, tensors = contents, arrays, contents.tensors
+        self.convention, self.inputs = blueprint.convention, blueprint.inputs
+        self.state = [each._replace(initial=tensors.get(each.initial)) for each in blueprint.state]
+        weights = {at: tensors[name] for at, name in blueprint.weights.items()}
         self._function = LoadedFunction(blueprint.artifact, arrays, weights=weights)
 
-    def _call(self, args: Sequence[Any]) -> list[Any]:
-        torch, inputs = sys.modules.get("torch"), list(args)
-        if torch is None or not any(isinstance(args[at], torch.Tensor) for at in self._tensors):
-            return self._call_on_arrays(inputs)
+    def call(self, inputs: list[Any], state: Sequence[Any]) -> list[Any]:
+        torch, (names, tensors, written) = sys.modules.get("torch"), self.inputs
+        if torch is None or not any(isinstance(inputs[at], torch.Tensor) for at in tensors):
+            return self._call_on_arrays(inputs, state)
         from fxlower.adapter import exchange
 
-        for at in self._tensors:
-            inputs[at] = exchange.array_of(args[at], self._names[at], is_written=at in self._written)
-        return list(map(exchange.tensor_of_result, self._call_on_arrays(inputs)))
+        arrays = list(inputs)  # The tensors must outlive them.
+        for at in tensors:
+            arrays[at] = exchange.array_of(inputs[at], names[at], is_written=at in written)
+        return list(map(exchange.tensor_of_result, self._call_on_arrays(arrays, state)))
 
-    def _call_on_arrays(self, inputs: list[Any]) -> list[Any]:
-        for at in self._tensors:
+    def _call_on_arrays(self, inputs: list[Any], state: Sequence[Any]) -> list[Any]:
+        names, tensors, written = self.inputs
+        for at in tensors:
             if type(inputs[at]) is not np.ndarray:
                 if not isinstance(inputs[at], np.memmap | np.generic):
                     kind = type(inputs[at]).__name__
-                    raise TypeError(f"input {self._names[at]!r} must be a tensor or a plain numpy array, not {kind}")
+                    raise TypeError(f"input {names[at]!r} must be a tensor or a plain numpy array, not {kind}")
                 inputs[at] = np.asarray(inputs[at])
-        for at in self._written:
+        for at in written:
             if not inputs[at].flags.writeable:
-                raise ValueError(f"input {self._names[at]!r} is updated in place, so it must be writeable")
+                raise ValueError(f"input {names[at]!r} is updated in place, so it must be writeable")
             if may_repeat_elements(inputs[at].shape, list(map(abs, inputs[at].strides))):
-                raise ValueError(f"input {self._names[at]!r} is updated in place, so its elements cannot overlap")
-            if any(np.shares_memory(inputs[at], inputs[other]) for other in self._tensors if other != at):
-                raise ValueError(
-                    f"input {self._names[at]!r} is updated in place, so it cannot share memory with another"
-                )
-        return self._function(inputs + self._held)
+                raise ValueError(f"input {names[at]!r} is updated in place, so its elements cannot overlap")
+            if any(np.shares_memory(inputs[at], inputs[other]) for other in tensors if other != at):
+                raise ValueError(f"input {names[at]!r} is updated in place, so it cannot share memory with another")
+        return self._function([*inputs, *state])
 
-    def reset(self) -> None:
-        self._held = self._fresh()
-
-    def _fresh(self) -> list[Array]:
-        return [
-            Located.of(np.zeros(shape, dtype.numpy) if name is None else self._file.tensors[name].copy())
-            for dtype, shape, name in self._state
-        ]
-
-    def _contents(self) -> Contents:
+    def contents(self) -> Contents:
         return self._file
 
-    def _source(self) -> tuple[Graph, Interface]:
+    def source(self) -> tuple[Graph, Interface]:
         from fxlower.saved.decode import decode
 
         return decode(self._file)[:2]
@@ -98,7 +90,7 @@ def load(
         contents = container.read(Path(path))
         if verify_weights:
             contents.verify_tensors()
-        return LoadedProgram(contents, _blueprint(contents, executor, arrays.threads()), arrays)
+        return Program(LoadedModule(contents, _blueprint(contents, executor, arrays.threads()), arrays))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """`fxlower.lower`: a shape checker and a compiler for graphs that did not come from Dynamo."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,104 +11,91 @@ from torch.fx import GraphModule
 
 from fxlower.adapter import exchange
 from fxlower.adapter.compiled import Compiled, compile_graph
+from fxlower.adapter.tensors import TENSORS
 from fxlower.adapter.vetting import require_memory
 from fxlower.frontend import lower_typed, source_of, torch_private
-from fxlower.frontend.interpret.arrays import borrowed_array
+from fxlower.frontend.capture.sources import Source
+from fxlower.frontend.interpret.arrays import borrowed_array, to_array
 from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.ir import Graph
 from fxlower.ir.fingerprint import fingerprint
-from fxlower.ir.interface import Interface
+from fxlower.ir.interface import Interface, Role
 from fxlower.options import Options
-from fxlower.passes.unfilled import skipping_unfilled_rows
 from fxlower.pipeline.collector import collector_paused
 from fxlower.pipeline.progress import showing
+from fxlower.programs.compiling import for_sessions, state_of
+from fxlower.programs.module import Inputs, Module
 from fxlower.programs.program import Program
 from fxlower.programs.saving import contents_of
-from fxlower.runtime.convention import Convention
 from fxlower.saved.container import Contents
 from fxlower.verification import function_of
 
 _ALL_ROWS = 1 << 62
 
 
-class LoweredProgram(Program):
-    """It runs on the model's own tensors. Only a new session has state that nothing else can write."""
+class LoweredModule(Module):
+    """It runs on torch tensors, and reads the model's own weights."""
 
-    def __init__(self, compiled: Compiled, convention: Convention) -> None:
-        interface = compiled.lowered.interface
-        count = len(interface.arguments) - len(interface.held)
-        self._compiled, self._convention, self._held = compiled, convention, list(interface.held)
-        self._names = [each.name for each in interface.arguments[:count]]
-        self._tensors = [at for at, each in enumerate(interface.arguments[:count]) if each.type]
-        self._written = {each.argument for each in interface.write_backs}
-        self._initial = {at: _unless_zeros(x) for at, x in enumerate(interface.held) if at + count in self._written}
-        zeroed = [at + count for at, initial in self._initial.items() if initial is None]
-        skipping = None if compiled.options.verify else skipping_unfilled_rows(compiled.graph, interface, zeroed)
-        if skipping:
-            graph, interface = skipping
-            self._held.append(torch.tensor(_ALL_ROWS, device="cpu"))
-            interface.held = self._held
+    arrays = TENSORS
+
+    def __init__(self, compiled: Compiled, source: Source) -> None:
+        interface, self._compiled, self.convention = compiled.lowered.interface, compiled, source.convention
+        count, self.inputs = len(interface.positions(Role.STATE)), Inputs.of(interface)
+        self._models_state, self._weights = source.tensors[:count], source.tensors[count:]
+        self._initial = list(map(_initial_value, self._models_state))
+        self.state = state_of(interface, self._initial)
+        if count and not compiled.options.verify:
+            graph, interface, self.state = for_sessions(compiled.graph, interface, self._initial)
             lowered = dataclasses.replace(compiled.lowered, interface=interface)
             digest = compiled.fingerprint and fingerprint(graph, interface)
             compiled = dataclasses.replace(compiled, refine=lambda: graph, lowered=lowered, fingerprint=digest)
-        self._function, self._owns_state = function_of(compiled), False
+        self._function = function_of(compiled)
+
+    def on_the_models_state(self) -> Program:
+        """Anyone may write the model's own tensors, so all their rows count as filled."""
+        counts = [torch.tensor(_ALL_ROWS, device="cpu") for _ in self.state[len(self._models_state) :]]
+        return Program(self, (self._models_state + counts, self._reset_the_model))
+
+    @torch.inference_mode()  # The only mode in which every tensor may be written.
+    def _reset_the_model(self) -> None:
+        for x, initial in zip(self._models_state, self._initial, strict=True):
+            if initial is None:
+                x.zero_()
+            else:
+                x.copy_(exchange.tensor_of_result(initial))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        given = self._flatten(*torch_private.as_plain_tree((args, kwargs)))
-        arrays = [at for at in self._tensors if isinstance(given[at], np.ndarray | np.generic)]
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        return self.convention.flatten(*torch_private.as_plain_tree((args, kwargs)))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def call(self, inputs: list[Any], state: Sequence[Any]) -> list[Any]:
+        names, tensors, written = self.inputs
+        arrays = [at for at in tensors if isinstance(inputs[at], np.ndarray | np.generic)]
         for at in arrays:
-            given[at] = exchange.tensor_of(given[at], self._names[at], is_written=at in self._written)
-        results = self._call(given)
-        gives_arrays = 0 < len(arrays) == len(self._tensors)
-        return self._convention.unflatten(list(map(exchange.array_of_result, results)) if gives_arrays else results)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _call(self, args: Sequence[Any]) -> list[Any]:
+            inputs[at] = exchange.tensor_of(inputs[at], names[at], is_written=at in written)
         with torch.no_grad():
-            return self._function([*args, *self._held])
+            results = self._function([*inputs, *state, *self._weights])
+        return list(map(exchange.array_of_result, results)) if 0 < len(arrays) == len(tensors) else results
 
-    def reset(self) -> None:
-        with torch.inference_mode():  # The only mode in which every tensor may be written.
-            for at, initial in (self._initial_with_count if self._owns_state else self._initial).items():
-                if initial is None:
-                    self._held[at].zero_()
-                else:
-                    self._held[at].copy_(initial)
+    def contents(self) -> Contents:
+        return contents_of(self._compiled, self.convention, self._initial, self._weights)
 
-    def new_session(self) -> "LoweredProgram":
-        session = super().new_session()
-        session._owns_state = True
-        return session
-
-    def _fresh(self) -> list[Any]:
-        held = list(self._held)
-        with torch.inference_mode(False):
-            for at, initial in self._initial_with_count.items():
-                held[at] = torch.zeros_like(held[at]) if initial is None else initial.clone()
-        return held
-
-    @property
-    def _initial_with_count(self) -> dict[int, torch.Tensor | None]:
-        """With the count of filled rows, if there is one."""
-        return dict.fromkeys(range(len(self._compiled.lowered.interface.held), len(self._held))) | self._initial
-
-    def _contents(self) -> Contents:
-        return contents_of(self._compiled, self._convention, self._initial)
-
-    def _source(self) -> tuple[Graph, Interface]:
+    def source(self) -> tuple[Graph, Interface]:
         return self._compiled.graph, self._compiled.lowered.interface
 
 
-def _unless_zeros(x: torch.Tensor) -> torch.Tensor | None:
-    """A copy. Negative zeros count as values."""
-    is_readable = torch_private.is_plain(x) and x.dtype in CORE_DTYPES
-    is_zero = is_readable and not borrowed_array(require_memory(x)).ravel("K").view(np.uint8).any()
-    return None if is_zero else x.detach().clone()
+def _initial_value(x: torch.Tensor) -> Any:
+    """A copy, as a `StatePiece` keeps it. Negative zeros count as values."""
+    if not (torch_private.is_plain(x) and x.dtype in CORE_DTYPES):
+        with torch.inference_mode(False):
+            return x.detach().clone()
+    return to_array(x) if borrowed_array(require_memory(x)).ravel("K").view(np.uint8).any() else None
 
 
 def lower(graph: GraphModule | ExportedProgram, *input_types: str, **options: object) -> Program:
     """Compile an aten-level graph for inputs of the given types, such as `"f32[batch,384]"`, or else for its own."""
     with showing("decompose"), collector_paused():
         chosen, source = Options.parse(options), source_of(graph)
-        return LoweredProgram(compile_graph(lambda: lower_typed(source, input_types), chosen), source.convention)
+        compiled = compile_graph(lambda: lower_typed(source, input_types), chosen)
+        return LoweredModule(compiled, source).on_the_models_state()

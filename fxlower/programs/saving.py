@@ -1,7 +1,7 @@
 """From a compiled graph and its weights to the contents of a file."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import torch
 
@@ -9,10 +9,9 @@ from fxlower import ops
 from fxlower.adapter.compiled import Compiled
 from fxlower.adapter.vetting import require_memory
 from fxlower.frontend import torch_private
-from fxlower.frontend.interpret.arrays import to_array
 from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.ir import Array, DType, Graph
-from fxlower.ir.interface import Interface
+from fxlower.ir.interface import Interface, Role
 from fxlower.passes.preparation import without_large_constants
 from fxlower.pipeline.stages import NARROWING, detach_weights, run_stages
 from fxlower.runtime.convention import Convention
@@ -23,13 +22,12 @@ from fxlower.saved.model import SavedProgram
 
 
 def contents_of(
-    compiled: Compiled, convention: Convention, state: Mapping[int, torch.Tensor | None]
+    compiled: Compiled, convention: Convention, initial: Sequence[Array | None], tensors: Sequence[torch.Tensor]
 ) -> container.Contents:
-    """`state` has the initial values of some held tensors, by position. None stands for zeros."""
+    """`initial` has the first values of the state, with None for zeros, and `tensors` are the weights."""
     interface, options = compiled.lowered.interface, compiled.options
     _require_no_torch(compiled.graph, interface)
-    count = len(interface.arguments) - len(interface.held)
-    weights = {at + count: torch_private.resolved(x) for at, x in enumerate(interface.held) if at not in state}
+    weights = dict(zip(interface.positions(Role.WEIGHT), map(torch_private.resolved, tensors), strict=True))
     for at, x in weights.items():
         type = interface.arguments[at].type
         if type is None or (CORE_DTYPES.get(x.dtype), x.shape) != (type.dtype, type.shape) or not x.is_cpu:
@@ -39,26 +37,27 @@ def contents_of(
     graph, arrays = detach_weights(run_stages(compiled.graph, settings, NARROWING), settings)
     graph, constants = without_large_constants(graph)
 
-    initial = [None if x is None else to_array(x) for x in state.values()]
     names: dict[object, str] = {}
-    tensors: dict[str, Array] = {}
+    named: dict[str, Array] = {}
 
     def stored(array: Array) -> str:
         """A tied weight is stored once."""
         name = names.setdefault((array.ctypes.data, array.dtype, array.shape, array.strides), f"tensor{len(names)}")
-        tensors[name] = array
+        named[name] = array
         return name
 
     program = SavedProgram(
         graph,
-        _keeping(interface, [*range(count), *(at + count for at in state)]),
+        dataclasses.replace(
+            interface, arguments=[each for each in interface.arguments if each.role is not Role.WEIGHT]
+        ),
         convention,
         [None if each is None else stored(each) for each in initial],
         [stored(each) for each in (*arrays, *constants)],
         repacks=options.freeze or not options.is_exact,
     )
     try:
-        decode(contents := container.contents_of(encode(program), tensors))
+        decode(contents := container.contents_of(encode(program), named))
     except ValueError as error:
         raise ValueError(f"cannot save the program, since it does not fit the format: {error}") from error
     return contents
@@ -76,11 +75,3 @@ def _require_no_torch(graph: Graph, interface: Interface) -> None:
     if problems:
         lines = "".join(f"\n  {each}" for each in dict.fromkeys(problems))
         raise ValueError(f"cannot save the program, since a saved one runs without PyTorch:{lines}")
-
-
-def _keeping(interface: Interface, positions: list[int]) -> Interface:
-    return dataclasses.replace(
-        interface,
-        arguments=[interface.arguments[at] for at in positions],
-        write_backs=[each._replace(argument=positions.index(each.argument)) for each in interface.write_backs],
-    )

@@ -49,6 +49,10 @@ class Arrays:
     def from_numpy(self, array: Array) -> Any:
         return array
 
+    def lasting(self, array: Array) -> Any:
+        """As `from_numpy`, for an array that will be passed in many calls."""
+        return Located.of(array)
+
     def to_numpy(self, x: Any) -> Array:
         return np.asarray(x)
 

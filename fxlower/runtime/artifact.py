@@ -205,8 +205,8 @@ class Signature:
     sources: tuple[SymbolSource, ...]
     tensors: tuple[ExpectedTensor, ...]
     values: tuple[ExpectedValue, ...]
-    first_weight: int
-    """The arguments from here on are a program's own."""
+    given: int
+    """How many of the first arguments the caller gives. The others are a program's own, and rarely change."""
     results: tuple[Result, ...]
     write_backs: tuple[WriteBack, ...]
 

@@ -15,16 +15,16 @@ from fxlower.runtime.formulas import Bindings
 
 class Binder:
     def __init__(self, signature: Signature, arrays: Arrays) -> None:
-        self._arrays, self._first_weight = arrays, signature.first_weight
+        self._arrays, self._given = arrays, signature.given
         self._readers = {source.symbol: _reader(source) for source in signature.sources}
         self._values = [(each, each.size is not None and formulas.evaluator((each.size,))) for each in signature.values]
         self._expected = [_Expectation(each, arrays) for each in signature.tensors]
         # Weights are many and rarely change, so they are checked one by one only if they look different.
-        self._expected_inputs = [each for each in self._expected if each.at < self._first_weight]
+        self._expected_inputs = [each for each in self._expected if each.at < self._given]
         self._are_usual_weights: Callable[..., bool] = lambda *weights: not weights
 
     def __call__(self, args: Sequence[Any]) -> dict[str, int]:
-        is_usual = self._are_usual_weights(*args[self._first_weight :])
+        is_usual = self._are_usual_weights(*args[self._given :])
         expectations = self._expected_inputs if is_usual else self._expected
         for expected in expectations:
             expected.check_kind(args[expected.at])
@@ -39,7 +39,7 @@ class Binder:
             if type(args[at]) is not type(value) or args[at] != value:
                 raise ValueError(f"input {name!r} must be {value!r}, as when it was traced, not {args[at]!r}")
         if not is_usual:
-            self._are_usual_weights = self._arrays.same_kind_as(args[self._first_weight :])
+            self._are_usual_weights = self._arrays.same_kind_as(args[self._given :])
         return sizes
 
 

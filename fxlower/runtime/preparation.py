@@ -37,6 +37,6 @@ class _Pooled(Arrays):
             memory = memory[-memory.ctypes.data % _ALIGNMENT :]
         else:
             if size > len(self._free):
-                self._free = np.frombuffer(HOST.new_pages(max(size, _POOL_BYTES)), np.uint8)
+                self._free = np.frombuffer(HOST.new_pages(max(size, _POOL_BYTES), are_huge=True), np.uint8)
             memory, self._free = self._free, self._free[size + -size % _ALIGNMENT :]
         return np.ndarray(shape, dtype, memory, strides=[stride * dtype.itemsize for stride in strides])

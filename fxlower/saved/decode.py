@@ -1,10 +1,11 @@
 """Reads a program's text: its signature here, and its graph with `GraphReader`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fxlower.ir import Array, Builder, Dim, DType, Graph, Origin, TensorType, dims
-from fxlower.ir.interface import Argument, Caller, Interface
+from fxlower.ir.interface import Argument, Caller, Interface, Role
 from fxlower.ir.intervals import ANY_INTEGER
 from fxlower.runtime.artifact import Result, WriteBack
 from fxlower.runtime.convention import Convention, Tree, paths_of
@@ -22,9 +23,10 @@ def decode(contents: Contents) -> SavedProgram:
     text, builder = parse_json(contents.text, "graph"), Builder(CautiousSizes())
     with reading("its signature"):
         symbols = _symbols(text["symbols"], builder)
-        arguments = [_argument(each, symbols) for each in [*text["arguments"], *text["state"]]]
+        given = [_argument(each, symbols) for each in text["arguments"]]
+        held = [replace(_argument(each, symbols), role=Role.STATE, is_dense=True) for each in text["state"]]
+        arguments = given + held
         _declare_inputs(builder, arguments, [TYPE.read(each, symbols) for each in text["input_types"]], symbols)
-        held = arguments[len(text["arguments"]) :]
         state = [
             _state(each, found["tensor"], contents.tensors) for each, found in zip(held, text["state"], strict=True)
         ]
@@ -35,11 +37,11 @@ def decode(contents: Contents) -> SavedProgram:
     graph = reader.graph(text.get("graph"), builder, symbols)
     with reading("its signature"):
         builder.origin = Origin()
-        interface = Interface(arguments, Caller.USER, held=[None] * len(state))
+        interface = Interface(arguments, Caller.USER)
         interface.results = [_result(each, graph, symbols) for each in text["results"]]
         interface.write_backs = [_update(each, arguments, graph) for each in text["updates"]]
         require(len({each.argument for each in interface.write_backs}) == len(text["updates"]), "an update repeats")
-        convention = _convention(text, len(arguments) - len(state), len(interface.results))
+        convention = _convention(text, len(given), len(interface.results))
         return SavedProgram(graph, interface, convention, state, weights, BOOLEAN.read(text["repack"], {}))
 
 

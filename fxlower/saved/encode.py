@@ -6,7 +6,7 @@ from typing import Any
 
 from fxlower import ops
 from fxlower.ir import Graph, Node, Origin, SizeCheck, dims
-from fxlower.ir.interface import Argument
+from fxlower.ir.interface import Argument, Role
 from fxlower.runtime.artifact import Result
 from fxlower.runtime.convention import Tree
 from fxlower.saved.fields import ERROR, LITERAL, SIZE, TYPE
@@ -18,7 +18,7 @@ _NAMES = {each.kind: name for name, each in PLAIN_OPS.items()} | {kind: name for
 
 def encode(program: SavedProgram) -> bytes:
     interface, convention, writer = program.interface, program.convention, _GraphWriter()
-    count = len(interface.arguments) - len(program.state)
+    count = len(interface.positions(Role.INPUT))
     sizes = (dim for each in interface.arguments for dim in (each.type.shape if each.type else [each.dim or 0]))
     inputs = program.graph.inputs[: len(interface.input_positions)]
     text = {

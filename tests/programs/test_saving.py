@@ -131,7 +131,7 @@ def test_the_file_is_safetensors_and_names_no_folder(tmp_path):
 def test_offsets_past_4_gib(tmp_path):
     """A sparse file, whose only written rows lie beyond what 32 bits can count."""
     rows, path = (1 << 22) + 8, tmp_path / "model.fxl"
-    small = lowered(nn.Embedding(777, 256), torch.arange(2))._contents()
+    small = lowered(nn.Embedding(777, 256), torch.arange(2))._module.contents()
     text = small.text.replace(b'"data":"CQMAAAAAAAA="', b'"data":"CABAAAAAAAA="')
     assert text != small.text, "the bound on the indices was not found"
     checksum = container._checksum(text, {"tensor0": np.broadcast_to(np.float32(0), (rows, 256))})

@@ -49,11 +49,12 @@ class EveryKindOfStep(nn.Module):
 def test_a_whole_plan_runs_on_arrays_without_the_compiler():
     model = EveryKindOfStep()
     exported = torch.export.export(model, (torch.arange(9),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
-    compiled = compile_graph(lambda: lower_typed(source_of(exported), ()), Options("native", fallback=False))
+    source = source_of(exported)
+    compiled = compile_graph(lambda: lower_typed(source, ()), Options("native", fallback=False))
     artifact, foreign = compiled.plan(compiled.settings({}))
     assert not foreign
     calls = [np.arange(1, 5), np.arange(300) % 50, np.array([3, 50]), np.zeros(4, np.float32)]
-    weights = [each.detach().numpy() for each in compiled.lowered.interface.held]
+    weights = [each.detach().numpy() for each in source.tensors]
     finished = subprocess.run(
         [sys.executable, "-c", LOADER],
         input=pickle.dumps((artifact, calls, weights)),

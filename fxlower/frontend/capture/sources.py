@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
 from fxlower.frontend import torch_private
-from fxlower.frontend.interpret.layout import view_base, view_root
+from fxlower.frontend.interpret.layout import is_written, view_base, view_root
 from fxlower.frontend.interpret.origins import origin_of
 from fxlower.runtime.convention import Convention, Tree
 
@@ -25,7 +25,8 @@ _ADVICE = "trace torch.func.functionalize(fn), or use torch.export"
 @dataclass
 class Source:
     module: GraphModule
-    weights: list[torch.Tensor]
+    tensors: list[torch.Tensor]
+    """The model's own, which are the module's last inputs: first those that it writes."""
     convention: Convention
     size_names: dict[str, str] = field(default_factory=dict)
     """Names to use for torch's symbols."""
@@ -107,7 +108,8 @@ def _editable_copy(module: GraphModule) -> GraphModule:
 
 
 def _move_last(graph: torch.fx.Graph, weights: dict[Node, torch.Tensor]) -> list[torch.Tensor]:
-    """Makes them the last inputs."""
+    """Makes them the last inputs, with those that are written first."""
+    weights = {node: weights[node] for node in sorted(weights, key=lambda node: not is_written(node))}
     first_step = next(node for node in graph.nodes if node.op != "placeholder" and node not in weights)
     for node in weights:
         with graph.inserting_before(first_step):

@@ -17,6 +17,7 @@ from fxlower.ir import DType, dims
 from fxlower.ops import Materialize, Tensor
 from fxlower.runtime.arrays import extent
 
+WRITE_BACKS = (aten.copy_.default, aten.set_.source_Tensor)
 _COPY_STORAGE = {
     aten.as_strided_scatter.default,
     aten.copy.default,
@@ -26,6 +27,11 @@ _COPY_STORAGE = {
 }
 """Their result lies in a copy of their first operand's whole storage, at the same offset."""
 _INDEX_STORAGE = {aten.as_strided.default, aten.as_strided_scatter.default, aten.sym_storage_offset.default}
+
+
+def is_written(placeholder: Node) -> bool:
+    """Whether a functional graph ends by giving this input a new value."""
+    return any(user.target in WRITE_BACKS and user.args[0] is placeholder for user in placeholder.users)
 
 
 def view_base(node: Node) -> Node | None:

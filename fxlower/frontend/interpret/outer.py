@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxlower.frontend.interpret.interpreter import GraphContext, Interpreter
+from fxlower.frontend.interpret.layout import WRITE_BACKS
 from fxlower.frontend.interpret.lowered import Lowered
 from fxlower.frontend.interpret.origins import origin_of
 from fxlower.frontend.lowering import Scalar
@@ -21,8 +22,6 @@ from fxlower.ops import Tensor
 from fxlower.runtime.artifact import Result, WriteBack
 
 aten = torch.ops.aten
-
-_MUTATIONS = (aten.copy_.default, aten.set_.source_Tensor)
 
 
 class OuterInterpreter(Interpreter):
@@ -73,7 +72,7 @@ class OuterInterpreter(Interpreter):
         return super()._lower(node)
 
     def _call(self, node: Node) -> Any:
-        if node.target not in _MUTATIONS or node.args[0] not in self._positions:
+        if node.target not in WRITE_BACKS or node.args[0] not in self._positions:
             return super()._call(node)
         destination, source = node.all_input_nodes[0], node.all_input_nodes[-1]
         is_copy = node.target is aten.copy_.default

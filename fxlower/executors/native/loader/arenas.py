@@ -22,7 +22,7 @@ class Arena:
     def __init__(self, size: int) -> None:
         self.size = -(-size // _HUGE_PAGE) * _HUGE_PAGE
         try:
-            self._pages = HOST.new_pages(self.size + _HUGE_PAGE)
+            self._pages = HOST.new_pages(self.size + _HUGE_PAGE, are_huge=True)
         except (OSError, OverflowError) as error:
             raise MemoryError(f"cannot allocate {size} bytes for intermediate results") from error
         start = np.frombuffer(self._pages, np.uint8).ctypes.data
