@@ -14,6 +14,7 @@ from fxlower.runtime import cache
 from fxlower.runtime.convention import paths_of
 from fxlower.saved import container
 from fxlower.saved.decode import decode
+from fxlower.saved.opened import OpenedFile
 
 _PACKAGES = ("fxlower", "torch", "numpy", "onnxruntime", "onnxscript", "llvmlite")
 
@@ -38,7 +39,7 @@ def main() -> None:
         rows = _program(arguments.file, arguments.verify_weights) if arguments.file else _machine()
         if arguments.compile:
             load(arguments.file)
-            if not is_cached(container.read(arguments.file)):
+            if not is_cached(OpenedFile(arguments.file).contents):
                 parser.exit(
                     1, f"nothing was cached: that needs the native executor, and leave to write {cache.directory()}\n"
                 )
@@ -87,7 +88,7 @@ def _cache() -> tuple[str, object]:
 
 def _program(path: Path, verify_weights: bool) -> Rows:
     with naming(path):
-        contents = container.read(path)
+        contents = OpenedFile(path).contents
         if verify_weights:
             contents.verify_tensors()
         graph, interface, convention, _, weights, _ = decode(contents)

@@ -20,7 +20,7 @@ from benchmarks import contenders, machine, measure
 from benchmarks.report import Table, log
 from benchmarks.suites.generate import MODELS, TEXT, greedy
 from examples.save_chat import exported
-from fxlower.saved import container
+from fxlower.saved.opened import OpenedFile
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 64
 SMALL_CAPACITY, CAPACITY = 256, 4096
@@ -64,7 +64,7 @@ def rival_speeds(kind: str) -> dict[str, float]:
 
 def streamed_bytes(file: Path, model: transformers.PreTrainedModel) -> int:
     """All weights but a table of embeddings that is only looked up."""
-    tensors, table = container.read(file).tensors.values(), model.get_input_embeddings().weight
+    tensors, table = OpenedFile(file).contents.tensors.values(), model.get_input_embeddings().weight
     tables = sorted(each.nbytes for each in tensors if each.shape == table.shape)
     return sum(each.nbytes for each in tensors) - sum(tables[1:])
 

@@ -94,6 +94,7 @@ class Compiled:
         graph, spanned = reading_strides(self.graph, interface, layouts)
         planned = generate(run_stages(graph, settings, SPECIFIC), interface, settings, spanned, starts_step)
         self.observer.steps = [step.name for step in planned.artifact.plan.steps]
+        self.observer.copied = list(planned.artifact.copied)
         return planned
 
     def settings(self, weights: Mapping[int, torch.Tensor]) -> Settings:

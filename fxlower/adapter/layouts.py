@@ -42,7 +42,8 @@ def reading_strides(graph: Graph, interface: Interface, layouts: Layouts) -> tup
         return dataclasses.replace(node, inputs=tuple(views.get(value, value) for value in node.inputs))
 
     nodes = [*builder.nodes, *map(reading_views, graph.nodes)]
-    return Graph(graph.inputs + builder.inputs, nodes, graph.outputs, graph.sizes), spanned
+    outputs = [each if at in interface.borrowed else views.get(each, each) for at, each in enumerate(graph.outputs)]
+    return Graph(graph.inputs + builder.inputs, nodes, outputs, graph.sizes), spanned
 
 
 def by_layout(interface: Interface, ignored: Collection[int], compile: Callable[[Layouts], Function]) -> Function:

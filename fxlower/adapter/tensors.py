@@ -25,6 +25,7 @@ class Tensors(Arrays):
     empty = staticmethod(torch_private.empty_strided)  # type: ignore[assignment]
     address = staticmethod(torch_private.address_of)  # type: ignore[assignment]
     address_for_writing = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
+    mark_written = staticmethod(torch.autograd.graph.increment_version)  # type: ignore[assignment]
     same_kind_as = staticmethod(torch_private.same_kind_as)
 
     def dtype(self, dtype: DType) -> torch.dtype:
@@ -43,6 +44,8 @@ class Tensors(Arrays):
             return self.from_numpy(array)
 
     def to_numpy(self, x: torch.Tensor) -> Array:
+        if x.dtype is torch.bfloat16:
+            return self.to_numpy(x.view(torch.int16)).view(DType.BF16.numpy)
         return np.from_dlpack(self.dense(x).detach())
 
     def require_memory(self, x: torch.Tensor) -> torch.Tensor:
@@ -70,9 +73,7 @@ class Tensors(Arrays):
         return require_memory(x).as_strided((extent(x.shape, x.stride()),), (1,)), x.stride()
 
     def write_back(self, destination: Any, value: Any, *, shares_memory: bool) -> None:
-        if value is destination:
-            torch.autograd.graph.increment_version(destination)
-        elif shares_memory:
+        if shares_memory:
             destination.set_(value)
         else:
             self.require_memory(destination).copy_(value)

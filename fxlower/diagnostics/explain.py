@@ -14,8 +14,10 @@ from fxlower.adapter.compiled import Compiled
 from fxlower.adapter.fallbacks import FallbackWarning, fallbacks_of
 from fxlower.diagnostics.cost import assess
 from fxlower.diagnostics.dot import to_dot
-from fxlower.diagnostics.report import FallbackReport, GraphBreak, GraphReport, Report, StepTime
+from fxlower.diagnostics.report import FallbackReport, GraphReport, Report, StepTime
 from fxlower.dynamo.compilation import compile_captured
+from fxlower.dynamo.ledger import GraphBreak
+from fxlower.dynamo.models import tracer_of
 from fxlower.frontend import Unfaithful, torch_private
 from fxlower.frontend.rules.calls import name_of
 from fxlower.ir import dims, format_graph
@@ -36,8 +38,12 @@ class _FirstCall(NamedTuple):
 
 
 def explain(fn: Callable[..., Any], **options: object) -> Callable[..., Report]:
-    """`explain(fn)(*args)` calls `fn` once, compiled with the options of the backend, and reports on that."""
-    chosen = Options.parse(options)
+    """`explain(fn)(*args)` calls `fn` once, compiled with the options of the backend, and reports on that.
+
+    For a model that was given to `fxlower.compile`, or a method of one, its own options are the defaults.
+    """
+    tracer = tracer_of(getattr(fn, "__self__", fn))
+    chosen = Options.parse((dataclasses.asdict(tracer.options) if tracer else {}) | options)
 
     def run(*args: Any, **kwargs: Any) -> Report:
         graphs: list[Compiled] = []
@@ -89,6 +95,7 @@ def _describe(compiled: Compiled, first: _FirstCall | None) -> GraphReport:
         aten_ops=_count(name_of(node.target) for node in aten_nodes),
         core_ops=_count(node.op.name for node in compiled.graph.nodes),
         steps=_count(name.removeprefix("fxlower::") for name in observer.steps),
+        copied_whole=observer.copied,
         fallbacks=[
             FallbackReport(each.op, each.reason, each.origin.module, each.origin.file, each.origin.line)
             for each in fallbacks_of(compiled.graph)

@@ -11,17 +11,11 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from fxlower.dynamo.ledger import GraphBreak
 from fxlower.runtime.text import printable
 
 _WIDTH = 110
 _MOST_SHOWN = 10
-
-
-@dataclass(frozen=True)
-class GraphBreak:
-    reason: str
-    file: str
-    line: int
 
 
 @dataclass(frozen=True)
@@ -69,6 +63,8 @@ class GraphReport:
     aten_ops: dict[str, int]
     core_ops: dict[str, int]
     steps: dict[str, int]
+    copied_whole: list[str]
+    """The inputs and pieces of state that each call writes all of, and not just a part in place."""
     fallbacks: list[FallbackReport]
     rewrites_applied: dict[str, int]
     rewrites_declined: dict[str, int]
@@ -151,6 +147,7 @@ def _summary(graph: GraphReport) -> list[tuple[str, str]]:
         (f"{sum(graph.aten_ops.values())} aten ops", _counted(graph.aten_ops)),
         (f"{sum(graph.core_ops.values())} core ops", _counted(graph.core_ops)),
         ("steps", _counted(graph.steps)),
+        ("written whole", _listed(graph.copied_whole)),
         ("rewrites", _counted(graph.rewrites_applied)),
         ("declined", _counted(graph.rewrites_declined)),
         ("a call", _beside_eager(graph)),

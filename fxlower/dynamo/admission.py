@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
-from fxlower.dynamo.ledger import GraphRecord
+from fxlower.dynamo.ledger import THREAD, GraphRecord
 from fxlower.frontend import Unfaithful, torch_private
 from fxlower.runtime.function import Function
 
@@ -42,6 +42,7 @@ def admit_forward(
         except Unfaithful as refusal:
             return in_torch(args, refusal)
         record.calls += 1
+        THREAD.graphs_run += 1
         return results
 
     return torch_private.serializable_as(compiled, run)

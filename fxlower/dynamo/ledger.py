@@ -1,6 +1,7 @@
 """What has been compiled in this process, and how often it ran. It holds text and counts, and no model."""
 
 import collections
+import threading
 from dataclasses import dataclass, field
 
 MOST_RECORDS = 4096
@@ -19,4 +20,29 @@ class GraphRecord:
     fallbacks: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class GraphBreak:
+    """A place where Dynamo ended a graph, or gave up a function."""
+
+    reason: str
+    file: str
+    line: int
+
+
+@dataclass(eq=False)
+class ModelRecord:
+    """A model that was given to `fxlower.compile`."""
+
+    graphs: list[GraphRecord] = field(default_factory=list)
+    graph_breaks: dict[GraphBreak, None] = field(default_factory=dict)
+    calls: int = 0
+    calls_in_eager: int = 0
+    """Those that ran no compiled graph."""
+
+
+class _Thread(threading.local):
+    graphs_run = 0
+
+
+THREAD = _Thread()
 RECORDS: collections.deque[GraphRecord] = collections.deque(maxlen=MOST_RECORDS)

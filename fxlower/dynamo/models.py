@@ -1,34 +1,35 @@
 """`fxlower.compile`: `torch.compile` with this backend, on a module that stays what it is."""
 
-import contextlib
-import functools
+import copy
+import dataclasses
+import inspect
 import threading
-import weakref
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.fx import GraphModule
 
-from fxlower.adapter.compiled import FindRoot
-from fxlower.dynamo.compilation import compile_captured
-from fxlower.dynamo.ledger import RECORDS, GraphRecord
+from fxlower.dynamo.tracer import Tracer
 from fxlower.frontend import torch_private
 from fxlower.options import Options
-from fxlower.verification import function_of
 
 M = TypeVar("M", bound=nn.Module)
 
-RECOMPILE_LIMIT = 32
-"""For each function of each model. A decoder needs a graph for each way of generating."""
-_thread = threading.local()
+
+class _Thread(threading.local):
+    is_inside = False
+    """Of a compiled model's call."""
+
+
+_thread = _Thread()
 
 
 def compile(model: M, *, dynamic: bool | None = True, **options: object) -> M:
     """Compile `model` in place, so that all its methods gain, and return it.
 
-    `options` are the backend's. `dynamic` is `torch.compile`'s, except that a size of 1 needs no graph of its own.
+    `options` are the backend's, and `dynamic` is `torch.compile`'s.
     """
     if not isinstance(model, nn.Module):
         kind = type(model).__name__
@@ -37,92 +38,136 @@ def compile(model: M, *, dynamic: bool | None = True, **options: object) -> M:
         raise ValueError(f"dynamic={dynamic!r} is not valid: use one of True, False, None")
     own = vars(model).get("forward")
     own = own.own_forward if isinstance(own, CompiledForward) else own
-    parts = [each for each in model.modules() if each is not model and any(True for _ in each.children())]
-    model.forward = CompiledForward(model, own, parts, dynamic, Options.parse(options))
+    CompiledForward(model, own, dynamic, Options.parse(options)).install(_parts_of(model))
     return model
 
 
-class CompiledForward:
-    """A model's `forward`. Its parts are compiled too where they are called from outside that, as an encoder is."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        own_forward: Callable[..., Any] | None,
-        parts: Sequence[nn.Module],
-        dynamic: bool | None,
-        options: Options,
-    ) -> None:
-        """`own_forward` is one that the model had in place of its class's."""
-        self._model, self.own_forward, self._parts, self._dynamic, self._options = (
-            model,
-            own_forward,
-            parts,
-            dynamic,
-            options,
-        )
-        self.__wrapped__ = own_forward or type(model).forward.__get__(model)  # Libraries read its signature.
-        self.records: list[GraphRecord] = []
-        self.calls = 0
-        self._entry = _Entry(self, model, self.__wrapped__)
-        for part in parts:
-            torch_private.intercept_calls(part, _Entry(self, part, torch_private.plain_call(part)))
-
-    @torch_private.never_a_frame
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return (self.__wrapped__ if torch.compiler.is_compiling() else self._entry)(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy compiles for itself. The model's copy is still empty when this one is made, but its parts are not."""
-        return CompiledForward, (self._model, self.own_forward, self._parts, self._dynamic, self._options)
-
-    def compiled(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        backend = functools.partial(_backend, self._options, weakref.ref(self._model), self.records, name)
-        limits: dict[str, Any] = {"recompile_limit": RECOMPILE_LIMIT, "isolate_recompiles": True}
-        compiled = torch.compile(function, backend=backend, dynamic=self._dynamic, **limits)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self.calls += 1
-            with torch_private.tracing_generally() if self._dynamic else contextlib.nullcontext():
-                return compiled(*args, **kwargs)
-
-        return call
+def tracer_of(model: object) -> Tracer | None:
+    """None unless it was given to `fxlower.compile`. A library may have wrapped its `forward` since."""
+    if not isinstance(model, nn.Module):
+        return None
+    forward = inspect.unwrap(model.forward, stop=lambda each: isinstance(each, CompiledForward))
+    return forward.tracer if isinstance(forward, CompiledForward) else None
 
 
-def _backend(
-    options: Options,
-    model: FindRoot,
-    records: list[GraphRecord],
-    name: str,
-    module: GraphModule,
-    examples: Sequence[Any],
-) -> Callable[..., Any]:
-    """Dynamo keeps this for good, so it must not keep the model."""
-
-    def enter(record: GraphRecord) -> None:
-        record.function = f"{name}, from {record.function}"
-        records.append(record)
-        RECORDS.append(record)
-
-    return compile_captured(module, examples, options, function_of, find_root=model, enter=enter)
+def _parts_of(model: nn.Module) -> list[nn.Module]:
+    """The submodules that are compiled when they are called from outside the model, as an encoder is."""
+    composite = (each for each in model.modules() if each is not model and any(True for _ in each.children()))
+    return [each for each in composite if not isinstance(each, torch.jit.ScriptModule)]
 
 
 class _Entry:
-    """A way into compiled code. One that is reached from inside another steps aside."""
+    """A way into a module's compiled code. It steps aside for another entry, and for anything else that traces."""
 
-    def __init__(self, owner: CompiledForward, module: nn.Module, function: Callable[..., Any]) -> None:
-        self._owner, self._name, self._function = owner, type(module).__name__, function
+    def __init__(self, module: nn.Module, tracer: Tracer) -> None:
+        self._module, self.tracer = module, tracer
+        self._compiled: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
-    @functools.cached_property
-    def _compiled(self) -> Callable[..., Any]:
-        return self._owner.compiled(self._name, self._function)
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """What it compiles. Libraries read its signature."""
+        raise NotImplementedError
 
     @torch_private.never_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or getattr(_thread, "is_inside", False):
-            return self._function(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or _thread.is_inside:
+            return self.__wrapped__(*args, **kwargs)
+        if torch_private.is_traced_by_another((args, kwargs)):
+            return _in_a_frame(self.__wrapped__, *args, **kwargs)
         _thread.is_inside = True
         try:
-            return self._compiled(*args, **kwargs)
+            return self.tracer.call(type(self._module).__name__, self._function(), args, kwargs)
         finally:
             _thread.is_inside = False
+
+    def _function(self) -> Callable[..., Any]:
+        """A first call that gives lazy modules their sizes runs in eager, since it would give them symbols."""
+        function, is_first = self.__wrapped__, self._compiled is None
+        if self._compiled is None or self._compiled[0] != function:
+            self._compiled = function, self.tracer.compile(function)
+        tensors = (*self._module.parameters(), *self._module.buffers()) if is_first else ()
+        return function if any(map(nn.parameter.is_lazy, tensors)) else self._compiled[1]
+
+
+def _in_a_frame(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo traces PyTorch's own modules only from inside another function."""
+    return function(*args, **kwargs)
+
+
+class _PartEntry(_Entry):
+    def __init__(self, part: nn.Module, tracer: Tracer) -> None:
+        super().__init__(part, tracer)
+        self._call = torch_private.plain_call(part)
+
+    @property
+    @torch_private.never_a_frame
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self._call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the part gets None, and then an entry of its own from the model's copy."""
+        return types.NoneType, ()
+
+
+class CompiledForward(_Entry):
+    """A model's `forward`. Every kind of copy of the model gets one of its own."""
+
+    def __init__(
+        self, model: nn.Module, own_forward: Callable[..., Any] | None, dynamic: bool | None, options: Options
+    ) -> None:
+        """`own_forward` is one that the model had in place of its class's."""
+        super().__init__(model, Tracer(model, dynamic, options))
+        self.own_forward = own_forward
+
+    @property
+    @torch_private.never_a_frame
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.own_forward or types.MethodType(type(self._module).forward, self._module)
+
+    @property
+    def __code__(self) -> types.CodeType:
+        """`torch.export` asks for it."""
+        return self.__wrapped__.__code__
+
+    def install(self, parts: Iterable[nn.Module]) -> None:
+        vars(self._module).update(forward=self, __reduce_ex__=self._reduce_model)
+        for part in parts:
+            torch_private.intercept_calls(part, _PartEntry(part, self.tracer))
+
+    def _reduce_model(self, protocol: int) -> tuple[Any, ...]:
+        """How `copy` and `pickle` take the model apart. They would give a shallow copy this very object."""
+        reduced: Any = type(self._module).__reduce_ex__(self._module, protocol)
+        make, args, state = (*reduced, None)[:3]
+        if isinstance(state, dict):
+            state = {name: each for name, each in state.items() if each is not self and name != "__reduce_ex__"}
+            state |= {"forward": self.own_forward} if self.own_forward else {}
+        settings = {"dynamic": self.tracer.dynamic, **dataclasses.asdict(self.tracer.options)}
+        return unpickled, (make, args, settings, state is not None), state, *reduced[3:]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledForward":
+        """For a class that copies its `__dict__` itself, as a parametrized one does. Its copy is still empty."""
+        model, own, parts = copy.deepcopy((self._module, self.own_forward, _parts_of(self._module)), memo)
+        (twin := CompiledForward(model, own, self.tracer.dynamic, self.tracer.options)).install(parts)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A GraphModule pickles its `__dict__` as an argument, and reads no `forward` from that."""
+        return _Discarded, ()
+
+
+class _Discarded:
+    _reduce_model = None
+
+
+def unpickled(make: Callable[..., M], args: tuple[Any, ...], settings: dict[str, Any], has_state: bool) -> M:
+    """A model that is compiled as soon as it has its state. Stored files name this function."""
+    model = make(*args)
+
+    def set_state(state: Any) -> None:
+        del vars(model)["__setstate__"]
+        model.__setstate__(state)  # type: ignore[no-untyped-call]
+        compile(model, **settings)
+
+    if has_state:
+        vars(model)["__setstate__"] = set_state
+    return model if has_state else compile(model, **settings)

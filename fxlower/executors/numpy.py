@@ -13,7 +13,7 @@ from fxlower.runtime.artifact import Code, Executable
 
 class NumpyExecutor:
     name = "numpy"
-    updates_in_place = False
+    has_updates = True
     has_own_threads = False
     wants_constant_weights = True
     target = None

@@ -16,11 +16,8 @@ class Executor(Protocol):
     def name(self) -> str: ...
 
     @property
-    def updates_in_place(self) -> bool:
-        """Whether an output that is a scatter's result may have the address of the input that is its data.
-
-        The runtime does that only if nothing else reads that input. No check may then fail after the scatter wrote.
-        """
+    def has_updates(self) -> bool:
+        """Whether it supports `Update`. It then makes no update of an input once a check of the run has failed."""
 
     @property
     def has_own_threads(self) -> bool:
@@ -35,7 +32,7 @@ class Executor(Protocol):
         """All that its code depends on besides the graph. None if that code cannot be cached."""
 
     def supports(self, node: Node) -> bool:
-        """Asked of pure ops only. A refused composite is expanded; a refused primitive runs on numpy."""
+        """Not asked of host ops. A refused composite is expanded; a refused primitive runs on numpy."""
 
     def passes(self) -> Sequence[Pass]:
         """What `compile` expects to have been run, in order."""

@@ -41,6 +41,11 @@ class Builder:
         self.inputs.append(Value(type.simplified(self.sizes), name=name))
         return self.inputs[-1]
 
+    def share_inputs(self, graph: Graph) -> dict[Value, Value]:
+        """Takes the very values that are another graph's inputs as its own, and returns the map for `copy_all`."""
+        self.inputs += graph.inputs
+        return {value: value for value in graph.inputs}
+
     def add(self, op: Op, *inputs: Value) -> Node:
         op = op.map_dims(self.sizes.simplify)
         node = Node(op, inputs, (), self.origin)

@@ -74,8 +74,8 @@ class Op:
 
 
 def _map_dims(attribute: object, function: Callable[[Dim], Dim]) -> object:
-    if type(attribute) is tuple:
-        return tuple(_map_dims(item, function) for item in attribute)
+    if isinstance(attribute, tuple):
+        return getattr(attribute, "_make", tuple)(_map_dims(item, function) for item in attribute)
     return function(attribute) if isinstance(attribute, sympy.Expr) else attribute
 
 

@@ -90,7 +90,9 @@ class TorchCall(Declared):
     integers: tuple[Dim, ...] = ()
     reason: str | None = None
     """Why it was not lowered. None for what computes nothing of tensors, such as a view of an input."""
-    unprinted = (*Declared.unprinted, "function")
+    is_view: bool = False
+    """It reads no elements, and its results share the memory of its first operand."""
+    unprinted = (*Declared.unprinted, "function", "is_view")
 
     @property
     def is_effect(self) -> bool:

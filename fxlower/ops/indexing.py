@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fxlower.ir import Array, Concrete, DType, Op, Sizes, TensorType
+from fxlower.ir import Array, Concrete, DType, Op, Shape, Sizes, TensorType
 from fxlower.runtime.dtypes import NUMBERS
 
 Combine = Literal["replace", "add", "mul", "min", "max"]
@@ -61,8 +61,6 @@ class Scatter(Op):
 
     axis: int
     combine: Combine = "replace"
-    step: int = 0
-    """If positive, a promise that the indices are those of a slice with this step. An executor may ignore it."""
 
     def infer(self, sizes: Sizes, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         self.expect(0 <= self.axis < x.rank == indices.rank == updates.rank, "bad axis or ranks")
@@ -78,11 +76,20 @@ class Scatter(Op):
     def compute(self, out: Concrete, x: Array, indices: Array, updates: Array) -> Array:
         if not x.size:
             return x
-        places: list[Array] = list(np.indices(updates.shape, sparse=True))
-        places[self.axis] = np.broadcast_to(indices.clip(0, x.shape[self.axis] - 1), updates.shape)
-        flat, result = np.ravel_multi_index(tuple(places), x.shape).reshape(-1), x.flatten()
-        if self.combine == "replace":
-            result[flat] = updates.reshape(-1)
-        else:
-            _COMBINERS[self.combine].at(result, flat, updates.reshape(-1))
+        result = x.flatten()
+        combine_into(result, scattered_places(x.shape, self.axis, indices, updates.shape), updates, self.combine)
         return result.reshape(out.shape)
+
+
+def scattered_places(shape: Shape, axis: int, indices: Array, updates_shape: Shape) -> Array:
+    """For each update of a scatter in turn, its row-major place in data of this shape."""
+    point: list[Array] = list(np.indices(updates_shape, sparse=True))
+    point[axis] = np.broadcast_to(indices.clip(0, shape[axis] - 1), updates_shape)
+    return np.ravel_multi_index(tuple(point), shape).reshape(-1)
+
+
+def combine_into(vector: Array, places: Array, updates: Array, combine: Combine) -> None:
+    if combine == "replace":
+        vector[places] = updates.reshape(-1)
+    else:
+        _COMBINERS[combine].at(vector, places, updates.reshape(-1))

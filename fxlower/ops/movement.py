@@ -89,14 +89,40 @@ class Slice(Op):
 
 
 @dataclass(frozen=True)
-class AsStrided(Op):
-    """A caller's tensor that is not dense, read from the vector of all the memory that it spans.
+class SliceScatter(Op):
+    """(data, source) gives the data with this slice of it replaced by the source. `step` is positive."""
 
-    Whoever binds the sizes vouches that every element lies in that vector.
+    axis: int
+    start: Dim
+    size: Dim
+    step: int = 1
+
+    @property
+    def slice(self) -> Slice:
+        return Slice(self.axis, self.start, self.size, self.step)
+
+    def infer(self, sizes: Sizes, x: TensorType, source: TensorType) -> TensorType:
+        self.expect(self.step > 0 and source.dtype is x.dtype, "bad step or dtype")
+        message = "expected src to have a size equal to the slice of self"
+        sizes.require_same_shape(source.shape, self.slice.infer(sizes, x).shape, message)
+        return x
+
+    def compute(self, out: Concrete, x: Array, source: Array) -> Array:
+        result = x.copy()
+        self.slice.compute(out._replace(shape=source.shape), result)[...] = source
+        return result
+
+
+@dataclass(frozen=True)
+class AsStrided(Op):
+    """Elements of a vector, such as all the memory that a caller's tensor with gaps spans.
+
+    Whoever makes the node, or binds its sizes, vouches that they all lie in that vector.
     """
 
     shape: Shape
     strides: Shape
+    offset: Dim = 0
     unprinted = ("shape",)
 
     def infer(self, sizes: Sizes, memory: TensorType) -> TensorType:
@@ -104,9 +130,13 @@ class AsStrided(Op):
         return memory.with_shape(self.shape)
 
     def compute(self, out: Concrete, memory: Array) -> Array:
-        steps = [stride * memory.strides[0] for stride in self.strides]
-        bits = np.lib.stride_tricks.as_strided(memory.view(f"u{memory.itemsize}"), out.shape, steps, writeable=False)
-        return bits.view(out.dtype)
+        return strided_view(memory[self.offset :], out.shape, self.strides)
+
+
+def strided_view(memory: Array, shape: Shape, strides: Shape) -> Array:
+    """By way of integers, since numpy's own function does not know bfloat16."""
+    bits, steps = memory.view(f"u{memory.itemsize}"), [stride * memory.strides[0] for stride in strides]
+    return np.lib.stride_tricks.as_strided(bits, shape, steps).view(memory.dtype)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from fxlower.ops.casts import Cast, Check
 from fxlower.ops.elementwise import Elementwise, Where
 from fxlower.ops.heavy import Matmul
 from fxlower.ops.indexing import Combine, Gather, Scatter, Take
-from fxlower.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from fxlower.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, SliceScatter, Transpose
 from fxlower.ops.reduction import Reduce, Reducer
 from fxlower.ops.sources import Constant, DimValue, Iota
 
@@ -116,6 +116,12 @@ class Tensor:
     def slice(self, axis: int, start: Dim, size: Dim, step: int = 1) -> "Tensor":
         whole = step == 1 and self.sizes.is_equal(start, 0) and self.sizes.is_equal(size, self.shape[axis])
         return self if whole else self.apply(Slice(axis, start, size, step))
+
+    def with_slice(self, source: "Tensor", axis: int, start: Dim, step: int = 1) -> "Tensor":
+        """With the source in place of the slice that has its size."""
+        size = source.shape[axis]
+        whole = step == 1 and self.sizes.is_equal(size, self.shape[axis])
+        return source if whole else self.apply(SliceScatter(axis, start, size, step), source)
 
     def pad(self, widths: Iterable[tuple[Dim, Dim]], fill: Operand = 0) -> "Tensor":
         widths = tuple((before, after) for before, after in widths)

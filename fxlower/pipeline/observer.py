@@ -39,6 +39,7 @@ class Observer:
     seconds: dict[str, float] = field(default_factory=dict)
     rewrites: list[Rewrite] = field(default_factory=list)
     steps: list[str] = field(default_factory=list)
+    copied: list[str] = field(default_factory=list)
     dump: Dump | None = field(default_factory=_dump_to_folder)
 
     @contextlib.contextmanager

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from fxlower import ops
 from fxlower.executors.protocol import Dump, Executor
 from fxlower.ir import CompilerBug, DType, Graph, Node, Op, Shape, SizeCheck, Value, dims
-from fxlower.ir.interface import Interface, Role
+from fxlower.ir.interface import Argument, Interface, Role
+from fxlower.passes.bufferisation import Bufferised, Destination, bufferise
 from fxlower.planning.runs import Run, split_into_steps
 from fxlower.planning.signatures import signature_of
 from fxlower.runtime import artifact
@@ -34,14 +35,36 @@ def plan_function(
     """After the interface's own, the graph's inputs are the `spanned` ones and then the preparation's results."""
     arguments, inputs = interface.arguments, dict(zip(interface.input_positions, graph.inputs, strict=False))
     steady = {value for at, value in inputs.items() if arguments[at].role is not Role.INPUT and arguments[at].is_dense}
+    memories = dict(zip((each.argument for each in spanned), graph.inputs[len(inputs) :], strict=False))
     destinations = {
-        each.output: inputs[each.argument]
-        for each in interface.write_backs
-        if not each.shares_memory and arguments[each.argument].memory_order is None
+        output: found
+        for at, output, shares_memory in interface.write_backs
+        if not shares_memory and (found := _destination(graph, arguments[at], inputs[at], memories.get(at), output))
     }
     planner = Planner(executor, steady, set(graph.inputs[len(inputs) + len(spanned) :]))
-    plan = planner.plan(graph, dump, interface.borrowed, destinations, starts_step)
-    return Planned(artifact.Artifact(signature_of(interface, graph.sizes, spanned), plan, preparation), planner.foreign)
+    graph, updated = planner.bufferise(graph, destinations)
+    plan = planner.plan(graph, dump, {*interface.borrowed, *updated}, starts_step, is_bufferised=True)
+    slots = {value: slot for slot, value in enumerate([*inputs.values(), *memories.values()])}
+    signature = signature_of(interface, graph.sizes, spanned, {at: slots[destinations[at].memory] for at in updated})
+    copied = tuple(arguments[at].name for at, output, _ in interface.write_backs if updated.get(output, True))
+    return Planned(artifact.Artifact(signature, plan, preparation, copied), planner.foreign)
+
+
+def _destination(
+    graph: Graph, argument: Argument, value: Value, memory: Value | None, output: int
+) -> Destination | None:
+    """`memory` is the input for all that the argument spans, if it has gaps."""
+    if DType.OPAQUE in (value.type.dtype, graph.outputs[output].type.dtype) or not value.type.ranked:
+        return None
+    view: Op | None = None
+    if memory:
+        if not (view := next((node.op for node in graph.nodes if memory in node.inputs), None)):
+            return None
+    elif order := argument.memory_order:
+        view = ops.Transpose(tuple(map(order.index, range(len(order)))))
+    whole = ops.Window.whole(graph.sizes.simplify_all((memory or value).type.shape))
+    window = whole.after(view, graph.sizes) if view else whole
+    return window and Destination(memory or value, window, value)
 
 
 @dataclass
@@ -52,17 +75,20 @@ class Planner:
     bound: Collection[Value] = ()
     foreign: list[Foreign] = field(default_factory=list)
 
+    def bufferise(self, graph: Graph, destinations: Mapping[int, Destination]) -> Bufferised:
+        return bufferise(graph, destinations, self.executor.supports, has_updates=self.executor.has_updates)
+
     def plan(
         self,
         graph: Graph,
         dump: Dump | None = None,
         borrowed: Collection[int] = (),
-        destinations: Mapping[int, Value] | None = None,
         starts_step: Callable[[Node], bool] | None = None,
+        *,
+        is_bufferised: bool = False,
     ) -> artifact.Plan:
-        """Outputs get memory of their own unless `borrowed`; some will be copied to inputs, their `destinations`."""
-        graph = _with_owned_outputs(graph, borrowed)
-        overwrites = _safe_overwrites(graph, destinations or {})
+        """Outputs get memory of their own unless they are `borrowed`."""
+        graph = _with_owned_outputs(graph if is_bufferised else self.bufferise(graph, {}).graph, borrowed)
         parts = split_into_steps(graph, self.executor, starts_step)
         parts = [self._with_bound_last(each) if isinstance(each, Run) else each for each in parts]
         values = [*graph.inputs, *(value for each in parts for value in _writes(each))]
@@ -79,7 +105,7 @@ class Planner:
         steps = _check_sizes(checks[-1])
         for at, part in enumerate(parts):
             numbered = dump and _prefixed(dump, f"step{at}-")
-            step = self._run(part, overwrites, numbered) if isinstance(part, Run) else self._host(part, numbered)
+            step = self._run(part, numbered) if isinstance(part, Run) else self._host(part, numbered)
             reads, writes = (tuple(slot_of[value] for value in each(part)) for each in (_reads, _writes))
             steps += [replace(step, reads=reads, writes=writes, spent=tuple(spent[at])), *_check_sizes(checks[at])]
         outputs = tuple(slot_of[value] for value in graph.outputs)
@@ -91,19 +117,14 @@ class Planner:
         graph = replace(run.graph, inputs=[inner for _, inner in pairs])
         return replace(run, graph=graph, reads=[outer for outer, _ in pairs])
 
-    def _run(self, run: Run, overwrites: Mapping[Value, Value], dump: Dump | None) -> artifact.Step:
-        in_place = {
-            at: run.reads.index(overwrites[value])
-            for at, value in enumerate(run.writes)
-            if run.executor.updates_in_place and overwrites.get(value) in run.reads
-        }
+    def _run(self, run: Run, dump: Dump | None) -> artifact.Step:
         nodes = run.graph.nodes
         main = next((node for node in nodes if node.op.is_heavy), nodes[-1] if nodes else None)
         return artifact.RunCode(
             run.executor.compile(run.graph, dump),
             run.executor.has_own_threads,
-            tuple(_allocation(value) for at, value in enumerate(run.writes) if at not in in_place),
-            tuple(in_place.items()),
+            tuple(map(_allocation, run.writes)),
+            tuple(map(run.reads.index, run.updated.values())),
             frozenset(at for at, value in enumerate(run.reads) if value in self.steady),
             tuple(
                 artifact.Promise(at, value.type.dtype, dims.formulas(value.type.shape), str(value.node.origin))
@@ -137,6 +158,9 @@ class Planner:
                 return artifact.Branch(self.plan(op.then, dump), self.plan(op.otherwise, dump), **named)
             case ops.While():
                 return artifact.Repeat(self.plan(op.condition, dump), self.plan(op.body, dump), **named)
+            case ops.OnFailure():
+                undo = self.plan(op.undo, dump, range(len(op.undo.outputs)), is_bufferised=True)
+                return artifact.OnFailure(undo, **named)
         raise CompilerBug(f"the runtime cannot perform {op.name}")
 
 
@@ -181,7 +205,7 @@ def _reads(step: Run | Node) -> Sequence[Value]:
 
 
 def _writes(step: Run | Node) -> Sequence[Value]:
-    return step.writes if isinstance(step, Run) else step.outputs
+    return [*step.writes, *step.updated] if isinstance(step, Run) else step.outputs
 
 
 def _with_owned_outputs(graph: Graph, borrowed: Collection[int]) -> Graph:
@@ -193,19 +217,6 @@ def _with_owned_outputs(graph: Graph, borrowed: Collection[int]) -> Graph:
             node.outputs = (Value(value.type, node),)
             outputs[at] = node.output
     return Graph(graph.inputs, nodes, outputs, graph.sizes)
-
-
-def _safe_overwrites(graph: Graph, destinations: Mapping[int, Value]) -> dict[Value, Value]:
-    """The outputs that scatter into their own destination, whose old value nothing else needs or returns."""
-    users = graph.users() if destinations else {}
-    overwrites = {}
-    for at, destination in destinations.items():
-        owned = graph.outputs[at].node
-        scatter = owned.inputs[0].node if owned and isinstance(owned.op, ops.Materialize) else None
-        is_update = scatter and isinstance(scatter.op, ops.Scatter) and scatter.inputs[0] is destination
-        if is_update and users[destination] == [scatter] and destination not in graph.outputs:
-            overwrites[graph.outputs[at]] = destination
-    return overwrites
 
 
 def _checks_by_time(checks: Sequence[SizeCheck], scheduled: Sequence[Run | Node]) -> Mapping[int, list[SizeCheck]]:

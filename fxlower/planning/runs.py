@@ -5,6 +5,7 @@ Time is counted in rounds. Each has three lanes, in order: host ops, a run of nu
 
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -28,6 +29,8 @@ class Run:
     reads: list[Value]
     writes: list[Value]
     """The whole graph's values for the run's inputs and outputs. A `materialize` result stands for its operand."""
+    updated: dict[Value, Value]
+    """The results that it leaves in the memory of one of its `reads`, each with that value."""
 
 
 def split_into_steps(
@@ -57,7 +60,7 @@ def split_into_steps(
 def _earliest_times(graph: Graph, executor: Executor, starts_step: Callable[[Node], bool] | None) -> dict[Node, int]:
     times: dict[Node, int] = {}
     binders: dict[str, int] = {}
-    last_effect = start = 0
+    last_effect = start = latest = 0
     for node in graph.nodes:
         ready = max((times[v.node] + isinstance(v.node.op, ops.Materialize) for v in node.inputs if v.node), default=0)
         if starts_step and not isinstance(node.op, ops.Materialize):
@@ -67,11 +70,14 @@ def _earliest_times(graph: Graph, executor: Executor, starts_step: Callable[[Nod
             ready = max([ready, *(binders[name] for name in uses)])
         if node.op.is_effect:
             ready = max(ready, last_effect)
+        if isinstance(node.op, ops.Update):  # Any earlier node may read what it overwrites.
+            ready = max(ready, latest)
         if isinstance(node.op, ops.Materialize):
             lane = ready % _LANES or _CHOSEN
         else:
             lane = _HOST if isinstance(node.op, ops.HostOp) else _CHOSEN if executor.supports(node) else _NUMPY
         time = times[node] = ready + (lane - ready) % _LANES
+        latest = max(latest, time)
         if node.op.is_effect:
             last_effect = time
         if isinstance(node.op, ops.HostOp):
@@ -88,10 +94,13 @@ def _postpone(graph: Graph, times: dict[Node, int]) -> None:
     """Move work to the last run before its first use, where it can fuse with that use."""
     runs = sorted({time for time in times.values() if time % _LANES == _CHOSEN})
     first_uses: dict[Value, int] = {}
+    next_update = math.inf
     for node in reversed(graph.nodes):
         uses = [first_uses[value] for value in node.outputs if value in first_uses]
-        if times[node] % _LANES == _CHOSEN and node.op.is_pure and uses:
-            times[node] = runs[bisect.bisect_right(runs, min(uses)) - 1]
+        if isinstance(node.op, ops.Update):
+            next_update = times[node]
+        elif times[node] % _LANES == _CHOSEN and not isinstance(node.op, ops.HostOp) and uses:
+            times[node] = runs[bisect.bisect_right(runs, min(next_update, *uses)) - 1]
         for value in node.inputs:
             first_uses[value] = min(times[node], first_uses.get(value, times[node]))
 
@@ -113,6 +122,7 @@ def _producers(node: Node) -> Iterator[Node]:
 
 def _extract(graph: Graph, executor: Executor, nodes: Sequence[Node], writes: list[Value]) -> Run:
     builder, inner, reads = Builder(graph.sizes), dict[Value, Value](), []
+    memories: dict[Value, Value] = {}
     for node in nodes:
         for value in node.inputs:
             if value not in inner:
@@ -122,4 +132,9 @@ def _extract(graph: Graph, executor: Executor, nodes: Sequence[Node], writes: li
             inner[node.output] = inner[node.inputs[0]]
         else:
             builder.copy_all([node], inner)
-    return Run(executor, builder.finish(inner[value] for value in writes), reads, writes)
+        if isinstance(node.op, ops.Update):
+            target = node.inputs[0]
+            memories[node.output] = memories.get(target, target)
+    updated = {value: memories[value] for value in writes if value in memories and inner[memories[value]].node is None}
+    writes = [value for value in writes if value not in updated]
+    return Run(executor, builder.finish(inner[value] for value in writes), reads, writes, updated)

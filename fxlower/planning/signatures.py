@@ -1,6 +1,6 @@
 """States how a graph meets its caller, as plain data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from fxlower.ir import Dim, DType, Sizes, TensorType, dims
@@ -10,7 +10,10 @@ from fxlower.runtime.artifact import ExpectedTensor, ExpectedValue, Result, Sign
 _Place = tuple[int, int | Literal["elements", "value"]]
 
 
-def signature_of(interface: Interface, sizes: Sizes, spanned: Sequence[SpannedInput] = ()) -> Signature:
+def signature_of(
+    interface: Interface, sizes: Sizes, spanned: Sequence[SpannedInput], updated: Mapping[int, int]
+) -> Signature:
+    """`updated` has the outputs that are written in place, each with the input whose memory it is."""
     arguments = list(enumerate(interface.arguments))
     entering = [(at, each) for at, each in arguments if each.type is not None]
     checked = [] if interface.caller is Caller.DYNAMO else arguments
@@ -37,7 +40,8 @@ def signature_of(interface: Interface, sizes: Sizes, spanned: Sequence[SpannedIn
         results=tuple(
             Result("size", dims.formula(each.payload)) if each.kind == "size" else each for each in interface.results
         ),
-        write_backs=tuple(interface.write_backs),
+        write_backs=tuple(each for each in interface.write_backs if each.output not in updated),
+        updates=tuple((updated[output], output) for _, output, _ in interface.write_backs if output in updated),
     )
 
 

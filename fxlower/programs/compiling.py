@@ -19,10 +19,11 @@ from fxlower.saved.decode import decode
 def for_sessions(
     graph: Graph, interface: Interface, initial: Sequence[Any]
 ) -> tuple[Graph, Interface, list[StatePiece]]:
-    """Uses that nothing else writes a session's state. It may gain pieces, at its end, which count filled rows."""
+    """Uses that nothing else writes a session's state. It may gain a last piece, which counts filled rows."""
     zeroed = [at for at, each in zip(interface.positions(Role.STATE), initial, strict=True) if each is None]
-    graph, interface = skipping_unfilled_rows(graph, interface, zeroed) or (graph, interface)
-    return graph, interface, state_of(interface, initial)
+    graph, interface, rows = skipping_unfilled_rows(graph, interface, zeroed) or (graph, interface, {})
+    pieces = zip(interface.positions(Role.STATE), state_of(interface, initial), strict=True)
+    return graph, interface, [piece._replace(rows=tuple(rows.get(at, ()))) for at, piece in pieces]
 
 
 def state_of(interface: Interface, initial: Sequence[Any]) -> list[StatePiece]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,25 +21,40 @@ from fxlower.programs.program import Program
 from fxlower.runtime import cache
 from fxlower.runtime.arrays import Arrays, may_repeat_elements
 from fxlower.runtime.function import LoadedFunction
-from fxlower.saved import container
 from fxlower.saved.container import Contents, ProgramFileError
+from fxlower.saved.opened import OpenedFile
 
 if TYPE_CHECKING:
     from fxlower.ir import Graph
     from fxlower.ir.interface import Interface
 
 
+class _LoadOptions(NamedTuple):
+    executor: str
+    threads: int | None
+    verify_weights: bool | None
+
+
 class LoadedModule(Module):
     """It runs on numpy arrays, and reads its weights from the mapped file."""
 
-    def __init__(self, contents: Contents, blueprint: Blueprint, arrays: Arrays) -> None:
-        self._file, self.arrays, tensors = contents, arrays, contents.tensors
+    def __init__(self, file: OpenedFile, options: _LoadOptions) -> None:
+        self._file, self._options, self.arrays, tensors = file, options, Arrays(options.threads), file.contents.tensors
+        blueprint = _blueprint(file.contents, options.executor, self.arrays.threads())
         self.convention, self.inputs = blueprint.convention, blueprint.inputs
         self.state = [each._replace(initial=tensors.get(each.initial)) for each in blueprint.state]
         weights = {at: tensors[name] for at, name in blueprint.weights.items()}
-        self._function = LoadedFunction(blueprint.artifact, arrays, weights=weights)
+        self._function = LoadedFunction(blueprint.artifact, self.arrays, weights=weights)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (self._file.path, *_checksums(self._file.contents), *self._options)
+
+    def fresh_state(self) -> list[Any]:
+        self._file.require_unchanged()
+        return super().fresh_state()
 
     def call(self, inputs: list[Any], state: Sequence[Any]) -> list[Any]:
+        self._file.require_unchanged()
         torch, (names, tensors, written) = sys.modules.get("torch"), self.inputs
         if torch is None or not any(isinstance(inputs[at], torch.Tensor) for at in tensors):
             return self._call_on_arrays(inputs, state)
@@ -67,30 +83,54 @@ class LoadedModule(Module):
         return self._function([*inputs, *state])
 
     def contents(self) -> Contents:
-        return self._file
+        self._file.require_unchanged()
+        return self._file.contents
 
     def source(self) -> tuple[Graph, Interface]:
         from fxlower.saved.decode import decode
 
-        return decode(self._file)[:2]
+        return decode(self.contents())[:2]
 
 
 def load(
-    path: str | os.PathLike[str], *, executor: str = "auto", threads: int | None = None, verify_weights: bool = False
+    path: str | os.PathLike[str],
+    *,
+    executor: str = "auto",
+    threads: int | None = None,
+    verify_weights: bool | None = None,
 ) -> Program:
     """Open a file that `Program.save` wrote. It needs neither the model's source nor PyTorch.
 
-    `threads` is by default the number of CPUs that the process may use. `verify_weights` reads and hashes them all.
+    `threads` is by default the number of cores that the process may use. The weights are compared with their checksum
+    the first time that a file is loaded; `verify_weights` makes that every time, or never.
     """
     Options.parse({"executor": executor})
     if threads is not None and (type(threads) is not int or threads < 1):
         raise ValueError(f"threads={threads!r} is not valid: use a positive integer")
-    arrays = Arrays(threads)
     with naming(path):
-        contents = container.read(Path(path))
-        if verify_weights:
-            contents.verify_tensors()
-        return Program(LoadedModule(contents, _blueprint(contents, executor, arrays.threads()), arrays))
+        return Program(_module_of(OpenedFile(Path(path)), _LoadOptions(executor, threads, verify_weights)))
+
+
+def _module_of(file: OpenedFile, options: _LoadOptions) -> LoadedModule:
+    if options.verify_weights is None:
+        file.verify_once()
+    elif options.verify_weights:
+        file.contents.verify_tensors()
+    return LoadedModule(file, options)
+
+
+@functools.lru_cache(1)
+def _reopened(path: Path, checksum: str, tensors_checksum: str, *options: Any) -> LoadedModule:
+    """A pickled module. A pool sends it with every task, so the last one is kept."""
+    with naming(path):
+        file = OpenedFile(path)
+        if _checksums(file.contents) != (checksum, tensors_checksum):
+            raise ProgramFileError("it is no longer the file that the pickled program was loaded from")
+        return _module_of(file, _LoadOptions(*options))
+
+
+def _checksums(contents: Contents) -> tuple[str, str]:
+    return contents.checksum, contents.tensors_checksum
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -51,10 +51,13 @@ class LoweredModule(Module):
             compiled = dataclasses.replace(compiled, refine=lambda: graph, lowered=lowered, fingerprint=digest)
         self._function = function_of(compiled)
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a program from fxlower.lower cannot be pickled: save it, and pickle what fxlower.load gives")
+
     def on_the_models_state(self) -> Program:
         """Anyone may write the model's own tensors, so all their rows count as filled."""
         counts = [torch.tensor(_ALL_ROWS, device="cpu") for _ in self.state[len(self._models_state) :]]
-        return Program(self, (self._models_state + counts, self._reset_the_model))
+        return Program(self, self._models_state + counts, self._reset_the_model)
 
     @torch.inference_mode()  # The only mode in which every tensor may be written.
     def _reset_the_model(self) -> None:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fxlower.programs.state import StatePiece
+from fxlower.programs.state import StatePiece, fresh_state
 from fxlower.runtime.arrays import Arrays
 from fxlower.runtime.convention import Convention
 from fxlower.saved.container import Contents
@@ -42,6 +42,9 @@ class Module(ABC):
     state: Sequence[StatePiece]
     arrays: Arrays
     """The kind of tensor that its code runs on."""
+
+    def fresh_state(self) -> list[Any]:
+        return fresh_state(self.state, self.arrays)
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The model's own arguments as flat inputs."""

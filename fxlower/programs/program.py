@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import threading
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fxlower.programs.module import Module
-from fxlower.programs.state import fresh_state
+from fxlower.programs.state import state_from, written_parts
 from fxlower.saved import container
 
 if TYPE_CHECKING:
@@ -22,11 +23,12 @@ if TYPE_CHECKING:
 class Program:
     """A compiled model, with its weights and its state. `str()` prints its core graph."""
 
-    def __init__(self, module: Module, borrowed: tuple[list[Any], Callable[[], None]] | None = None) -> None:
-        """`borrowed` is a state that belongs to the model, with the function that resets it in place."""
-        self._module = module
-        self._state = borrowed[0] if borrowed else fresh_state(module.state, module.arrays)
-        self._reset_in_place = borrowed[1] if borrowed else None
+    def __init__(
+        self, module: Module, state: list[Any] | None = None, reset_in_place: Callable[[], None] | None = None
+    ) -> None:
+        """`reset_in_place` comes with a state that belongs to the model."""
+        self._module, self._reset_in_place = module, reset_in_place
+        self._state = module.fresh_state() if state is None else state
         self._turn = threading.RLock() if module.state else contextlib.nullcontext()
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
@@ -53,11 +55,27 @@ class Program:
             if self._reset_in_place:
                 self._reset_in_place()
             else:
-                self._state = fresh_state(self._module.state, self._module.arrays)
+                self._state = self._module.fresh_state()
 
     def new_session(self) -> Program:
         """A program with a fresh state of its own, which shares this one's weights and code."""
         return Program(self._module)
+
+    def copy(self) -> Program:
+        """A session that goes on from this one's state. It costs what has been written, not a cache's capacity."""
+        with self._turn:
+            return _resumed(self._module, written_parts(self._module.state, self._state, self._module.arrays))
+
+    def __copy__(self) -> Program:
+        return self.copy()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Program:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._turn:
+            parts = written_parts(self._module.state, self._state, self._module.arrays)
+            return _resumed, (self._module, copy.deepcopy(parts))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph, the weights and the initial state to one file, for `fxlower.load`."""
@@ -75,3 +93,7 @@ class Program:
         from fxlower.ir import format_graph
 
         return format_graph(self._module.source()[0])
+
+
+def _resumed(module: Module, parts: list[Any]) -> Program:
+    return Program(module, state_from(module.state, parts, module.arrays))

@@ -3,14 +3,14 @@
 import copy
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fxlower.host import HOST
 from fxlower.runtime.arrays import Arrays
-from fxlower.runtime.dtypes import DType
+from fxlower.runtime.dtypes import Array, DType
 
 _ALIGNMENT = 64
 
@@ -20,6 +20,8 @@ class StatePiece(NamedTuple):
     shape: tuple[int, ...]
     initial: Any
     """An array, None for zeros, or a tensor if the dtype is opaque."""
+    rows: tuple[int, ...] = ()
+    """For a cache, the stride of its rows and their number. The last piece counts those that may not be zeros."""
 
     @property
     def nbytes(self) -> int:
@@ -27,16 +29,43 @@ class StatePiece(NamedTuple):
 
 
 def fresh_state(pieces: Sequence[StatePiece], arrays: Arrays) -> list[Any]:
-    """Tensors with the pieces' initial values. Zeros take no memory until they are written."""
+    """Tensors with the pieces' initial values."""
+    return _filled(pieces, [each.initial for each in pieces], arrays, lambda piece, array: array)
+
+
+def written_parts(pieces: Sequence[StatePiece], state: Sequence[Any], arrays: Arrays) -> list[Any]:
+    """Views that hold all of a state's elements which may differ from zero."""
+    return [
+        x if piece.dtype is DType.OPAQUE else _first_rows(piece, arrays.to_numpy(x), state)
+        for piece, x in zip(pieces, state, strict=True)
+    ]
+
+
+def state_from(pieces: Sequence[StatePiece], parts: Sequence[Any], arrays: Arrays) -> list[Any]:
+    """A copy of the state whose `written_parts` these are."""
+    return _filled(pieces, parts, arrays, lambda piece, array: _first_rows(piece, array, parts))
+
+
+def _first_rows(piece: StatePiece, array: Array, state: Sequence[Any]) -> Array:
+    if not piece.rows or array.size % math.prod(piece.rows):
+        return array
+    stride, capacity = piece.rows
+    return array.reshape(-1, capacity, stride)[:, : int(state[-1])]
+
+
+def _filled(
+    pieces: Sequence[StatePiece], values: Sequence[Any], arrays: Arrays, part: Callable[[StatePiece, Array], Array]
+) -> list[Any]:
+    """Zeros, which take no memory until they are written, with each value in a `part` of its piece."""
     *starts, end = itertools.accumulate((each.nbytes + -each.nbytes % _ALIGNMENT for each in pieces), initial=0)
     pages = HOST.new_pages(end + 1) if pieces else None
 
-    def fresh(piece: StatePiece, start: int) -> Any:
+    def tensor(piece: StatePiece, value: Any, start: int) -> Any:
         if piece.dtype is DType.OPAQUE:
-            return copy.deepcopy(piece.initial)
+            return copy.deepcopy(value)
         array = np.ndarray(piece.shape, piece.dtype.numpy, pages, start)
-        if piece.initial is not None:
-            array[...] = piece.initial
+        if value is not None:
+            part(piece, array)[...] = value
         return arrays.lasting(array)
 
-    return list(map(fresh, pieces, starts))
+    return list(map(tensor, pieces, values, starts))

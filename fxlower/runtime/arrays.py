@@ -84,9 +84,10 @@ class Arrays:
         return np.lib.stride_tricks.as_strided(x, (extent(x.shape, strides),), (x.itemsize,)), strides
 
     def write_back(self, destination: Any, value: Any, *, shares_memory: bool) -> None:
-        """The two are the same object if the value was computed in place."""
-        if value is not destination:
-            destination[...] = value
+        destination[...] = value
+
+    def mark_written(self, tensors: Sequence[Any]) -> None:
+        """Tells whoever watches them that an executor has written their memory."""
 
     def same_kind_as(self, tensors: Sequence[Any]) -> Callable[..., bool]:
         """A quick test that other tensors have the same dtypes and shapes."""

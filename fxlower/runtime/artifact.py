@@ -78,9 +78,8 @@ class RunCode(Step):
     code: Code
     has_own_threads: bool
     allocations: tuple[Allocation, ...]
-    """For the results that are not written in place."""
-    in_place: tuple[tuple[int, int], ...]
-    """Each result that overwrites an operand, and that operand."""
+    updated: tuple[int, ...]
+    """The operands that it writes in place. They are its last results, after those that are allocated."""
     steady: frozenset[int]
     """The operands that are known to be dense, and that rarely move: the weights."""
     promises: tuple[Promise, ...]
@@ -118,6 +117,13 @@ class Branch(Step):
 class Repeat(Step):
     condition: Plan
     body: Plan
+
+
+@dataclass(frozen=True)
+class OnFailure(Step):
+    """Its result is a function that runs `undo` on its operands. That is called if a later step raises."""
+
+    undo: Plan
 
 
 @dataclass(frozen=True)
@@ -209,6 +215,8 @@ class Signature:
     """How many of the first arguments the caller gives. The others are a program's own, and rarely change."""
     results: tuple[Result, ...]
     write_backs: tuple[WriteBack, ...]
+    updates: tuple[tuple[int, int], ...]
+    """Each input that the plan writes in place, and the output that is that input afterwards, or a dense copy of it."""
 
 
 @dataclass(frozen=True)
@@ -216,6 +224,8 @@ class Artifact:
     signature: Signature
     plan: Plan
     preparation: Preparation | None
+    copied: tuple[str, ...]
+    """The names of the arguments that each call writes whole."""
 
     @property
     def is_plain_data(self) -> bool:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import singledispatch
+from functools import partial, singledispatch
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,9 +41,20 @@ class LoadedPlan:
             return step, picker(step.reads[:count]), _Run(step, surroundings, operands)
 
         self.steps = list(map(loaded, plan.steps))
+        self.undos = [step.writes[0] for step in reversed(plan.steps) if isinstance(step, artifact.OnFailure)]
 
     def __call__(self, inputs: Sequence[Any], sizes: SymbolValues) -> list[Any]:
-        slots, record = [*inputs, *self._blank], self._recorder()
+        slots = [*inputs, *self._blank]
+        try:
+            self._perform(slots, sizes)
+        except BaseException:
+            for undo in filter(None, (slots[at] for at in self.undos)):
+                undo()
+            raise
+        return self._outputs(slots)
+
+    def _perform(self, slots: list[Any], sizes: SymbolValues) -> None:
+        record = self._recorder()
         for step, read, perform in self.steps:
             if record:
                 with record(step.name):
@@ -56,7 +67,6 @@ class LoadedPlan:
                 slots[slot] = result
             for slot in step.spent:
                 slots[slot] = None
-        return self._outputs(slots)
 
 
 @singledispatch
@@ -95,6 +105,7 @@ class _Run:
         self._bound_addresses = list(map(arrays.address, self._bound))
         self._passing = [at for at in range(len(step.reads) - step.bound) if at not in step.steady]
         self._pick_passing, self._steady = picker(self._passing), picker(sorted(step.steady))
+        self._updated = picker(step.updated)
         self._known_addresses: list[int] = []
         self._shapes = formulas.evaluator_of_each(each.shape for each in step.allocations)
         self._strides = formulas.evaluator_of_each(each.strides for each in step.allocations)
@@ -108,8 +119,7 @@ class _Run:
             for at in self._passing:
                 inputs[at] = arrays.dense(inputs[at])
         outputs = list(map(arrays.empty, self._shapes(sizes), self._strides(sizes), self._dtypes))
-        for at, source in self._step.in_place:
-            outputs.insert(at, inputs[source])
+        outputs += self._updated(inputs)
         written = list(map(arrays.address_for_writing, outputs))  # First, since it moves a copy-on-write storage.
         addresses = list(map(arrays.address, inputs))
         if (steady := self._steady(addresses)) != self._known_addresses:  # Resizing a storage moves it.
@@ -119,7 +129,7 @@ class _Run:
         threads = arrays.threads()
         if threads > 1 and self._step.has_own_threads:
             openmp.rest()
-        self._executable(sizes, addresses + self._bound_addresses, written, threads)
+        self._executable(sizes, addresses + self._bound_addresses, written[: len(self._dtypes)], threads)
         return outputs
 
     def _hold_to(self, promise: artifact.Promise, shape: tuple[int, ...], x: Any) -> None:
@@ -175,3 +185,9 @@ def _(step: artifact.Repeat, surroundings: Surroundings) -> Perform:
         return carried
 
     return perform
+
+
+@_load.register
+def _(step: artifact.OnFailure, surroundings: Surroundings) -> Perform:
+    undo = LoadedPlan(step.undo, surroundings)
+    return lambda operands, sizes: [partial(undo, operands, sizes)]

@@ -12,15 +12,16 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+import xxhash
 
 from fxlower.runtime.dtypes import Array, DType
 
-VERSION = 2
+VERSION = 3
 MOST_HEADER_BYTES = 16 << 20
 MOST_TEXT_BYTES = 32 << 20
 
@@ -40,16 +41,16 @@ class Contents(NamedTuple):
     checksum: str
     """Of the text, and of each tensor's name and type."""
     tensors_checksum: str
+    """Of the tensors' elements, as the file states it."""
     version: int = VERSION
-    """Of their elements, as the file states it."""
 
     def verify_tensors(self) -> None:
-        if _digest(self.tensors[name] for name in sorted(self.tensors)) != self.tensors_checksum:
+        if _digest(self.tensors, self.version) != self.tensors_checksum:
             raise ProgramFileError("its weights were altered: they do not match their checksum")
 
 
 def contents_of(text: bytes, tensors: Mapping[str, Array]) -> Contents:
-    return Contents(text, tensors, _checksum(text, tensors), _digest(tensors[name] for name in sorted(tensors)))
+    return Contents(text, tensors, _checksum(text, tensors), _digest(tensors, VERSION))
 
 
 def write(path: Path, contents: Contents) -> None:
@@ -82,16 +83,16 @@ def write(path: Path, contents: Contents) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read(path: Path) -> Contents:
+def read(file: BinaryIO) -> Contents:
     """The tensors are read-only views of the mapped file."""
-    with path.open("rb") as file:
-        size, start = os.fstat(file.fileno()).st_size, file.read(_LENGTH_BYTES + 1)
-        length = int.from_bytes(start[:_LENGTH_BYTES], "little")
-        if not start.endswith(b"{") or length > MOST_HEADER_BYTES:
-            raise ProgramFileError("it is not a saved program: it does not start as one")
-        if size < _LENGTH_BYTES + length:
-            raise ProgramFileError(f"it is truncated: it ends after {size} bytes, within its header")
-        mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    file.seek(0)
+    size, start = os.fstat(file.fileno()).st_size, file.read(_LENGTH_BYTES + 1)
+    length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    if not start.endswith(b"{") or length > MOST_HEADER_BYTES:
+        raise ProgramFileError("it is not a saved program: it does not start as one")
+    if size < _LENGTH_BYTES + length:
+        raise ProgramFileError(f"it is truncated: it ends after {size} bytes, within its header")
+    mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     table = parse_json(mapped[_LENGTH_BYTES:][:length].tobytes(), "header")
     metadata = _metadata(table.pop(_METADATA, None))
     tensors = _tensors(table, mapped[_LENGTH_BYTES + length :])
@@ -162,10 +163,10 @@ def _checksum(text: bytes, tensors: Mapping[str, Array]) -> str:
     return hashlib.sha256(text + json.dumps(types, separators=(",", ":")).encode()).hexdigest()
 
 
-def _digest(arrays: Iterable[Array]) -> str:
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(_bytes_of(array))
+def _digest(tensors: Mapping[str, Array], version: int) -> str:
+    digest = hashlib.sha256() if version < 3 else xxhash.xxh3_128()
+    for name in sorted(tensors):
+        digest.update(_bytes_of(tensors[name]))
     return digest.hexdigest()
 
 

@@ -200,7 +200,7 @@ def _names_in(formula: Any) -> Iterator[str]:
 
 def _require_preconditions(op: Op, sizes: Sizes, operands: Sequence[TensorType]) -> None:
     match op:
-        case ops.Slice(axis, start, size, step):
+        case ops.Slice(axis, start, size, step) | ops.SliceScatter(axis, start, size, step):
             sizes.require(size, ">=", 0, "a size cannot be negative")
             last = operands[0].shape[axis] - 1
             for end in (start, start + (size - 1) * step):

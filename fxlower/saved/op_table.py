@@ -1,7 +1,4 @@
-"""The ops that a file can hold, by their names in it. Files outlive the classes, so nothing here follows from those.
-
-An attribute that is not listed takes its default: a scatter's `step` is a promise that no loader could check.
-"""
+"""The ops that a file can hold, by their names in it. Files outlive the classes, so nothing here follows from those."""
 
 from typing import NamedTuple
 
@@ -81,6 +78,8 @@ PLAIN_OPS = {
     "attention_with_normalizer": _op(ops.AttentionWithNormalizer, scale=REAL, causal=BOOLEAN),
     "attention_gradients": _op(ops.AttentionGradients, scale=REAL, causal=BOOLEAN),
     "quantized_conv": _op(ops.QuantizedConv, **_GEOMETRY, window=for_each_axis(_POSITIVE)),
+    # Since version 3.
+    "slice_scatter": _op(ops.SliceScatter, axis=AXIS, start=SIZE, size=SIZE, step=_POSITIVE),
 }
 HOST_OPS: dict[str, type[Op]] = {"item": ops.Item, "nonzero": ops.Nonzero, "cond": ops.Cond, "while": ops.While}
 """These bind symbols or hold graphs, so the writer and the reader have code for each."""

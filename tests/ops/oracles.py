@@ -101,6 +101,7 @@ ORACLES = {
     "take": lambda x, i: x[:, _inside(i, x, 1)],
     "gather": lambda x, i: x.gather(0, _inside(i, x, 0)),
     "scatter": _scatter,
+    "slice_scatter": lambda x, y: x.slice_scatter(y, 1, 1, step=2),
     "reduce": _reduce,
     "arg_reduce": lambda x: [x.argmin(0, True), x.argmax(1, True)],
     "scan": lambda x: [x.cumsum(0), x.cumprod(1)],

@@ -66,6 +66,7 @@ SAMPLES = {
         applied(*(ops.Scatter(0, combine) for combine in ("replace", "add", "mul", "min", "max"))),
         *("f32[n,3]", "i64[9,1]", "f32[9,3]"),
     ),
+    "slice_scatter": (lambda x, y: x.with_slice(y, 1, 1, 2), "f32[n,7]", "f32[n,3]"),
     "reduce": (
         applied(*(ops.Reduce(kind, axes) for kind in ("sum", "prod", "min", "max") for axes in ((0, 2), (1,)))),
         "f32[2,n,3]",
@@ -124,7 +125,9 @@ def test_every_op_that_an_executor_can_meet_has_a_sample():
 
 
 def test_the_core_set_stays_small():
+    """Like an executor's own ops, those of bufferisation are no part of it: no lowering, rule or file meets them."""
     core = {each for each in op_types() if each.__module__.startswith("fxlower.ops")}
+    core -= {ops.OnFailure, ops.Snapshot, ops.Update}
     primitives = {each for each in core if not issubclass(each, ops.Composite | ops.Elementwise)}
     assert len(primitives) + len(FUNCTIONS) <= 72
 

@@ -16,6 +16,7 @@ import fxlower
 from fxlower import ProgramFileError
 from fxlower.runtime.errors import ERRORS
 from fxlower.saved import container, graph_reader
+from fxlower.saved.opened import OpenedFile
 from tests.support import EXECUTORS
 
 FIXTURE = Path(__file__).parent / "fixtures" / "version1.fxl"
@@ -47,12 +48,13 @@ def test_a_damaged_file_is_refused(content, cause, tmp_path):
         fxlower.load(path)
 
 
-def test_weights_are_hashed_only_on_request(tmp_path):
-    at = GOOD.index(container.read(FIXTURE).tensors["tensor0"].tobytes())
+def test_a_damaged_weight_is_refused_unless_the_check_is_declined(tmp_path):
+    at = GOOD.index(OpenedFile(FIXTURE).contents.tensors["tensor0"].tobytes())
     (path := tmp_path / "model.fxl").write_bytes(GOOD[:at] + bytes(4) + GOOD[at + 4 :])
-    fxlower.load(path, executor="numpy")
-    with pytest.raises(ProgramFileError, match="weights were altered"):
-        fxlower.load(path, verify_weights=True)
+    fxlower.load(path, executor="numpy", verify_weights=False)
+    for how in ({}, {"verify_weights": True}):
+        with pytest.raises(ProgramFileError, match="weights were altered"):
+            fxlower.load(path, **how)
 
 
 def written(text, folder, tensors=None):
@@ -219,7 +221,7 @@ def outcome(path, executor):
 
 
 def fuzz(seeds, folder):
-    contents = container.read(FIXTURE)
+    contents = OpenedFile(FIXTURE).contents
     text, outcomes = json.loads(contents.text), []
     for seed in seeds:
         changed = mutated(text, random.Random(seed))
@@ -253,14 +255,14 @@ def test_a_mutated_graph_is_refused_or_runs_as_its_definition(first, tmp_path):
 
 def test_mutated_bytes_are_refused_or_change_nothing(tmp_path):
     rng, path, refused = random.Random(0), tmp_path / "model.fxl", 0
-    original = container.read(FIXTURE)
+    original = OpenedFile(FIXTURE).contents
     for _ in range(1000):
         content = bytearray(GOOD)
         content[rng.randrange(8 + int.from_bytes(GOOD[:8], "little"))] = rng.choice(b'0123456789-"[]{},:\x00\xff')
         path.unlink(missing_ok=True)
         path.write_bytes(content)
         try:
-            contents = container.read(path)
+            contents = OpenedFile(path).contents
         except ProgramFileError:
             refused += 1
         else:

@@ -22,6 +22,7 @@ from fxlower.executors.native.loader import processor
 from fxlower.ir import Op
 from fxlower.saved import container
 from fxlower.saved.op_table import HOST_OPS, PLAIN_OPS
+from fxlower.saved.opened import OpenedFile
 from tests.programs.models import ANY, Medley, Running, lowered, medley, reloaded
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -52,10 +53,18 @@ def test_a_file_of_each_version_still_gives_its_answers(version, executor):
 def test_each_op_is_saved_or_is_known_not_to_be():
     concrete = {each for name in ops.__all__ if isinstance(each := getattr(ops, name), type) and issubclass(each, Op)}
     abstract = {ops.Attending, ops.Composite, ops.Declared, ops.HostOp, ops.Pointwise}
-    unsaved = {ops.AsStrided, ops.Materialize, ops.TensorStaticInfoCast, ops.TorchCall}
+    unsaved = {
+        ops.AsStrided,
+        ops.Materialize,
+        ops.OnFailure,
+        ops.Snapshot,
+        ops.Update,
+        ops.TensorStaticInfoCast,
+        ops.TorchCall,
+    }
     assert concrete - abstract - unsaved == {each.kind for each in PLAIN_OPS.values()} | set(HOST_OPS.values())
     for kind, attributes in PLAIN_OPS.values():
-        assert set(kind._field_names()) - set(attributes) == ({"step"} if kind is ops.Scatter else set())
+        assert set(kind._field_names()) == set(attributes)
 
 
 @pytest.mark.parametrize(("precision", "share"), [("bfloat16", 0.51), ("int8", 0.27), ("int4", 0.16)])
@@ -145,7 +154,7 @@ def test_offsets_past_4_gib(tmp_path):
         file.write((1016).to_bytes(8, "little") + json.dumps(table).encode().ljust(1016))
         file.seek(end - 1024, os.SEEK_CUR)
         file.write(np.arange(256, dtype=np.float32).tobytes() + text)
-    assert fxlower.load(path).run(np.array([rows - 1, 0])).sum(1).tolist() == [32640, 0]
+    assert fxlower.load(path, verify_weights=False).run(np.array([rows - 1, 0])).sum(1).tolist() == [32640, 0]
 
 
 @needs_native
@@ -159,6 +168,7 @@ def test_exact_weights_are_read_from_the_mapped_file_and_the_cache_holds_none(tm
     with path.open("r+b") as file:
         file.seek(path.read_bytes().index(model.weight.detach().numpy().tobytes()))
         file.write(bytes(model.weight.nbytes))
+    monkeypatch.setattr(OpenedFile, "require_unchanged", lambda self: None)
     assert_close(program.run(x)[0], model.bias.detach())
 
 

@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-from fxlower.executors.choice import executor_named
 from tests.support import Compiled, assert_like_eager
 
 
@@ -77,13 +76,6 @@ def test_python_numbers_may_vary(executor):
 def update(cache, position, row):
     cache.index_copy_(0, position, row)
     return cache.sum(0)
-
-
-def test_a_cache_is_updated_in_place_where_the_executor_can(executor):
-    args = torch.randn(5, 3), torch.tensor([2]), torch.randn(1, 3)
-    compiled = assert_like_eager(update, *args, executor=executor)
-    (written, *_) = compiled.graphs[0].build({}).plan(list(args), {})
-    assert (written is args[0]) == executor_named(executor).updates_in_place
 
 
 def test_a_failed_update_leaves_the_cache_alone(executor):

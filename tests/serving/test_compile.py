@@ -1,19 +1,26 @@
 """`fxlower.compile`, and what `fxlower.stats` says of it."""
 
+import contextvars
 import copy
 import gc
 import inspect
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import fxlower
+from fxlower.dynamo.models import tracer_of
 from tests.models import zoo
+from tests.programs.models import lowered
 
 pytestmark = pytest.mark.filterwarnings("error::fxlower.FallbackWarning")
 
@@ -37,27 +44,240 @@ def models():
     return eager, fxlower.compile(copy.deepcopy(eager))
 
 
+def graphs_of_torch_compile(model, calls):
+    graphs = []
+    compiled = torch.compile(model, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for args in calls:
+        compiled(*args)
+    return len(graphs)
+
+
 @pytest.mark.parametrize("first", [(3, 3), (1, 1)])
-def test_its_methods_gain_and_no_size_compiles_again(models, first):
+def test_its_methods_gain_and_it_compiles_no_more_often_than_torch_compile(models, first):
     eager, model = models
-    for shape in (first, (1, 5), (4, 1), (1, 1), (2, 9)):
-        x = torch.randn(*shape, 64)
-        assert_close(model.encode(x), eager(x))
+    calls = [(torch.randn(*shape, 64),) for shape in (first, (1, 5), (4, 1), (0, 2), (2, 9), (5, 3))]
+    assert_close([model.encode(*args) for args in calls], [eager(*args) for args in calls])
     stats = fxlower.stats(model)
-    assert (stats.calls, stats.model_calls, len(stats.graphs), stats.recompiles) == (5, 5, 1, [])
+    assert (stats.calls, stats.model_calls, stats.eager_calls) == (6, 6, 0)
+    assert len(stats.graphs) <= graphs_of_torch_compile(eager, calls)
     assert type(model) is Encoder
     assert inspect.signature(model.forward) == inspect.signature(eager.forward)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_runs_its_own_weights_compiled(models, duplicate):
-    (eager, model), x = models, torch.randn(2, 3, 64)
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+SIZES_OF_0_AND_1 = {
+    "a squeeze": (lambda x: x.squeeze(0) * 2, [(3, 4)], [(1, 4)]),
+    "a broadcast": (torch.add, [(3, 4), (3, 4)], [(3, 4), (1, 4)]),
+    "a branch": (lambda x: x.mean(0) if x.numel() > 0 else torch.zeros(4), [(3, 4)], [(0, 4)]),
+    "one mask for all heads": (
+        lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask),
+        [(2, 3, 5, 8), (2, 1, 5, 5)],
+    ),
+    "an empty sequence": (F.relu, [(1, 0, 16)]),
+}
+
+
+@pytest.mark.parametrize("name", SIZES_OF_0_AND_1)
+def test_sizes_of_0_and_1_mean_what_they_do_in_eager(name):
+    function, *calls = SIZES_OF_0_AND_1[name]
+    model = fxlower.compile(Calls(function))
+    for shapes in calls:
+        args = list(map(torch.randn, shapes))
+        assert_close(model(*args), function(*args))
+    assert fxlower.stats(model).calls == len(calls)
+
+
+def test_a_float_argument_is_a_symbol_and_an_attribute_becomes_one():
+    model, x = Calls(None), torch.ones(4)
+    model.forward = lambda x, temperature: x / temperature + model.shift
+    model.shift = 0.5
+    fxlower.compile(model)
+    assert_close([model(x, step * 0.3) for step in range(1, 5)], [x / (step * 0.3) + 0.5 for step in range(1, 5)])
+    assert len(fxlower.stats(model).graphs) == 1
+    for model.shift in (1.5, 2.5, 3.5):
+        assert_close(model(x, 2.0), x / 2 + model.shift)
+    assert len(fxlower.stats(model).graphs) == 2
+
+
+def sequential():
+    return nn.Sequential(nn.Sequential(nn.Linear(8, 8), nn.GELU()), nn.Linear(8, 8))
+
+
+def with_a_parametrized_part():
+    model = sequential()
+    nn.utils.parametrizations.weight_norm(model[1])
+    return model
+
+
+KINDS = {
+    "plain": sequential,
+    "parametrized": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)),
+    "with a parametrized part": with_a_parametrized_part,
+    "GraphModule": lambda: torch.fx.symbolic_trace(sequential()),
+    "with a GraphModule part": lambda: nn.Sequential(torch.fx.symbolic_trace(sequential())),
+}
+
+
+def unpickled(model):
+    return pickle.loads(pickle.dumps(model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "duplicate"),
+    [(kind, copy.deepcopy) for kind in KINDS] + [(kind, unpickled) for kind in KINDS if "parametrized" not in kind],
+)
+@torch.no_grad()
+def test_a_copy_runs_its_own_weights_compiled(kind, duplicate):
+    eager, x = KINDS[kind](), torch.randn(2, 8)
+    model = fxlower.compile(copy.deepcopy(eager))
     expected, twin = model(x), duplicate(model)
-    for each in (twin, eager):
-        each.body[0].weight.mul_(2)
-    assert_close([twin(x), twin.body(x), model(x)], [eager(x), eager.body(x), expected])
-    assert [fxlower.stats(each).calls for each in (twin, model)] == [2, 2]
+    for each in (*twin.parameters(), *eager.parameters()):
+        each.mul_(2)
+    assert_close([twin(x), model(x), duplicate(twin)(x)], [eager(x), expected, eager(x)])
+    assert [fxlower.stats(each).calls for each in (twin, model)] == [1, 2]
     assert twin.state_dict().keys() == eager.state_dict().keys()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, unpickled])
+def test_the_parts_of_a_copy_are_compiled(models, duplicate):
+    (eager, model), x = models, torch.randn(2, 3, 64)
+    assert_close((twin := duplicate(model)).body(x), eager.body(x))
+    assert [fxlower.stats(each).calls for each in (twin, model)] == [1, 0]
+
+
+def test_a_shallow_copy_runs_itself():
+    model, x = fxlower.compile(Calls(torch.sin)), torch.zeros(3)
+    twin = copy.copy(model)
+    twin.function = torch.cos
+    assert_close([model(x), twin(x)], [x.sin(), x.cos()])
+    assert fxlower.stats(twin).calls == 1
+
+
+@pytest.mark.parametrize("release", [2, 3])
+@torch.no_grad()
+def test_a_model_that_a_release_pickled_opens_compiled(release):
+    """The files are never written again. Each has a model in int8, an input, and eager's answer."""
+    model, x, answer = torch.load(Path(__file__).parent / "fixtures" / f"compiled{release}.pt", weights_only=False)
+    assert 0 < (model(x) - answer).norm() < 0.05 * answer.norm()
+    assert fxlower.stats(model).calls == 1
+
+
+@torch.no_grad()
+def test_lazy_modules_get_their_sizes_in_eager():
+    model, x = fxlower.compile(nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d()).eval()), torch.randn(3, 8)
+    assert_close(model(x), model(x))
+    assert (fxlower.stats(model).calls, fxlower.stats(model).eager_calls) == (1, 1)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this release of torch has no TorchScript")
+@pytest.mark.parametrize("wrap", [nn.Sequential, lambda scripted: scripted], ids=["a part", "the model"])
+@torch.no_grad()
+def test_scripted_modules_run_and_are_reported(wrap):
+    eager, x = sequential(), torch.randn(3, 8)
+    model = fxlower.compile(wrap(torch.jit.script(eager)))
+    assert_close([model(x), copy.deepcopy(model)(x)], [eager(x)] * 2)
+    assert fxlower.stats(model).eager_calls == 1
+
+
+@torch.no_grad()
+def test_other_tracers_see_the_model_itself():
+    eager, x = sequential(), torch.randn(3, 8)
+    model = fxlower.compile(copy.deepcopy(eager))
+    traced = [torch.export.export(model, (x,)).module(), torch.fx.symbolic_trace(model), torch.vmap(model)]
+    traced += [make_fx(model)(x), torch.compile(model, backend="eager", fullgraph=True)]
+    assert_close([each(x) for each in traced], [eager(x)] * len(traced))
+    assert fxlower.stats(model).model_calls == 0
+
+
+@torch.no_grad()
+def test_explain_takes_the_models_options(models):
+    model, x = fxlower.compile(models[1], precision="int8"), torch.randn(2, 3, 64)
+    for each in (model, model.encode):
+        assert fxlower.explain(each)(x).graphs[0].precision.name == "int8"
+    assert fxlower.explain(model, precision="exact")(x).graphs[0].precision is None
+
+
+def test_a_hook_that_is_added_later_runs(models):
+    (eager, model), x = models, torch.randn(2, 3, 64)
+    model(x)
+    with model.body[0].register_forward_hook(lambda module, args, y: y * 0):
+        assert not model(x).any()
+    assert_close(model(x), eager(x))
+    assert len(fxlower.stats(model).graphs) == fxlower.stats(model).calls - 1 == 2
+
+
+def test_calls_leak_nothing(models):
+    (_, model), x = models, torch.ones(2, 3, 64)
+    model(x)
+    before = len(contextvars.copy_context())
+    for _ in range(20):
+        model(x)
+    assert len(contextvars.copy_context()) == before
+
+
+@pytest.mark.parametrize("route", [fxlower.compile, lambda model: lowered(model, torch.ones(3, 8))])
+def test_it_runs_compiled_while_another_thread_compiles(models, route):
+    (_, model), x = models, torch.ones(2, 3, 64)
+    model(x)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(lambda: route(nn.Sequential(nn.Linear(8, 8), nn.Softplus(), nn.GLU()))(torch.ones(3, 8)))
+        while not wait([other], 0.002).done:
+            model(x)
+    assert other.result() is not None
+    assert fxlower.stats(model).calls == fxlower.stats(model).model_calls > 2
+
+
+def test_a_bad_input_raises_eagers_error_and_changes_nothing(models):
+    eager, model = models
+    with pytest.raises(RuntimeError, match="mat1 and mat2 shapes cannot be multiplied"):
+        model(torch.ones(2, 3, 5))
+    assert_close(model(x := torch.ones(2, 3, 64)), eager(x))
+    assert fxlower.stats(model).calls == 1
+
+
+@torch.library.custom_op("fxlower_tests::untraceable", mutates_args=())
+def untraceable(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+@untraceable.register_fake
+def _(x):
+    raise RuntimeError("a faulty fake")
+
+
+def test_what_dynamo_fails_on_runs_in_eager_with_a_warning():
+    model = fxlower.compile(Calls(untraceable))
+    with pytest.warns(fxlower.FallbackWarning, match="Dynamo cannot trace Calls.forward"):
+        assert model(torch.zeros(2)).tolist() == [1, 1]
+    assert "cannot trace" in fxlower.stats(model).graph_breaks[0].reason
+
+
+def test_stats_show_graph_breaks():
+    def function(x):
+        return x.sin() if (x + 1).sum() > 0 else x
+
+    model = fxlower.compile(Calls(function))
+    model(torch.ones(2))
+    assert (found := fxlower.stats(model).graph_breaks[0]).line == function.__code__.co_firstlineno + 1
+    assert found in fxlower.stats().graph_breaks
+    assert f"graph break at {__file__}" in str(fxlower.stats(model))
+
+
+def test_generate_takes_few_graphs():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    model = fxlower.compile(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=99)).eval())
+    for length in (7, 23, 9):
+        model.generate(torch.arange(3, 3 + length)[None], min_new_tokens=4, max_new_tokens=4)
+    stats = fxlower.stats(model)
+    assert (len(stats.graphs), stats.graph_breaks, stats.calls) == (2, [], 12)
 
 
 def test_hooks_run_once_and_a_second_compile_replaces_the_first(models):
@@ -71,20 +291,24 @@ def test_hooks_run_once_and_a_second_compile_replaces_the_first(models):
     assert seen == ["model"] * 3
 
 
-def test_each_model_has_its_own_limit():
-    for width in range(2, 4 + torch._dynamo.config.recompile_limit):
-        model = fxlower.compile(nn.Sequential(nn.Linear(width, 2)).requires_grad_(False), executor="numpy")
-        model(torch.ones(2, width))
-        assert fxlower.stats(model).calls == 1
+def test_each_model_has_its_own_limits():
+    with torch._dynamo.config.patch(recompile_limit=2, accumulated_recompile_limit=2):
+        for width in range(2, 6):
+            model = fxlower.compile(nn.Sequential(nn.Linear(width, 2)).requires_grad_(False), executor="numpy")
+            model(torch.ones(2, width))
+            assert fxlower.stats(model).calls == 1
 
 
-def test_a_dropped_model_is_freed():
+def test_a_dropped_model_is_freed_with_its_code_and_so_is_a_replaced_part():
     model = fxlower.compile(Encoder())
     model.encode(torch.ones(2, 3, 64))
-    weight = weakref.ref(model.body[0].weight)
+    part, code = weakref.ref(model.body), weakref.ref(tracer_of(model)._functions[0])
+    model.body = nn.Identity()
+    gc.collect()
+    assert (part() is None, code() is None) == (True, False)
     del model
     gc.collect()
-    assert weight() is None
+    assert code() is None
 
 
 def test_an_encoder_decoder_runs_wholly_compiled_and_can_be_saved(tmp_path):

@@ -28,7 +28,7 @@ def available() -> bool:
 
 class NativeExecutor:
     name = "native"
-    updates_in_place = True
+    has_updates = True
     has_own_threads = False
     wants_constant_weights = False
 

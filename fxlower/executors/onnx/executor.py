@@ -21,7 +21,7 @@ from fxlower.runtime.artifact import Code, Executable
 
 class OnnxExecutor:
     name = "onnx"
-    updates_in_place = False
+    has_updates = False
     has_own_threads = True
     wants_constant_weights = True
     target = None

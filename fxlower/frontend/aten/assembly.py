@@ -190,10 +190,7 @@ for _mode, _sources in (("reflection", _reflected), ("replication", _replicated)
 def _overwrite(ctx: Context, x: Tensor, span: views.SliceArguments, source: Tensor) -> Tensor:
     shape = with_dim(x.shape, span.axis, span.size)
     ctx.sizes.require_same_shape(source.shape, tuple(shape), "expected src to have a size equal to the slice of self")
-    if span.step == 1 and ctx.sizes.is_equal(span.size, x.shape[span.axis]):
-        return source.cast(x.dtype)
-    positions = (ctx.iota(span.size) * span.step + span.start).reshape(with_dim([1] * x.rank, span.axis, span.size))
-    return x.apply(ops.Scatter(span.axis, step=span.step), positions, source.cast(x.dtype))
+    return x.with_slice(source.cast(x.dtype), span.axis, span.start, span.step)
 
 
 @lowers(aten.slice_scatter.default)

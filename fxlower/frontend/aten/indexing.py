@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from fxlower.frontend.aten.arguments import along, at_least_1d, aten, require_rank, with_dim, wrap_axis
+from fxlower.frontend.aten.arguments import at_least_1d, aten, require_rank, with_dim, wrap_axis
 from fxlower.frontend.aten.assembly import add_at, inverse_permutation
 from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.rules.promotion import (
@@ -18,7 +18,7 @@ from fxlower.frontend.rules.promotion import (
     same_dtype,
 )
 from fxlower.ir import Dim, DType, Shape, ShapeError, dims
-from fxlower.ops import Operand, Scan, Tensor, broadcast_shapes, concat
+from fxlower.ops import Operand, Scan, Tensor, broadcast_shapes, concat, full, iota
 from fxlower.ops.indexing import Combine
 
 INDEX_DTYPES = (DType.I64, DType.I32)
@@ -42,8 +42,16 @@ def combine_at(x: Tensor, axis: int, indices: Tensor, updates: Tensor, combine: 
     """A scatter on any dtype."""
     if combine == "replace":
         return x.scatter(axis, indices, updates)
-    working = DType.I64 if x.dtype is DType.BOOL else x.dtype.widened
-    return x.cast(working).scatter(axis, indices, updates.cast(working), combine).cast(x.dtype)
+    working, count = DType.I64 if x.dtype is DType.BOOL else x.dtype.widened, indices.shape[axis]
+    if working is x.dtype or indices.numel != count or 2 * dims.typical(count) > dims.typical(x.shape[axis]):
+        return x.cast(working).scatter(axis, indices, updates.cast(working), combine).cast(x.dtype)
+    # Only the slices that change are widened. Of the updates that share an index, the last stands for all.
+    places = indices.reshape([count])
+    lasts = full(x.builder, [x.shape[axis]], 0, DType.I64).scatter(0, places, iota(x.builder, count)).take(0, places)
+    totals = (
+        x.take(axis, places).cast(working).scatter(axis, lasts.reshape(indices.shape), updates.cast(working), combine)
+    )
+    return x.scatter(axis, indices, totals.cast(x.dtype))
 
 
 def _reduce_at(
@@ -151,8 +159,8 @@ def index_fill(ctx: Context, x: Tensor, dim: int, index: Tensor, value: Operand)
         require_rank(value, "the value", 0)
     axis, data = wrap_axis(dim, x.rank), at_least_1d(x)
     index = checked(_index_vector(index), data.shape[axis], IndexError, f"index_fill: dimension {axis}", wraps=True)
-    chosen = ctx.full([data.shape[axis]], False, DType.BOOL).scatter(0, index, ctx.full(index.shape, True, DType.BOOL))
-    return along(chosen, axis, data.rank).where(convert_checked(ctx, value, x.dtype), data).reshape(x.shape)
+    filled = convert_checked(ctx, value, x.dtype).broadcast(with_dim(data.shape, axis, index.numel))
+    return data.scatter(axis, index.reshape(with_dim([1] * data.rank, axis, index.numel)), filled).reshape(x.shape)
 
 
 def _crop(x: Tensor, shape: Sequence[Dim], name: str) -> Tensor:
@@ -195,10 +203,14 @@ def _scatter(
         corner = corner.scatter(axis, indices, updates)
     else:
         corner = _reduce_at(ctx, corner, axis, indices, updates, how, with_self)
-    if not ctx.sizes.is_same_shape(corner.shape, data.shape):
-        widths = [(0, whole - part) for whole, part in zip(data.shape, corner.shape, strict=True)]
-        corner = ctx.full(corner.shape, True, DType.BOOL).pad(widths, False).where(corner.pad(widths), data)
-    return corner.reshape(x.shape)
+    return _with_corner(data, corner).reshape(x.shape)
+
+
+def _with_corner(x: Tensor, corner: Tensor, axis: int = 0) -> Tensor:
+    """The inverse of `_crop`."""
+    if axis == x.rank:
+        return corner
+    return x.with_slice(_with_corner(x.slice(axis, 0, corner.shape[axis]), corner, axis + 1), axis, 0)
 
 
 @lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)

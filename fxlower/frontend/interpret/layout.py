@@ -1,5 +1,6 @@
 """Gives PyTorch, and the caller, tensors with the strides and aliasing that eager would have made."""
 
+import functools
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -132,9 +133,10 @@ class EagerLayout:
             return args[0][args[1]]
         target, lowered = view.target, self._lowered[view]
         assert callable(target)
+        replay = functools.partial(emit_call, self._ctx, name_of(target), reason=None, is_view=True)
         if isinstance(lowered, Tensor):
-            return emit_call(self._ctx, name_of(target), _listed(target), args, kwargs, [lowered.type], None)[0]
-        return emit_call(self._ctx, name_of(target), target, args, kwargs, [piece.type for piece in lowered], None)
+            return replay(_listed(target), args, kwargs, [lowered.type])[0]
+        return replay(target, args, kwargs, [piece.type for piece in lowered])
 
 
 def _listed(function: Any) -> Any:

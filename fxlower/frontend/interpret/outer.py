@@ -60,7 +60,7 @@ class OuterInterpreter(Interpreter):
         )
         back = [order.index(axis) for axis in range(len(order))]
         (self.layout.real[node],) = emit_call(
-            self.ctx, "permute", lambda dense: [dense.permute(back)], [base], {}, [argument.type], reason=None
+            self.ctx, "permute", lambda dense: [dense.permute(back)], [base], {}, [argument.type], None, is_view=True
         )
         return base.transpose(back)
 
@@ -76,13 +76,14 @@ class OuterInterpreter(Interpreter):
             return super()._call(node)
         destination, source = node.all_input_nodes[0], node.all_input_nodes[-1]
         is_copy = node.target is aten.copy_.default
-        written = self.lowered[source] if is_copy else self.layout.of(source)
+        old, written = self.lowered[destination], self.lowered[source] if is_copy else self.layout.of(source)
+        is_opaque = is_copy and DType.OPAQUE in (written.dtype, old.dtype)
+        if is_copy and not is_opaque:
+            written = written.cast(old.dtype).broadcast(old.shape)
         output = self._output(written, borrowed=not is_copy)
         self._interface.write_backs.append(WriteBack(self._positions[destination], output, shares_memory=not is_copy))
         self.layout.real[node] = self.layout.real[destination]
-        if not is_copy or written.dtype is DType.OPAQUE or self.lowered[destination].dtype is DType.OPAQUE:
-            return written if not is_copy else self.lowered[destination]
-        return written.cast(self.lowered[destination].dtype).broadcast(self.lowered[destination].shape)
+        return old if is_opaque else written
 
     def _leave(self, returned: Any, sharers: collections.Counter[Node]) -> Result:
         lowered = self.lowered[returned] if isinstance(returned, Node) else returned

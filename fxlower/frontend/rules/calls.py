@@ -25,6 +25,8 @@ def emit_call(
     results: Sequence[TensorType],
     reason: str | None,
     new_symbols: frozenset[str] = frozenset(),
+    *,
+    is_view: bool = False,
 ) -> list[Tensor]:
     """`function` returns one object for each of `results`. A call with a `reason` is a fallback."""
     operands: list[Value] = []
@@ -54,7 +56,7 @@ def emit_call(
     def call(operands: Sequence[Any], integers: Sequence[int]) -> Sequence[Any]:
         return function(*fill_args(operands, integers), **fill_kwargs(operands, integers))
 
-    op = TorchCall(tuple(results), target, call, tuple(integers), reason, new_symbols=new_symbols)
+    op = TorchCall(tuple(results), target, call, tuple(integers), reason, is_view, new_symbols=new_symbols)
     return [Tensor(ctx.builder, value) for value in ctx.builder.add(op, *operands).outputs]
 
 

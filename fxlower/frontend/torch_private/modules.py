@@ -1,21 +1,57 @@
-"""Compiling a module in place."""
+"""Dynamo, as `fxlower.compile` drives it."""
 
 import contextlib
 import functools
+import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, get_eval_frame_callback
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.exc import InternalTorchDynamoError as InternalTorchDynamoError
+from torch._dynamo.exc import TorchRuntimeError as TorchRuntimeError
+from torch._dynamo.source import is_from_local_source
+from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.variables.builder import VariableBuilder
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental import _config as shape_config
+from torch.utils import _pytree as pytree
+
+from fxlower.frontend.torch_private.tensors import is_intercepted
 
 F = TypeVar("F", bound=Callable[..., Any])
+Convert = Callable[[], ConvertFrameReturn]
+"""Has Dynamo trace and compile one frame, or decide to skip it."""
+
+SKIP_ONCE = ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP), apply_to_code=False)
+"""Runs a frame in eager this time, with all that it calls."""
+SKIP_FOR_GOOD = ConvertFrameReturn()
+"""Runs a frame in eager from now on, and compiles what it calls."""
+
+despite_other_tracers = torch._dynamo.config.patch(force_compile_during_fx_trace=True)
+"""Some releases take a trace in any thread for one in this. It is made once, since each one leaks a little."""
 
 
 def never_a_frame(function: F) -> F:
     """After a graph break, Dynamo compiles what this calls, but not the function itself."""
     skip_code(function.__code__)
     return function
+
+
+@never_a_frame
+def is_traced_by_another(args: Any) -> bool:
+    """Whether this thread is inside another `torch.compile`, an export, a transform or a symbolic trace."""
+    if get_eval_frame_callback() is not None or is_intercepted():
+        return True
+    return is_fx_symbolic_tracing() and any(isinstance(each, torch.fx.Proxy) for each in pytree.tree_leaves(args))
+
+
+def call_interceptor(module: torch.nn.Module) -> Callable[..., Any] | None:
+    return module._compiled_call_impl
 
 
 def intercept_calls(module: torch.nn.Module, call: Callable[..., Any]) -> None:
@@ -25,18 +61,58 @@ def intercept_calls(module: torch.nn.Module, call: Callable[..., Any]) -> None:
 
 def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
     """Its hooks and its `forward`. Dynamo traces PyTorch's own modules only from inside another function."""
-    is_builtin = type(module).forward.__module__.startswith("torch.")
+    is_builtin = str(type(module).forward.__module__).startswith("torch.")
     return functools.partial(module._call_impl) if is_builtin else module._call_impl
 
 
-@contextlib.contextmanager
-def tracing_generally() -> Iterator[None]:
-    """A size of 1 stays a symbol, and sizes that happen to be equal stay apart.
+def dynamo(
+    backend: Callable[..., Any],
+    around_each_frame: Callable[[types.CodeType, Convert], ConvertFrameReturn],
+    *,
+    dynamic: bool | None,
+    recompile_limit: int,
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`torch.compile` as a decorator, with graphs of its own, and with a say whenever a frame has none that fits."""
+    context: Any = torch._dynamo.optimize(
+        backend, dynamic=dynamic, recompile_limit=recompile_limit, isolate_recompiles=True
+    )
+    if convert := getattr(context, "callback", None):  # There is none under TORCHDYNAMO_DISABLE.
 
-    Floats are constants. Otherwise Dynamo would trace a model twice, to learn that of its epsilons and rates.
+        @functools.wraps(convert)
+        def callback(frame: Any, *rest: Any) -> ConvertFrameReturn:
+            with compile_lock:
+                return around_each_frame(frame.f_code, functools.partial(convert, frame, *rest))
+
+        context.callback = callback
+    return context  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def tracing_a_model(*, may_pass_the_process_limit: bool) -> Iterator[None]:
+    """Empty tables of hooks are guarded, and sizes that happen to be equal stay apart.
+
+    Dynamo also limits a function's graphs in the whole process, although many models may share that function.
     """
+    limit = sys.maxsize if may_pass_the_process_limit else torch._dynamo.config.accumulated_recompile_limit
     with (
-        shape_config.patch(backed_size_oblivious=True, use_duck_shape=False),  # type: ignore[attr-defined]
-        torch._dynamo.config.patch(specialize_float=True),
+        torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, accumulated_recompile_limit=limit),
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        mock.patch.object(VariableBuilder, "wrap_symfloat", _constant_until_it_changes(VariableBuilder.wrap_symfloat)),
     ):
         yield
+
+
+def _constant_until_it_changes(wrap: Callable[[Any, float], Any]) -> Callable[[Any, float], Any]:
+    """For a float that is no argument. As symbols, a model's epsilons and rates would have it traced twice."""
+
+    def wrap_symfloat(builder: Any, value: float) -> Any:
+        if is_from_local_source(builder.source, only_allow_input=True) and not _is_from_a_module(builder.source):
+            return wrap(builder, value)
+        with torch._dynamo.config.patch(assume_static_by_default=True):
+            return wrap(builder, value)
+
+    return wrap_symfloat
+
+
+def _is_from_a_module(source: Any) -> bool:
+    return bool(source.guard_source.is_unspecialized_nn_module() or source.guard_source.is_specialized_nn_module())

@@ -203,15 +203,20 @@ def python_kernels_replaced(kernels: Mapping[OpOverload, Callable[..., Any] | No
                 op._dispatch_cache.clear()
 
 
+def graph_breaks_so_far(first: int = 0) -> Iterator[tuple[str, str, int]]:
+    """The reason, file and line of each graph break since Dynamo was last reset, whatever the backend."""
+    for each in graph_break_reasons[first:]:
+        frames = [(frame.filename, frame.lineno or 0) for frame in each.user_stack] or [("", 0)]
+        yield each.reason.strip().partition("\n")[0], *frames[-1]
+
+
 @contextlib.contextmanager
 def graph_breaks() -> Iterator[list[tuple[str, str, int]]]:
     """Afterwards, the list holds the reason, file and line of each graph break that Dynamo made meanwhile."""
     found: list[tuple[str, str, int]] = []
     earlier, start = len(graph_break_reasons), time.time_ns() // 1000
     yield found
-    for each in graph_break_reasons[earlier:]:
-        frames = [(frame.filename, frame.lineno or 0) for frame in each.user_stack] or [("", 0)]
-        found.append((each.reason.strip().partition("\n")[0], *frames[-1]))
+    found += graph_breaks_so_far(earlier)
     for frame in get_compilation_metrics():
         if frame.fail_reason and (frame.start_time_us or 0) >= start:
             reason = f"all of {frame.co_name} runs in eager: {frame.fail_reason.strip().splitlines()[0]}"

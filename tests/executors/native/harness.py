@@ -21,6 +21,7 @@ from fxlower.executors.native.loader.executable import NativeExecutable
 from fxlower.executors.native.schedule.fusion import schedule
 from fxlower.executors.numpy import NumpyExecutor
 from fxlower.ir import DType
+from fxlower.planning.plans import Planner
 from tests.arm import emulator
 from tests.executors.graphs import ExpandingBuilder, addresses, assert_same, trace
 
@@ -93,9 +94,10 @@ def define(function, *arrays, symbolic=False):
 
 def lowered(function, arrays, symbolic, machine=None):
     graph, sizes = trace(function, arrays, symbolic)
-    assert all(map(NativeExecutor(machine).supports, graph.nodes))
     for lowering in NativeExecutor(machine).passes():
         graph = lowering(graph, ())
+    graph = Planner(NativeExecutor(machine)).bufferise(graph, {}).graph
+    assert all(map(NativeExecutor(machine).supports, graph.nodes))
     return graph, sizes
 
 

@@ -4,8 +4,21 @@ import numpy as np
 import pytest
 
 from fxlower.ir import DType
-from fxlower.ops import ArgReduce, LayerNorm, Pool, RmsNorm, Scan, Scatter, Softmax, concat, constant, iota, scalar
-from tests.executors.native.harness import addresses, agrees, call, compiled, define, kernels, random
+from fxlower.ops import (
+    ArgReduce,
+    LayerNorm,
+    Pool,
+    RmsNorm,
+    Scan,
+    Softmax,
+    Update,
+    Window,
+    concat,
+    constant,
+    iota,
+    scalar,
+)
+from tests.executors.native.harness import addresses, agrees, call, compiled, kernels, random
 
 MOVEMENTS = {
     "transpose": lambda x: x.transpose((2, 0, 1)),
@@ -163,9 +176,7 @@ def test_scatter_with_duplicates(combine, index_shape):
 
 
 def overwrite(x, axis, start, step, updates):
-    count = updates.shape[axis]
-    positions = (iota(x.builder, count) * step + start).reshape([count if at == axis else 1 for at in range(x.rank)])
-    return x.apply(Scatter(axis, step=step), positions, updates)
+    return x.with_slice(updates, axis, start, step)
 
 
 @pytest.mark.parametrize("step", [1, 2, 5])
@@ -179,24 +190,23 @@ def test_scatter_of_a_slice(step):
 
 def update_cache(cache, position, row):
     (position < cache.shape[0]).check(IndexError, "no such position")
-    updated = cache.scatter(0, position, row)
-    return updated, updated.reduce("sum", [0])
+    return cache.apply(Update(Window.whole(cache.shape), 0), position, row).reduce("sum", [0])
 
 
 def test_scatter_in_place():
     cache, position, row, total = random(900, 64), np.array([[3]]), random(1, 64), random(1, 64)
-    expected = define(update_cache, cache, position, row)
+    expected = np.concatenate([cache[:3], row, cache[4:]])
     executable, _, sizes = compiled(update_cache, cache, position, row)
-    executable(sizes, addresses([cache, position, row]), addresses([cache, total]), 2)
-    np.testing.assert_array_equal(cache, expected[0])
-    np.testing.assert_allclose(total, expected[1], rtol=1e-6)
+    executable(sizes, addresses([cache, position, row]), addresses([total]), 2)
+    np.testing.assert_array_equal(cache, expected)
+    np.testing.assert_allclose(total[0], expected.sum(0, np.float64), rtol=1e-6)
 
 
 def test_a_failed_check_stops_a_scatter_in_place():
     cache, position, row, total = random(900, 64), np.array([[900]]), random(1, 64), random(1, 64)
     executable, _, sizes = compiled(update_cache, cache, position, row)
     with pytest.raises(IndexError, match="no such position"):
-        executable(sizes, addresses([cache, position, row]), addresses([cache, total]), 2)
+        executable(sizes, addresses([cache, position, row]), addresses([total]), 2)
     np.testing.assert_array_equal(cache, random(900, 64))
 
 

@@ -8,7 +8,7 @@ import pytest
 from fxlower.executors.native.executor import NativeExecutor
 from fxlower.executors.native.schedule.fusion import schedule
 from fxlower.executors.native.schedule.memory import plan_arena
-from fxlower.ops import Attention, Conv, Gelu, LayerNorm, RmsNorm, Scatter, Softmax, concat
+from fxlower.ops import Attention, Conv, Gelu, LayerNorm, RmsNorm, Snapshot, Softmax, Update, Window, concat
 from tests.executors.native.harness import HOST_ISA, agrees, finely_shared, kernels, lowered, random, trace
 
 
@@ -101,17 +101,17 @@ def test_a_chain_of_scatters_updates_one_slot():
             x = x.scatter(0, position, row)
         return x + 1
 
-    graph, _ = trace(function, [random(9, 8), np.array([[3]]), random(1, 8)], symbolic=False)
+    graph, _ = lowered(function, [random(9, 8), np.array([[3]]), random(1, 8)], symbolic=False)
     plan = schedule(graph, HOST_ISA)
     assert len(plan_arena(plan.launches, {*graph.inputs, *plan.outputs}).slot_bytes) == 1
 
 
 def test_only_a_write_to_an_input_waits_for_the_checks():
     def function(x, positions, rows):
-        return tuple(each.apply(Scatter(0, step=1), positions, rows) for each in (x, x * 2))
+        return tuple(each.apply(Update(Window.whole(x.shape), 0), positions, rows) for each in (x.apply(Snapshot()), x))
 
     graph, _ = trace(function, [random(900, 800), np.arange(700)[:, None], random(700, 800)], symbolic=False)
-    assert [step.may_write_input for step in schedule(graph, HOST_ISA).launches] == [True, True, False, False]
+    assert [step.updates_input for step in schedule(graph, HOST_ISA).launches] == [False, False, True, False]
 
 
 def test_kernels_are_shared_between_different_symbols():

@@ -31,9 +31,7 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
     places |= {value: at for at, value in enumerate([*constants, *given], len(sizes) + len(arena.slot_bytes))}
 
     accesses = [
-        Access(
-            [places[v] for v in each.written], [places[v] for v in each.read], bool(each.check), each.may_write_input
-        )
+        Access([places[v] for v in each.written], [places[v] for v in each.read], bool(each.check), each.updates_input)
         for each in launches
     ]
     calls = [
@@ -41,7 +39,7 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
             object_code(each.kernel, isa),
             (*(sizes[each.sizes[size]] for size in each.kernel.sizes), *access.written, *access.read),
             waits,
-            each.may_write_input,
+            each.updates_input,
             Failure.of(each.check.error, each.check.message) if each.check else None,
         )
         for each, access, waits in zip(launches, accesses, barriers(accesses), strict=True)

@@ -38,8 +38,8 @@ class Dispatch(Routine):
                 Barrier().call(fn, state.table)
             # Every thread decides alike, since it has waited for the earlier checks and ignores the later ones.
             has_failed = (table + layout.FAILED_LAUNCH).atomic_load().compare("ult", count.get())
-            is_check, may_write = ((flags & flag).ne(0) for flag in (layout.IS_CHECK, layout.MAY_WRITE_INPUT))
-            with fn.when(fn.select(is_check, number.eq(0) & ~has_failed, ~(may_write & has_failed))):
+            is_check, is_update = ((flags & flag).ne(0) for flag in (layout.IS_CHECK, layout.UPDATES_INPUT))
+            with fn.when(fn.select(is_check, number.eq(0) & ~has_failed, ~(is_update & has_failed))):
                 fn.call(code.address.name, "void", [state.table, launch + 3])
                 with fn.when(is_check & state.failed.load().ne(0)):
                     (table + layout.FAILED_LAUNCH).store(count.get())

@@ -345,4 +345,9 @@ def _(op: dialect.Prepack, out: Indexable, point: Point, x: Indexable) -> Expr:
 
 @define.register
 def _(op: ops.AsStrided, out: Indexable, point: Point, memory: Indexable) -> Expr:
-    return memory[[ix.total(index * ix.size(stride) for index, stride in zip(point, op.strides, strict=True))]]
+    return memory[[ix.size(op.offset) + ix.strided(point, op.strides)]]
+
+
+@define.register
+def _(op: ops.Snapshot, out: Indexable, point: Point, x: Indexable) -> Expr:
+    return x[point]

@@ -294,6 +294,11 @@ def flatten(point: Point, shape: Point) -> Index:
     return _rejoin(total(index * product(shape[axis + 1 :]) for axis, index in enumerate(point)))
 
 
+def strided(point: Point, strides: Shape) -> Index:
+    """The offset of a point, if its axes have these strides."""
+    return total(index * size(stride) for index, stride in zip(point, strides, strict=True))
+
+
 @lru_cache(_CACHE_SIZE)
 def unflatten(offset: Index, shape: Point) -> Point:
     if ZERO in shape:

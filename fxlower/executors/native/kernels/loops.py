@@ -136,24 +136,6 @@ class SegmentedLoop(Kernel):
 
 
 @dataclass(frozen=True)
-class Copy(Kernel):
-    """Fills a scatter's result with its data, unless the two are the same memory."""
-
-    loop: Loop
-
-    @property
-    def work(self) -> Index:
-        return self.loop.work
-
-    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
-        assert isinstance(self.loop.value, Load)
-        with ev.bind(dict.fromkeys(self.loop.axes, ev.fn.integer(0))):
-            is_elsewhere = ev.address(self.loop.out).address.ne(ev.address(self.loop.value).address)
-        with ev.fn.when(is_elsewhere):
-            self.loop.emit_body(ev, worker)
-
-
-@dataclass(frozen=True)
 class Verify(Kernel):
     """Stops the run unless the condition holds."""
 

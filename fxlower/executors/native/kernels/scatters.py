@@ -93,7 +93,7 @@ class Scatter(Kernel):
                 with (
                     ev.bind({self.update: (listed + entry).load()}),
                     ev.whole_nest(self.columns, terms) as span,
-                    ev.vectors(span),
+                    ev.vectors(span) if self.out.offset.stride(self.columns[-1]) == ONE else ev.steps(span),
                 ):
                     ev.store(self.out, ev(self.merged))
 

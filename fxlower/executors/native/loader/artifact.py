@@ -36,7 +36,7 @@ class KernelCall(NamedTuple):
     arguments: tuple[int, ...]
     """Places among the sizes, the slots, the constants, the inputs and the outputs, in that order."""
     waits: bool
-    may_write_input: bool
+    updates_input: bool
     failure: Failure | None
     """What a check raises."""
 

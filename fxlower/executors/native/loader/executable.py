@@ -35,7 +35,7 @@ class NativeExecutable:
         self._program = array("q")
         for call, code in zip(artifact.calls, self._code, strict=True):
             flags = layout.WAITS * call.waits | layout.IS_CHECK * bool(call.failure)
-            flags |= layout.MAY_WRITE_INPUT * call.may_write_input
+            flags |= layout.UPDATES_INPUT * call.updates_input
             self._program.extend([code.address, flags, len(call.arguments)])
             self._program.extend(layout.HEADER_WORDS + at for at in call.arguments)
         self._program.append(0)

@@ -17,7 +17,7 @@ FAILED_LAUNCH, PROGRAM, THREADS, SHARED, THREAD_PARTS, THREAD_WORDS, HEADER_WORD
 CLAIMED, SCRATCH = LINE_WORDS, 2 * LINE_WORDS
 """In a thread's part: the counter of its share of the tasks, and then the addresses of its scratch buffers."""
 
-WAITS, IS_CHECK, MAY_WRITE_INPUT = 1, 2, 4
+WAITS, IS_CHECK, UPDATES_INPUT = 1, 2, 4
 """Flags of a launch. Either of the last two has it skipped once a check has failed."""
 
 # A team's mailbox.

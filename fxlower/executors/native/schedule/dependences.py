@@ -10,7 +10,7 @@ class Access(NamedTuple):
     written: Sequence[int]
     read: Sequence[int]
     is_check: bool = False
-    may_write_input: bool = False
+    updates_input: bool = False
 
 
 def barriers(accesses: Sequence[Access]) -> Iterator[bool]:
@@ -18,7 +18,7 @@ def barriers(accesses: Sequence[Access]) -> Iterator[bool]:
     written, read, is_checking = set[int](), set[int](), False
     for access in accesses:
         conflicts = not (written.isdisjoint([*access.written, *access.read]) and read.isdisjoint(access.written))
-        conflicts |= is_checking and access.may_write_input
+        conflicts |= is_checking and access.updates_input
         yield conflicts
         if conflicts:
             written, read, is_checking = set(), set(), False

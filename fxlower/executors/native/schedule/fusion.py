@@ -71,9 +71,8 @@ class Launch:
         return op if isinstance(op, ops.Check) else None
 
     @property
-    def may_write_input(self) -> bool:
-        """The runtime may give a scatter's result the memory of the input that is its data."""
-        return any(isinstance(node.op, ops.Scatter) and node.inputs[0].node is None for node in self.nodes)
+    def updates_input(self) -> bool:
+        return bool(self.nodes) and isinstance(self.nodes[-1].op, ops.Update) and self.written[0].node is None
 
 
 @dataclass(frozen=True)
@@ -120,7 +119,9 @@ class _Scheduler:
         self._tensors: dict[Value, Indexable] = {}
         self._costs: dict[Value, float] = {}
         self._uses: dict[Value, dict[tuple[_Group, Read], _Use]] = defaultdict(dict)
-        self._stored: set[Value] = set()
+        self._stored = {node.output for node in graph.nodes if isinstance(node.op, ops.Snapshot | ops.Update)}
+        self._memories: dict[Value, Value] = {}
+        """For each result of an update, the input or snapshot whose memory it is."""
         self._groups: list[_Group] = []
         self._formulas = set(graph.inputs)
         """Values that are a little arithmetic on inputs and constants."""
@@ -132,6 +133,8 @@ class _Scheduler:
         for node in nodes:
             self._costs.update(dict.fromkeys(node.outputs, self._cost(node)))
             self._classify(node)
+            if isinstance(node.op, ops.Update):
+                self._memories[node.output] = self._memory(node.inputs[0])
         outputs = self._place_outputs()
         for node in reversed(nodes):
             self._visit(node)
@@ -188,6 +191,9 @@ class _Scheduler:
         if isinstance(element, Read) and self.strides(element, var)[0] not in (ZERO, ONE):
             self._stored.add(self._values[element.value])
 
+    def _memory(self, value: Value) -> Value:
+        return self._memories.get(value, value)
+
     def _tensor(self, value: Value) -> Indexable:
         if value not in self._tensors:
             shape = ix.extents(value.type.simplified(self._graph.sizes).shape)
@@ -214,7 +220,7 @@ class _Scheduler:
         op = node.op
         if _template(node) or isinstance(op, _ROW_OPS):
             return math.inf  # What follows is best done once, in the same kernel.
-        if isinstance(op, (*_FOLDING_OPS, ops.Pad)) or _has_own_kernels(node):
+        if isinstance(op, (*_FOLDING_OPS, ops.Pad, ops.Snapshot)) or _has_own_kernels(node):
             return 0  # Padding is only a mask, and its operand is judged by its own cost.
         is_free = not node.inputs or isinstance(op, (*_VIEWS, ops.Cast, ops.Bitcast))
         takes_rows = (
@@ -238,18 +244,19 @@ class _Scheduler:
 
     def _place_outputs(self) -> list[Value]:
         """A result is computed straight into its output. Inputs, constants and repeats are copied."""
-        outputs = []
+        outputs: dict[Value, None] = {}
         for output in self._graph.outputs:
             value = output
             while value in self._costs and value.node and isinstance(value.node.op, ops.Reshape):
                 value = value.node.inputs[0]
-            if value not in self._costs or value in self._stored or ops.constant_of(value) is not None:
+            value = self._memory(value)
+            if value not in self._costs or value in outputs or ops.constant_of(value) is not None:
                 source, value = self._tensor(value), Value(output.type)
                 if source.numel != ZERO:
                     self._start_loop(value, source)
             self._stored.add(value)
-            outputs.append(value)
-        return outputs
+            outputs[value] = None
+        return list(outputs)
 
     def _visit(self, node: Node) -> None:
         op, operands = node.op, [self._tensor(value) for value in node.inputs]
@@ -278,7 +285,7 @@ class _Scheduler:
             self._inline(node, group, read, use)
 
     def _start(self, node: Node, sketch: Sketch) -> None:
-        self._groups.append(_Group(node.outputs, [node], sketch))
+        self._groups.append(_Group(tuple(map(self._memory, node.outputs)), [node], sketch))
         is_repeated = isinstance(node.op, ops.Attending)
         self._record(self._groups[-1], sketch.arguments, lambda _: _Use(is_repeated=is_repeated, is_nested=True))
 
@@ -382,7 +389,7 @@ class _Scheduler:
                 return None
             if term in group.inlined:
                 return rewrite(group.inlined[term])
-            value = self._values[term.value]
+            value = self._memory(self._values[term.value])
             array = ops.constant_of(value)
             if array is not None and _is_plain_number(array) and value not in self._stored:
                 return Literal(array.reshape(()))

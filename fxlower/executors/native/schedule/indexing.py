@@ -1,4 +1,4 @@
-"""Templates for scatters, scans, sorts, long concatenations and checks."""
+"""Templates for updates, scans, sorts, long concatenations and checks."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from fxlower.executors.native.expr.definitions import Indexable, replaced
 from fxlower.executors.native.expr.elements import Expr, Fold, Load, split_axis, split_folds
 from fxlower.executors.native.expr.index import ONE, Index, Lookup, Point, Var
 from fxlower.executors.native.kernels.kernel import Kernel
-from fxlower.executors.native.kernels.loops import Copy, Loop, Verify
+from fxlower.executors.native.kernels.loops import Verify
 from fxlower.executors.native.kernels.scans import Scan
 from fxlower.executors.native.kernels.scatters import Scatter, SegmentSums
 from fxlower.executors.native.kernels.sorting import Sort, key_of
@@ -18,24 +18,28 @@ from fxlower.ir import Dim
 
 
 @own_kernels.register
-def _(
-    op: ops.Scatter, memory: Memory, out: Indexable, data: Indexable, indices: Indexable, updates: Indexable
-) -> list[Sketch]:
-    var, offset, point = all_points(out)
-    copy, extent = Sketch(_copy, (var, result(out.dtype, offset), data[point])), out.shape[op.axis]
-    if updates.numel == ix.ZERO:
-        return [copy]
-    if op.step and op.combine == "replace":
-        var, _, point = all_points(updates)
-        start = Lookup(indices[[ix.ZERO] * len(point)], extent).index
-        offset = ix.flatten(replaced(point, op.axis, start + point[op.axis] * op.step), out.shape)
-        return [copy, Sketch(loop_over, (var, result(out.dtype, offset), updates[point]))]
-    (outer, update, column), point = _around(op.axis, updates.shape)
-    place = Lookup(indices[point], extent).index
-    target = result(out.dtype, ix.flatten(replaced(point, op.axis, place), out.shape))
+def _(op: ops.Update, memory: Memory, out: Indexable, target: Indexable, *operands: Indexable) -> list[Sketch]:
+    window, values = op.window, operands[-1]
+    shape = ix.extents(window.shape)
+    if values.numel == ix.ZERO or ix.ZERO in shape:
+        return []
+    # A start is passed as a size, so that the steps of an unrolled loop share a kernel.
+    start = ix.ZERO if window.offset == 0 else ix.Size(window.offset).index
+
+    def element(point: Point) -> Load:
+        return result(
+            out.dtype, start + ix.strided(ix.reshape(point, shape, ix.extents(window.extents)), window.strides)
+        )
+
+    if op.axis is None:
+        var, _, point = all_points(values)
+        return [Sketch(loop_over, (var, element(point), values[point]))]
+    (outer, update, column), point = _around(op.axis, values.shape)
+    place = Lookup(operands[0][point], shape[op.axis]).index
+    old = element(replaced(point, op.axis, place))
     combine = {"min": "minimum", "max": "maximum"}.get(op.combine, op.combine)
-    merged = updates[point] if combine == "replace" else target.map(combine, updates[point])
-    return [copy, Sketch(_scatter, (outer, update, column, place, extent, target, merged))]
+    merged = values[point] if combine == "replace" else old.map(combine, values[point])
+    return [Sketch(_scatter, (outer, update, column, place, shape[op.axis], old, merged))]
 
 
 def _around(axis: int, shape: Point) -> tuple[tuple[Var, ...], Point]:
@@ -44,11 +48,6 @@ def _around(axis: int, shape: Point) -> tuple[tuple[Var, ...], Point]:
         *map(ix.variable, "ijk", (ix.product(shape[:axis]), shape[axis], ix.product(shape[axis + 1 :]))), strict=True
     )
     return axes, (*ix.unflatten(before, shape[:axis]), own, *ix.unflatten(after, shape[axis + 1 :]))
-
-
-def _copy(var: Var, out: Load, value: Expr) -> Kernel:
-    is_plain = isinstance(value, Load) and value.offset == out.offset
-    return Copy(Loop((var,), out, value)) if is_plain else loop_over(var, out, value)
 
 
 def _scatter(outer: Var, update: Var, column: Var, place: Index, places: Index, out: Load, merged: Expr) -> Kernel:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from fxlower.executors.native.kernels.loops import Copy
 from fxlower.executors.native.schedule.fusion import Launch
 from fxlower.ir import Dim, Value, dims
 
@@ -25,11 +24,6 @@ def plan_arena(launches: Sequence[Launch], placed: Collection[Value]) -> ArenaPl
     capacities: list[int] = []
     free: list[int] = []
     for launch in launches:
-        if isinstance(launch.kernel, Copy):
-            copy, source = launch.buffers
-            if copy not in placed and source in slot_of and last_use[source] is launch:
-                slot_of[copy] = slot_of[source]  # So a chain of scatters copies nothing.
-                continue
         for value in launch.buffers:
             if value in placed or value in slot_of:
                 continue

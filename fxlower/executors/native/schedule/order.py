@@ -19,9 +19,9 @@ def small_work_first(schedule: Schedule) -> Schedule:
     ready: dict[Value, int] = {}
     room = tuning.EARLY_BYTES
     for launch in schedule.launches:
-        level = max((ready[value] for value in launch.read if value in writers), default=0)
+        level = max((ready.get(value, 0) for value in launch.read), default=0)
         size = sum(dims.typical(value.type.numel) * value.type.dtype.itemsize for value in launch.written)
-        is_loop = isinstance(launch.kernel, Loop | SegmentedLoop | TransposingLoop) and not launch.may_write_input
+        is_loop = isinstance(launch.kernel, Loop | SegmentedLoop | TransposingLoop) and not launch.updates_input
         is_plain = is_loop and writers[launch.written[0]] == 1
         if is_plain and level < tuning.EARLY_LEVELS and size <= min(room, tuning.LARGEST_EARLY_RESULT):
             room -= size

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from fxlower.executors.onnx.emitter import Emitter, translate
 from fxlower.executors.onnx.rules.common import NARROW, nan_or_zero, via
 from fxlower.ir import DType, Node
-from fxlower.ops import Gather, Scatter, Take
+from fxlower.ops import Gather, Scatter, SliceScatter, Take, Tensor, iota
 
 
 def _clamped_indices(e: Emitter, node: Node, axis: int) -> ir.Value:
@@ -44,3 +44,14 @@ def _scatter(op: Scatter, e: Emitter, node: Node) -> ir.Value:
         return result
 
     return e.unless_empty([x.type.shape[op.axis], *updates.type.shape], x.type, scatter, lambda e: e[x])
+
+
+@translate.register
+def _slice_scatter(op: SliceScatter, e: Emitter, node: Node) -> ir.Value:
+    """As a scatter, which ONNX Runtime does in place if nothing else reads the data."""
+
+    def scatter(x: Tensor, source: Tensor) -> Tensor:
+        places = iota(x.builder, op.size) * op.step + op.start
+        return x.scatter(op.axis, places.reshape(op.size if at == op.axis else 1 for at in range(x.rank)), source)
+
+    return e.inline(scatter, *node.inputs)

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from fxlower.executors.onnx.emitter import Emitter, translate
 from fxlower.executors.onnx.rules.common import via
 from fxlower.ir import DType, Node
-from fxlower.ops import Broadcast, Concat, Constant, DimValue, Iota, Pad, Reshape, Slice, Transpose
+from fxlower.ops import Broadcast, Concat, Constant, DimValue, Iota, Pad, Reshape, Slice, Snapshot, Transpose
 
 
 @translate.register
@@ -78,3 +78,9 @@ def _pad(op: Pad, e: Emitter, node: Node) -> ir.Value:
         return via(DType.F32, e, node)
     before, after = zip(*op.widths, strict=True)
     return e.op("Pad", e[x], e.shape(before + after), e[fill])
+
+
+@translate.register
+def _snapshot(op: Snapshot, e: Emitter, node: Node) -> ir.Value:
+    """Nothing is updated during a session's run, and its outputs are fresh."""
+    return e[node.inputs[0]]

@@ -1,0 +1,87 @@
+"""Runs Dynamo for the functions of one model, and keeps count of what came of that."""
+
+import collections
+import threading
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+from torch.fx import GraphModule
+
+from fxlower.adapter.fallbacks import report_refusal
+from fxlower.dynamo.compilation import compile_captured
+from fxlower.dynamo.ledger import RECORDS, THREAD, GraphBreak, GraphRecord, ModelRecord
+from fxlower.frontend import Unfaithful, torch_private
+from fxlower.options import Options
+from fxlower.pipeline.collector import collector_paused
+from fxlower.pipeline.progress import showing
+from fxlower.verification import function_of
+
+RECOMPILE_LIMIT = 32
+"""For each function of each model. A decoder needs a graph for each way of generating."""
+_MOST_TRACES = 256
+"""Of one function for one model, with those that failed or whose graphs Dynamo has dropped."""
+
+
+class Tracer:
+    """Dynamo keeps it for good, so it holds the model weakly, and lets go of the code when the model goes."""
+
+    def __init__(self, model: nn.Module, dynamic: bool | None, options: Options) -> None:
+        self.dynamic, self.options, self.record = dynamic, options, ModelRecord()
+        self._model, self._functions = weakref.ref(model), list[Callable[..., Any]]()
+        self._traces: collections.Counter[types.CodeType] = collections.Counter()
+        self._untraceable: set[types.CodeType] = set()
+        self._thread = threading.local()
+        self.compile = torch_private.dynamo(
+            self._backend, self._around_frame, dynamic=dynamic, recompile_limit=RECOMPILE_LIMIT
+        )
+        weakref.finalize(model, self._functions.clear)
+
+    def call(self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """`function` is what `compile` gave, or one that runs in eager."""
+        self.record.calls += 1
+        self._thread.name, self._thread.failures, graphs_before = name, {}, THREAD.graphs_run
+        with torch_private.despite_other_tracers:
+            results = function(*args, **kwargs)
+        self.record.calls_in_eager += THREAD.graphs_run == graphs_before
+        for code, error in self._thread.failures.items():  # Eager ran it, so the fault was not in its inputs.
+            self._give_up(code, error)
+        return results
+
+    def _around_frame(self, code: types.CodeType, convert: torch_private.Convert) -> Any:
+        if code in self._untraceable:
+            return torch_private.SKIP_FOR_GOOD
+        self._traces[code] += 1
+        with (
+            torch_private.tracing_a_model(may_pass_the_process_limit=self._traces[code] <= _MOST_TRACES),
+            torch_private.graph_breaks() as breaks,
+            showing("trace"),
+            collector_paused(),
+        ):
+            try:
+                outcome = convert()
+            except (torch_private.TorchRuntimeError, torch_private.InternalTorchDynamoError) as error:
+                self._thread.failures[code] = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+                return torch_private.SKIP_ONCE
+        self.record.graph_breaks.update(dict.fromkeys(GraphBreak(*each) for each in breaks))
+        return outcome
+
+    def _give_up(self, code: types.CodeType, error: str) -> None:
+        reason = f"Dynamo cannot trace {code.co_qualname} ({error})"
+        report_refusal(Unfaithful(reason), allowed=self.options.fallback)
+        self._untraceable.add(code)
+        self.record.graph_breaks[GraphBreak(reason, code.co_filename, code.co_firstlineno)] = None
+
+    def _backend(self, module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        def enter(record: GraphRecord) -> None:
+            record.function = f"{self._thread.name}, from {record.function}"
+            self.record.graphs.append(record)
+            RECORDS.append(record)
+
+        functions, number = self._functions, len(self._functions)
+        functions.append(
+            compile_captured(module, examples, self.options, function_of, find_root=self._model, enter=enter)
+        )
+        return lambda *args: functions[number](*args)
