@@ -97,7 +97,7 @@ def lower_typed(source: Source, input_types: Sequence[str]) -> Lowered:
     with torch_private.python_kernels_replaced(EAGER_KERNELS):
         lowered = OuterInterpreter(source.module, ctx, declarations, interface).lower(examples)
     # Last, so that a contradiction is reported at the node that meets it.
-    require_assumptions(declarations, arguments, examples, pins_sizes=source.is_exported)
+    require_assumptions(ctx, declarations, arguments, examples, pins_sizes=source.is_exported)
     return lowered
 
 

@@ -60,6 +60,8 @@ class Sizes:
     """0 for a symbol that the inputs bind; larger the later a node binds it."""
     _solved: dict[Dim, Dim] = field(default_factory=dict)
     _unsolved: dict[tuple[Relation, Dim], SizeCheck] = field(default_factory=dict)
+    _pinned: dict[Dim, int] = field(default_factory=dict)
+    """Products and the like that must equal a number, as a flattened image's size must before a linear layer."""
     _simplified: dict[Dim, Dim] = field(default_factory=dict)
     _counter: Iterator[int] = field(default_factory=itertools.count)
 
@@ -68,11 +70,12 @@ class Sizes:
         child = copy.copy(self)
         child.checks, child._simplified = [], {}
         child._ranges, child._solved, child._unsolved = dict(self._ranges), dict(self._solved), dict(self._unsolved)
+        child._pinned = dict(self._pinned)
         return child
 
     def facts(self) -> tuple[object, ...]:
         """All that a query or a plan can depend on."""
-        known = self._ranges, self._epochs, self._solved
+        known = self._ranges, self._epochs, self._solved, self._pinned
         return self.checks, list(self._unsolved), *(list(each.items()) for each in known)
 
     def declare(self, name: str, within: Interval = ANY_SIZE, hint: int | None = None) -> Dim:
@@ -98,7 +101,8 @@ class Sizes:
         if type(dim) is int:
             return dim
         if dim not in self._simplified:
-            self._simplified[dim] = normal(dims.fold(normal(dim), self._simplify_leaf, self._simplify_step))
+            folded = normal(dims.fold(normal(dim), self._simplify_leaf, self._simplify_step))
+            self._simplified[dim] = self._pinned.get(folded, folded)
         return self._simplified[dim]
 
     def simplify_all(self, shape: Shape) -> Shape:
@@ -161,6 +165,8 @@ class Sizes:
             if splits and isinstance(term, Min if times < 0 else Max):
                 cases = (normal(dim + times * (each - term)) for each in term.operands)
                 return any(self._is_non_negative(case, splits - 1) for case in cases)
+        if splits and (bound := _without_a_floor(dim)) is not None:
+            return self._is_non_negative(bound, splits - 1)
         # Counting each symbol from its lowest value shows, for one, that a*b - a >= 0 when b >= 1.
         lows = {each: self._ranges.get(each.name, ANY_SIZE).low for each in dim.free_symbols}
         if dim.has(Atom) or not all(map(math.isfinite, lows.values())):
@@ -206,6 +212,11 @@ class Sizes:
         self._unsolved[check.relation, gap] = check
         if check.relation == ">=":
             self._narrow(gap)
+        elif check.relation == "==":
+            known, other = sorted(self.simplify_all((check.left, check.right)), key=_complexity)
+            if isinstance(known, int):
+                self._pinned[other] = known
+                self._simplified.clear()
 
     def _narrow(self, non_negative: Dim) -> None:
         variable = dims.terms(non_negative)
@@ -259,6 +270,17 @@ class Sizes:
                     self._learn(check)
                 elif check in self.checks and isinstance(variable, sympy.Symbol):
                     self.checks.remove(check)
+
+
+def _without_a_floor(dim: Dim) -> Dim | None:
+    """A dim with one quotient fewer, which is not negative only if this one is not."""
+    quotients = [term for term in dims.terms(dim) if isinstance(term, FloorDiv) and isinstance(term.operands[1], int)]
+    if not (quotients := [each for each in quotients if each.operands[1] > 0]):
+        return None
+    term = max(quotients, key=lambda each: (each.operands[1], dims.show(each)))
+    times, (dividend, divisor) = dims.terms(dim)[term], term.operands
+    least = times * (dividend - (divisor - 1) * (times > 0))
+    return normal(divisor * (dim - times * term) + least + divisor - 1)
 
 
 def _complexity(dim: Dim) -> tuple[int, int, int, int]:

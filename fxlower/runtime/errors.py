@@ -7,7 +7,9 @@ class ShapeError(RuntimeError):
     """Types or sizes that cannot fit together. A RuntimeError, as in eager."""
 
 
-ERRORS = {each.__name__: each for each in (ShapeError, RuntimeError, IndexError, ValueError, ZeroDivisionError)}
+ERRORS = {
+    each.__name__: each for each in (ShapeError, RuntimeError, IndexError, ValueError, ZeroDivisionError, OverflowError)
+}
 
 
 class Failure(NamedTuple):

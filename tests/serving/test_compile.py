@@ -19,6 +19,7 @@ from torch.testing import assert_close
 
 import fxlower
 from fxlower.dynamo.models import tracer_of
+from tests.entries import Calls
 from tests.models import zoo
 from tests.programs.models import lowered
 
@@ -62,15 +63,6 @@ def test_its_methods_gain_and_it_compiles_no_more_often_than_torch_compile(model
     assert len(stats.graphs) <= graphs_of_torch_compile(eager, calls)
     assert type(model) is Encoder
     assert inspect.signature(model.forward) == inspect.signature(eager.forward)
-
-
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 SIZES_OF_0_AND_1 = {

@@ -56,6 +56,10 @@ def convolution(
     require_rank(x, "the input", weight.rank)
     if x.shape[1] == 0:
         raise Unsupported("the input has no channels")
+    for size in x.shape[2:]:
+        ctx.sizes.require(
+            size, ">=", dims.minimum(x.shape[0], 1), "Only zero batch or zero channel inputs are supported"
+        )
     if not (transposed or all(isinstance(width, int) for width in as_list(padding))):
         for width in padding:
             ctx.sizes.require(width, ">=", 0, "negative padding is not supported")

@@ -188,15 +188,17 @@ def _resample_by_size_or_factor(
     if (target is None) == (factors is None):
         raise ShapeError("Must specify exactly one of output_size and scale_factors")
     if target is None:
-        target = [_scaled_size(size, static_float(factor)) for size, factor in zip(x.shape[2:], factors, strict=True)]
+        target = [
+            _scaled_size(ctx, size, static_float(factor)) for size, factor in zip(x.shape[2:], factors, strict=True)
+        ]
     return _resample(sampler, count, ctx, x, target, *flags, *(factors or [None] * count))
 
 
-def _scaled_size(size: Dim, factor: float) -> Dim:
+def _scaled_size(ctx: Context, size: Dim, factor: float) -> Dim:
     numerator, denominator = factor.as_integer_ratio()
-    if not isinstance(size, int) and denominator > 2**16:
-        raise Unsupported("a symbolic size is scaled by a factor whose product is rounded")
-    return int(size * factor) if isinstance(size, int) else dims.floor_div(size * numerator, denominator)
+    if isinstance(size, int) or denominator <= 2**16:
+        return int(size * factor) if isinstance(size, int) else dims.floor_div(size * numerator, denominator)
+    return ctx.item((ctx.scalar(size, DType.F64) * factor).cast(DType.I64))  # The product is rounded first.
 
 
 def _resample_backward(

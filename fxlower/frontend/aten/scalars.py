@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from fxlower.frontend.aten.python_floats import ON_FLOATS
 from fxlower.frontend.lowering import TORCH_DTYPES, Context, Scalar, lowers, number_dtype
 from fxlower.frontend.rules.calls import emit_call, name_of
 from fxlower.frontend.rules.fakes import is_symbolic
+from fxlower.frontend.rules.promotion import convert
 from fxlower.ir import Dim, DType, TensorType, dims
 from fxlower.ir.sizes import Relation, comparison
 from fxlower.ops import Tensor
@@ -56,7 +58,7 @@ def is_number(argument: object) -> bool:
 
 
 def lower_python(ctx: Context, function: Callable[..., Any], args: tuple[Any, ...], example: Any) -> Any:
-    """A Python function of numbers. Integer arithmetic stays symbolic; the rest is left to Python itself."""
+    """A Python function of numbers. Integer arithmetic stays symbolic, and rare functions are left to Python."""
     if function is torch.sym_sum:
         return functools.reduce(operator.add, args[0] if isinstance(args[0], list | tuple) else args)
     if not any(map(is_symbolic, args)):
@@ -75,7 +77,13 @@ def lower_python(ctx: Context, function: Callable[..., Any], args: tuple[Any, ..
     if function in _ON_TRUTHS and all(number_dtype(arg) is DType.BOOL for arg in args):
         truths = (arg if isinstance(arg, Tensor) else ctx.scalar(arg, DType.BOOL) for arg in args)
         return _as_scalar(_ON_TRUTHS[function](*truths))
-    return _leave_to_python(ctx, function, args, _result_dtype(function, args, example))
+    dtype = _result_dtype(function, args, example)
+    is_of_floats = function in _GIVES_FLOAT or DType.F64 in map(number_dtype, args)
+    if is_of_floats and (compute := ON_FLOATS.get((function, len(args)))):
+        result = compute(*(convert(ctx, arg, DType.F64) for arg in args))
+        if result.dtype is dtype:
+            return ctx.item(result) if dtype is DType.I64 else _as_scalar(result)
+    return _leave_to_python(ctx, function, args, dtype)
 
 
 def _compare(ctx: Context, left: Dim, relation: Relation, right: Dim) -> Scalar:

@@ -110,6 +110,8 @@ def _chain_of_views(node: Node) -> Iterator[Node]:
 def _shares_memory(node: Node, operand: Node) -> bool:
     if (x := strided_example(node)) is None or (source := strided_example(operand)) is None:
         return False
+    if torch_private.is_view(node.target) and not torch_private.is_composite(node.target):
+        return operand is node.args[0]  # The examples of a reloaded program share no storage.
     if call_name(node) == "dropout":  # Dynamo's example is a copy even where eager returns the operand.
         settings = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
         if settings.get("p") == 0 or False in (settings.get("training"), settings.get("train")):

@@ -11,6 +11,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
 from fxlower.frontend import torch_private
+from fxlower.frontend.capture.eager_kernels import EAGER_KERNELS
+from fxlower.frontend.capture.hazards import Unfaithful, require_faithful
+from fxlower.frontend.capture.writes import keep_layouts_of_destinations
 from fxlower.frontend.interpret.layout import is_written, view_base, view_root
 from fxlower.frontend.interpret.origins import origin_of
 from fxlower.runtime.convention import Convention, Tree
@@ -57,10 +60,13 @@ def _is_literal(node: Node) -> bool:
 
 def _from_exported(program: ExportedProgram) -> Source:
     convention, program = torch_private.convention_of(program), torch_private.with_state_as_buffers(program)
-    # As AOTAutograd does: remove mutation, and expand just the ops that torch itself defines by others.
-    table = torch.export.default_decompositions()
     try:
-        program = program.run_decompositions({op: rule for op, rule in table.items() if torch_private.is_composite(op)})
+        require_faithful(program.graph_module, ())
+    except Unfaithful as refusal:
+        raise ValueError(f"{refusal.origin} cannot be lowered: {refusal}") from None
+    keep_layouts_of_destinations(program.graph_module)
+    try:
+        program = torch_private.functionalized(program, EAGER_KERNELS)
     except AssertionError as error:  # All that torch says of a write to memory that two inputs share.
         if sharers := _sharing_memory({**program.state_dict, **program.constants}):
             raise ValueError(f"tensors that are updated in place cannot share memory, as do {sharers}") from error

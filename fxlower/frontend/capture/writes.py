@@ -1,4 +1,4 @@
-"""The in-place writes of Dynamo's graph."""
+"""The in-place writes of a graph from Dynamo or `torch.export`."""
 
 import torch
 from torch.fx import GraphModule, Node
@@ -55,9 +55,9 @@ def keep_layouts_of_destinations(module: GraphModule) -> None:
         if not (is_out or (_computes_in_place(node) and not _is_row_major(destination))):
             continue
         with graph.inserting_before(node):
-            clone = graph.call_method("clone", (destination,))
+            clone = graph.call_function(aten.clone.default, (destination,))
         with graph.inserting_after(node):
-            copy = graph.call_method("copy_", (destination,))
+            copy = graph.call_function(aten.copy_.default, (destination,))
         node.replace_all_uses_with(copy)
         copy.args, clone.meta, copy.meta = (destination, node), dict(node.meta), dict(node.meta)
         if is_out:

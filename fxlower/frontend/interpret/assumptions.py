@@ -9,14 +9,22 @@ import sympy
 import torch
 
 from fxlower.frontend import torch_private
+from fxlower.frontend.aten.scalars import lower_python
+from fxlower.frontend.lowering import Context
 from fxlower.frontend.rules.declarations import Declarations, Integer
-from fxlower.ir import Dim, Origin, Sizes, dims
+from fxlower.frontend.rules.promotion import convert
+from fxlower.ir import Dim, DType, Origin, ShapeError, Sizes, dims
 from fxlower.ir.interface import Argument
 from fxlower.ir.sizes import Relation, comparison
 
 
 def require_assumptions(
-    declarations: Declarations, arguments: Sequence[Argument], examples: Sequence[Any], *, pins_sizes: bool
+    ctx: Context,
+    declarations: Declarations,
+    arguments: Sequence[Argument],
+    examples: Sequence[Any],
+    *,
+    pins_sizes: bool,
 ) -> None:
     """If `pins_sizes`, an input's static sizes are assumptions too, as they are for an ExportedProgram."""
     sizes, symbolic = declarations.sizes, []
@@ -32,7 +40,7 @@ def require_assumptions(
         # A guard on other symbols is about strides, which a core graph does not have.
         if all(declarations.convert(each) is not None for each in guard.free_symbols):
             for part in sympy.And.make_args(guard):
-                sizes.require(*_as_relation(part, declarations), "the graph was traced for other sizes")
+                _require_guard(ctx, declarations, part)
 
 
 def _traced_sizes(argument: Argument, example: Any) -> Iterator[tuple[str, Dim, Integer]]:
@@ -52,15 +60,40 @@ def _require_range(sizes: Sizes, place: str, dim: Dim, traced: torch.SymInt) -> 
         sizes.require(int(high), ">=", dim, f"{place} is out of the traced range")
 
 
-def _as_relation(guard: sympy.Basic, declarations: Declarations) -> tuple[Dim, Relation, Dim]:
+def _require_guard(ctx: Context, declarations: Declarations, guard: sympy.Basic) -> None:
+    message = "the graph was traced for other sizes"
+    if relation := _as_relation(guard, declarations):
+        ctx.sizes.require(*relation, message)
+    else:
+        convert(ctx, _evaluated(ctx, declarations, guard), DType.BOOL).check(ShapeError, f"{message}: needs {guard}")
+
+
+def _as_relation(guard: sympy.Basic, declarations: Declarations) -> tuple[Dim, Relation, Dim] | None:
+    """None unless it compares integers."""
     if isinstance(guard, sympy.And | sympy.Or):
-        truths = (_truth(*_as_relation(part, declarations)) for part in guard.args)
-        return functools.reduce(dims.maximum if isinstance(guard, sympy.Or) else dims.minimum, truths), "==", 1
-    if guard.is_Relational:
+        parts = [each for each in (_as_relation(part, declarations) for part in guard.args) if each]
+        combine = dims.maximum if isinstance(guard, sympy.Or) else dims.minimum
+        if len(parts) == len(guard.args):
+            return functools.reduce(combine, (_truth(*each) for each in parts)), "==", 1
+    elif guard.is_Relational:
         left, right = declarations.convert(guard.lhs), declarations.convert(guard.rhs)
         if left is not None and right is not None:
             return comparison(left, guard.rel_op, right)
-    raise ValueError(f"the graph was traced assuming {guard}, which fxlower cannot check: trace it with static sizes")
+    return None
+
+
+def _evaluated(ctx: Context, declarations: Declarations, expression: sympy.Basic) -> Any:
+    """As the Python arithmetic that it stands for would be lowered."""
+    if (dim := declarations.convert(expression)) is not None:
+        return dim
+    if expression.is_Number:
+        return float(expression)
+    if (function := torch_private.PYTHON_FUNCTIONS.get(type(expression))) is None:
+        raise ValueError(f"the graph was traced assuming something of {expression}, which fxlower cannot check")
+    first, *others = (_evaluated(ctx, declarations, each) for each in expression.args)
+    if not others:
+        return lower_python(ctx, function, (first,), None)
+    return functools.reduce(lambda a, b: lower_python(ctx, function, (a, b), None), others, first)
 
 
 def _truth(left: Dim, relation: Relation, right: Dim) -> Dim:

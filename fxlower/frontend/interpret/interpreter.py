@@ -157,7 +157,11 @@ class Interpreter(torch.fx.Interpreter):
             region, _, *inputs = args
             return Interpreter(region, self.ctx, self.declarations.child(self.ctx.sizes)).run(*inputs)
         if not kwargs and args and all(map(scalars.is_number, pytree.tree_leaves(args))):
-            return scalars.lower_python(self.ctx, target, args, example_of(node))
+            example = example_of(node)
+            is_rounded = isinstance(example, torch.SymInt) and not all(map(dims.is_dim, args))
+            if is_rounded and (exact := self.declarations.dim(example)) is not None:
+                return exact
+            return scalars.lower_python(self.ctx, target, args, example)
         if torch_private.higher_order_name(target):
             raise Unsupported("it has no lowering")
         # In a graph built by hand: an op without its overload, or a Python operator on tensors.

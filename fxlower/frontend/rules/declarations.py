@@ -1,6 +1,7 @@
 """Reads what an FX graph declares of its values, in terms of core types."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,14 +18,17 @@ from fxlower.ir.types import MAX_RANK
 
 Integer = int | torch.SymInt
 
-_FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
-    "add": operator.add,
-    "mul": operator.mul,
-    "floordiv": dims.floor_div,
-    "mod": dims.mod,
-    "min": dims.minimum,
-    "max": dims.maximum,
+_ON_DIMS: dict[Any, Callable[[Dim, Dim], Dim]] = {
+    operator.add: operator.add,
+    operator.pos: operator.add,
+    operator.mul: operator.mul,
+    operator.floordiv: dims.floor_div,
+    operator.mod: dims.mod,
+    torch.sym_min: dims.minimum,
+    torch.sym_max: dims.maximum,
 }
+_LARGEST_EXACT_FACTOR = 1 << 16
+"""A size times a fraction whose terms are no larger, and whose denominator is a power of two, is not rounded."""
 
 
 def example_of(node: torch.fx.Node) -> Any:
@@ -60,17 +64,54 @@ class Declarations:
         if expression.is_Integer:
             return int(expression)
         if expression not in self._known:
-            if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
-                name, parts = "mul", [expression.base] * int(expression.exp)
-            elif type(expression) in torch_private.SIZE_FUNCTIONS:
-                name, parts = torch_private.SIZE_FUNCTIONS[type(expression)], expression.args
-            else:
+            if (dim := self._convert_anew(expression)) is None:
                 return None
-            operands = [self.convert(part) for part in parts]
-            if any(operand is None for operand in operands):
-                return None
-            self._known[expression] = dims.normal(functools.reduce(_FUNCTIONS[name], operands))
+            self._known[expression] = self.sizes.simplify(dims.normal(dim))
         return self._known[expression]
+
+    def _convert_anew(self, expression: sympy.Expr) -> Dim | None:
+        function, parts = torch_private.PYTHON_FUNCTIONS.get(type(expression)), expression.args
+        if function in (math.floor, math.ceil, math.trunc):
+            return self._rounded(function, *parts)
+        if function is operator.pow and parts[1].is_Integer and parts[1] > 0:
+            function, parts = operator.mul, [parts[0]] * int(parts[1])
+        if function not in _ON_DIMS or None in (operands := [self.convert(part) for part in parts]):
+            return None
+        return functools.reduce(_ON_DIMS[function], operands)
+
+    def _rounded(self, rounding: Callable[[float], int], real: sympy.Expr) -> Dim | None:
+        """In integers, if the float is exact but for one last division. That never rounds past a whole number."""
+        if torch_private.PYTHON_FUNCTIONS.get(type(real)) is operator.truediv:
+            top, bottom = map(self._fraction, real.args)
+            fraction = top and bottom and (top[0] * bottom[1], top[1] * bottom[0])
+        else:
+            fraction = self._fraction(real)
+        if not (fraction and self.sizes.is_at_least(fraction[1], 1)):
+            return None
+        down, up = dims.floor_div(*fraction), dims.ceil_div(*fraction)
+        if rounding is math.trunc:
+            return down if self.sizes.is_at_least(fraction[0], 0) else dims.maximum(down, 0) + dims.minimum(up, 0)
+        return down if rounding is math.floor else up
+
+    def _fraction(self, real: sympy.Expr) -> tuple[Dim, int] | None:
+        """The numerator and denominator of a float that no step has rounded."""
+        function = torch_private.PYTHON_FUNCTIONS.get(type(real))
+        if real.is_Float and math.isfinite(real):
+            top, bottom = float(real).as_integer_ratio()
+            return (top, bottom) if max(abs(top), bottom) <= _LARGEST_EXACT_FACTOR else None
+        if (whole := self.convert(real.args[0] if function is torch.sym_float else real)) is not None:
+            return whole, 1
+        parts = list(real.args)
+        if function is operator.truediv and parts[1].is_Number and math.frexp(parts[1])[0] == 0.5:
+            function, parts[1] = operator.mul, sympy.Float(1 / float(parts[1]))
+        if function not in (operator.add, operator.mul):
+            return None
+        fractions = [each for each in map(self._fraction, parts) if each]
+        if len(fractions) < len(parts) or (bottom := math.prod(each for _, each in fractions)) > _LARGEST_EXACT_FACTOR:
+            return None
+        if function is operator.mul:
+            return dims.product(top for top, _ in fractions), bottom
+        return dims.normal(sum(top * (bottom // each) for top, each in fractions)), bottom
 
     def dim_or(self, number: Integer, make: Callable[[], Dim]) -> Dim:
         """A size that is new here means what `make` returns, from now on."""

@@ -2,16 +2,20 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch._dynamo.convert_frame import compile_lock
 from torch._export.non_strict_utils import _flatten_dynamic_shapes
+from torch._ops import OpOverload
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.export.dynamic_shapes import _combine_args
 from torch.export.graph_signature import ExportGraphSignature, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+from fxlower.frontend.torch_private.schemas import is_composite
+from fxlower.frontend.torch_private.tracing import python_kernels_replaced
 from fxlower.runtime.convention import Convention
 
 
@@ -40,9 +44,11 @@ def axis_specs(
 
 
 def with_state_as_buffers(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    """Decomposing refuses a write to a lifted constant, and one to a tensor that the program holds under two names."""
-    graph = torch.fx.Graph()
-    graph.output(graph.graph_copy(program.graph, {}))
+    """A copy. Decomposing refuses a write to a lifted constant, and one to a tensor that has two names."""
+    graph, copies = torch.fx.Graph(), dict[torch.fx.Node, torch.fx.Node]()
+    graph.output(graph.graph_copy(program.graph, copies))
+    for original, node in copies.items():  # Copying renames one that is called `input`, say.
+        node.name = original.name
     signature, held = copy.deepcopy(program.graph_signature), {**program.state_dict, **program.constants}
     kept, first_with = [], dict[int, torch.fx.Node]()
     for spec, node in zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True):
@@ -55,17 +61,45 @@ def with_state_as_buffers(program: torch.export.ExportedProgram) -> torch.export
         if spec.kind is InputKind.CONSTANT_TENSOR:
             spec.kind, spec.persistent = InputKind.BUFFER, False
         kept.append(spec)
-    if kept == program.graph_signature.input_specs:
-        return program
     for spec, result in zip(signature.output_specs, pytree.tree_leaves(graph.output_node().args[0]), strict=True):
         spec.arg.name = getattr(result, "name", spec.arg.name)
     constants = {spec.target: held[spec.target] for spec in kept if spec.target in program.constants}
     state = {spec.target: held[spec.target] for spec in kept if spec.target in program.state_dict}
     module = torch.fx.GraphModule(program.graph_module, graph)
     module.meta.update(program.graph_module.meta)
-    return program._update(
+    updated = program._update(
         module, ExportGraphSignature(kept, signature.output_specs), state_dict=state, constants=constants
     )
+    # A reloaded program has its guards only as text. Those on an example's base fail when it is traced again.
+    updated._guards_code = [each for each in program._guards_code if "._base" not in each]
+    return updated
+
+
+def functionalized(
+    program: torch.export.ExportedProgram, kernels: Mapping[OpOverload, Callable[..., Any] | None]
+) -> torch.export.ExportedProgram:
+    """As AOTAutograd does: removes mutation, and expands just the ops that torch itself defines by others.
+
+    `kernels` replace some of those definitions, as for `python_kernels_replaced`.
+    """
+    _assume_sizes_above_one(program)
+    with compile_lock:
+        # Decomposing installs the table's definitions itself, and keeps whole the composite ops that it leaves out.
+        table = {op: rule for op, rule in torch.export.default_decompositions().items() if is_composite(op)}
+        others = {op: kernel for op, kernel in kernels.items() if op not in table}
+        table = {op: chosen for op, rule in table.items() if (chosen := kernels.get(op, rule))}
+        with python_kernels_replaced(others):
+            decomposed: torch.export.ExportedProgram = program.run_decompositions(table)
+    return decomposed
+
+
+def _assume_sizes_above_one(program: torch.export.ExportedProgram) -> None:
+    """As exporting did. A reloaded program has forgotten that, and tracing it again would guard against a size of 1."""
+    for node in program.graph.find_nodes(op="placeholder"):
+        for size in getattr(node.meta.get("val"), "shape", ()):
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and (size.node.hint or 0) > 1:
+                environment, symbol = size.node.shape_env, size.node.expr
+                environment.constrain_symbol_range(symbol, 2, environment.var_to_range[symbol].upper)
 
 
 def convention_of(program: torch.export.ExportedProgram) -> Convention:

@@ -40,7 +40,7 @@ def is_random(target: object) -> bool:
     return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
 
 
-def is_composite(target: OpOverload) -> bool:
+def is_composite(target: Any) -> bool:
     """Whether torch defines it by other ops, through `target.decompose`."""
     return bool(target._can_decompose())
 

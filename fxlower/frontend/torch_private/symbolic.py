@@ -1,6 +1,8 @@
 """Fake tensors and symbolic sizes."""
 
 import contextlib
+import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -37,17 +39,41 @@ CANNOT_TRACE = (
 )
 """What tracing raises when it would need real data, or a size that it does not know."""
 
-SIZE_FUNCTIONS: dict[type, str] = {
-    torch_functions.FloorDiv: "floordiv",
-    torch_functions.CleanDiv: "floordiv",
-    torch_functions.Mod: "mod",
-    torch_functions.PythonMod: "mod",
-    torch_functions.Min: "min",
-    torch_functions.Max: "max",
-    torch_functions.Identity: "add",
-    sympy.Add: "add",
-    sympy.Mul: "mul",
+PYTHON_FUNCTIONS: dict[type, Callable[..., Any]] = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    sympy.Pow: operator.pow,
+    sympy.Abs: operator.abs,
+    sympy.And: operator.and_,
+    sympy.Or: operator.or_,
+    sympy.Not: operator.not_,
+    sympy.Eq: operator.eq,
+    sympy.Ne: operator.ne,
+    sympy.Lt: operator.lt,
+    sympy.Le: operator.le,
+    sympy.Gt: operator.gt,
+    sympy.Ge: operator.ge,
+    torch_functions.FloorDiv: operator.floordiv,
+    torch_functions.CleanDiv: operator.floordiv,
+    torch_functions.Mod: operator.mod,
+    torch_functions.PythonMod: operator.mod,
+    torch_functions.Min: torch.sym_min,
+    torch_functions.Max: torch.sym_max,
+    torch_functions.PowByNatural: operator.pow,
+    torch_functions.FloatPow: operator.pow,
+    torch_functions.FloatTrueDiv: operator.truediv,
+    torch_functions.IntTrueDiv: operator.truediv,
+    torch_functions.OpaqueUnaryFn_sqrt: math.sqrt,
+    torch_functions.ToFloat: torch.sym_float,
+    torch_functions.FloorToInt: math.floor,
+    torch_functions.CeilToInt: math.ceil,
+    torch_functions.TruncToInt: math.trunc,
+    torch_functions.RoundToInt: round,
+    torch_functions.Identity: operator.pos,
 }
+"""What the functions in torch's expressions of sizes stand for."""
+
+sym_sqrt: Callable[[Any], Any] = torch._sym_sqrt  # type: ignore[attr-defined]
 
 
 def check(condition: bool | torch.SymBool, message: str) -> None:

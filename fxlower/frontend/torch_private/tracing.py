@@ -162,7 +162,8 @@ def aliasing_of(graph: torch.fx.Graph) -> Aliasing:
 
 
 def dynamo_example(node: torch.fx.Node) -> Any:
-    return node.meta.get("example_value")
+    """The fake result that Dynamo, or `torch.export`, left on a node."""
+    return node.meta.get("example_value", node.meta.get("val"))
 
 
 def is_traced_plainly(tensor: torch.Tensor) -> bool:
