@@ -7,13 +7,19 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxpro
 ARM_KERNELS := arithmetic convolutions indexing loops narrow products random_graphs
 ARM_TESTS := tests/arm $(ARM_KERNELS:%=tests/executors/native/test_%.py)
 
-.PHONY: demo test test-arm test-arm-slice test-recipes lint bench
+.PHONY: demo test test-newest test-arm test-arm-slice test-recipes lint bench
 
 demo: $(VENV)/.has-models
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
 	$(PYTEST)
+
+# The constraints pin the oldest PyTorch that is supported. This takes the newest of everything.
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --upgrade torch --editable ".[test]"
+	$(subst $(BIN),.venv-newest/bin,$(PYTEST))
 
 # timm needs the PyTorch that torchvision was built for, so these have an environment of their own.
 test-recipes:

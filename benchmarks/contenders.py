@@ -1,5 +1,6 @@
 """Contenders by name: a peer, `aot_eager`, or `fxlower` with modifiers, as in `fxlower+onnx+freeze`."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ OPTION_MODIFIERS = {
     "freeze": {"freeze": True},
     **{name: {"precision": name} for name in ("bfloat16", "int8", "int4")},
 }
-MODIFIERS = [*OPTION_MODIFIERS, "dynamic", "lower"]
+MODIFIERS = [*OPTION_MODIFIERS, "dynamic", "lower", "in-place"]
 BASES = [*PEERS, *NARROW_PEERS, "aot_eager"]
 
 
@@ -46,10 +47,21 @@ def compiled(contender: str, function: Callable[..., Any], *, fallback: bool = F
     return torch.compile(function, backend=base, options=options, dynamic=True if "dynamic" in modifiers else None)
 
 
+def in_place(contender: str, model: torch.nn.Module) -> torch.nn.Module:
+    """As a user compiles a model whose methods call it: by `fxlower.compile`, or else by `Module.compile`."""
+    if contender.startswith("fxlower"):
+        fxlower.compile(model, **options_of(contender))
+    elif contender != "eager":
+        model.compile(backend=contender, dynamic=True)
+    return model
+
+
 def prepare(contender: str, name: str, workload: Workload) -> Runner:
     """The workload as the contender runs it. Compilation happens here or in the first call."""
     if peer := (PEERS | NARROW_PEERS).get(contender):
         return peer(name, workload)
+    if "in-place" in contender.split("+"):
+        return in_place(contender, copy.copy(workload.model))
     if "lower" in contender.split("+"):
         program = fxlower.lower(torch.export.export(workload.model, workload.args), **options_of(contender))
         return lambda *args: program(*args)[0]

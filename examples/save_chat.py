@@ -30,6 +30,19 @@ def exported(model: PreTrainedModel, capacity: int) -> torch.export.ExportedProg
     return torch.export.export(Decoder(model, capacity), (torch.arange(3),), dynamic_shapes=any_length)
 
 
+@torch.no_grad()
+def require_eagers_answers(model: PreTrainedModel, decoder: torch.export.ExportedProgram, capacity: int) -> None:
+    """Export bakes in what a cache counts in Python, as a sliding window's does. Only later calls show that."""
+    window = getattr(model.config, "sliding_window", None) or 0
+    tokens = torch.randint(model.config.vocab_size, (min(window + 12, capacity),))
+    session, expected = fxlower.lower(decoder).new_session(), model(tokens[None]).logits[0].float()
+    ends = sorted({min(end, len(tokens)) for end in (5, 6, 7, len(tokens) - 1, len(tokens))})
+    for part, end in zip(tokens.tensor_split(ends[:-1]), ends, strict=True):
+        error = (session.run(part) - expected[end - 1]).norm() / expected[end - 1].norm()
+        if not error < max(1e-3, 16 * torch.finfo(model.dtype).eps):
+            raise SystemExit(f"Not saved: after {end} tokens, the exported model is {error:.1%} from the original.")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -39,5 +52,6 @@ if __name__ == "__main__":
 
     arguments.folder.mkdir(parents=True, exist_ok=True)
     AutoTokenizer.from_pretrained(NAME).backend_tokenizer.save(str(arguments.folder / "tokenizer.json"))
-    decoder = exported(AutoModelForCausalLM.from_pretrained(NAME), arguments.capacity)
+    model = AutoModelForCausalLM.from_pretrained(NAME)
+    require_eagers_answers(model, decoder := exported(model, arguments.capacity), arguments.capacity)
     fxlower.lower(decoder, "i64[tokens]", precision=arguments.precision).save(arguments.folder / "chat.fxl")

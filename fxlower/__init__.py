@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fxlower.adapter.fallbacks import FallbackWarning
+    from fxlower.adapter.watch import refresh
     from fxlower.diagnostics.explain import explain
     from fxlower.diagnostics.export import ExportError, export
     from fxlower.diagnostics.report import Report
@@ -29,6 +30,7 @@ __all__ = [
     "export",
     "load",
     "lower",
+    "refresh",
     "stats",
 ]
 
@@ -45,6 +47,7 @@ _HOMES = {
     "export": "diagnostics.export",
     "load": "programs.loaded",
     "lower": "programs.lowered",
+    "refresh": "adapter.watch",
     "stats": "dynamo.statistics",
 }
 

@@ -13,6 +13,7 @@ from fxlower.ops import Tensor
 from fxlower.pipeline.stages import Settings, run_stages
 from fxlower.planning.plans import Planner
 from fxlower.runtime.arrays import Arrays
+from fxlower.runtime.preparation import Weights
 from fxlower.runtime.steps import LoadedPlan, Surroundings
 
 _SIZES = {"n": 37}
@@ -99,7 +100,9 @@ def results() -> Iterator[tuple[str, bool]]:
 
 def _run(graph: Graph, executor: Executor, arrays: list[Array], frozen: tuple[int, ...]) -> Iterator[list[Array]]:
     """The results for each number of threads."""
-    plan = Planner(executor).plan(run_stages(graph, Settings(executor, weights={at: arrays[at] for at in frozen})))
+    plan = Planner(executor).plan(
+        run_stages(graph, Settings(executor, weights=Weights({at: arrays[at] for at in frozen})))
+    )
     for threads in _THREADS:
         yield LoadedPlan(plan, Surroundings(Arrays(threads), ()))(arrays, dict(_SIZES))
 

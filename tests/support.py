@@ -1,6 +1,7 @@
 """What the tests share: compiling with proof that fxlower ran, and comparing all that a caller can see with eager."""
 
 import copy
+import resource
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -94,6 +95,13 @@ def assert_like_eager(fn, *args, executor="numpy", rtol=None, atol=None, compile
     torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
     assert got_layout == want_layout
     return compiled
+
+
+def pages_touched(run, *args):
+    """Of those that had never been: the system maps each when it is first read or written."""
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    run(*args)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
 
 def aten_graph(fn, *examples, metadata=False):

@@ -1,4 +1,4 @@
-"""`generate()` with a compiled forward: tokens a second, and the time to the first token."""
+"""`generate()` on a model that is compiled in place: tokens a second, and the time to the first token."""
 
 import copy
 import itertools
@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 import transformers
 
+import fxlower
 from benchmarks import contenders, machine, measure, workloads
 from benchmarks.report import Table, log
 from fxlower.executors.native.loader.teams import Launcher
@@ -41,6 +42,10 @@ def prompts(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def greedy(model: Any, prompt: dict[str, Any], count: int) -> torch.Tensor:
     return model.generate(**prompt, do_sample=False, min_new_tokens=count, max_new_tokens=count)[0, -count:]
+
+
+def sharing_weights(model: Any) -> Any:
+    return copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers())})
 
 
 def own_python_share(call: Callable[[], object]) -> float:
@@ -75,12 +80,10 @@ def time_model(name: str, names: list[str], rounds: int) -> list[dict[str, Any]]
     expected = greedy(model, short, NEW_TOKENS)
 
     torch.compiler.reset()
-    calls, matching, warm_up = {}, {}, {}
+    clones, calls, matching, warm_up = {}, {}, {}, {}
     for contender in names:
         log(f"{name}: warming up {contender}")
-        clone = copy.copy(model)  # Shares the weights.
-        # Symbolic from the start, since otherwise Dynamo compiles each stage twice, once for its first sizes.
-        clone.forward = contenders.compiled(f"{contender}+dynamic", clone.forward)
+        clone = clones[contender] = contenders.in_place(contender, sharing_weights(model))
         calls[f"{contender} all"] = partial(greedy, clone, short, NEW_TOKENS)
         calls[f"{contender} short"] = partial(greedy, clone, short, 1)
         calls[f"{contender} long"] = partial(greedy, clone, long, 1)
@@ -106,6 +109,7 @@ def time_model(name: str, names: list[str], rounds: int) -> list[dict[str, Any]]
                 "% own Python": 100 * own_python_share(calls[f"{contender} all"]) if is_native else None,
                 "first token ms": 1e3 * median[f"{contender} long"],
                 "warm-up s": warm_up[contender],
+                "graphs": len(fxlower.stats(clones[contender]).graphs) if contender.startswith("fxlower") else None,
                 "tokens as eager": f"{matching[contender]}/{NEW_TOKENS}",
             }
         )

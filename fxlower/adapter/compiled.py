@@ -1,6 +1,6 @@
 """From an aten graph to a function on tensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any
@@ -8,18 +8,18 @@ from typing import Any
 import torch
 
 from fxlower.adapter.fallbacks import Fallback, fallbacks_of, report_fallbacks
-from fxlower.adapter.frozen import FrozenFunctions
-from fxlower.adapter.layers import all_but, layer_names, require_matches
+from fxlower.adapter.frozen import Frozen, FrozenFunctions
+from fxlower.adapter.layers import all_but, is_trained, layer_names, require_matches
 from fxlower.adapter.layouts import Layouts, by_layout, reading_strides
 from fxlower.adapter.tensors import load_on_tensors
-from fxlower.adapter.vetting import vetted
+from fxlower.adapter.vetting import require_memory, vetted
 from fxlower.executors.choice import executor_named
 from fxlower.executors.protocol import Executor
-from fxlower.frontend import Lowered
+from fxlower.frontend import Lowered, torch_private
 from fxlower.frontend.interpret.arrays import borrowed_array
-from fxlower.ir import DType, Graph, Node
+from fxlower.ir import Array, DType, Graph, Node
 from fxlower.ir.fingerprint import fingerprint
-from fxlower.ir.interface import Role
+from fxlower.ir.interface import Interface, Role
 from fxlower.options import Options
 from fxlower.pipeline.collector import collector_paused
 from fxlower.pipeline.observer import Observer
@@ -27,8 +27,10 @@ from fxlower.pipeline.progress import showing
 from fxlower.pipeline.reuse import cached_plan
 from fxlower.pipeline.stages import PORTABLE, SPECIFIC, Settings, generate, run_stages
 from fxlower.planning.plans import Planned
+from fxlower.runtime.artifact import Derivation
 from fxlower.runtime.cache import key as cache_key
 from fxlower.runtime.function import Function, LoadedFunction
+from fxlower.runtime.preparation import Weights
 
 FindRoot = Callable[[], torch.nn.Module | None]
 
@@ -69,19 +71,22 @@ class Compiled:
     def function(self) -> Function:
         def for_layouts(layouts: Layouts) -> Function:
             build = partial(self.build, layouts=layouts)
-            return FrozenFunctions(self.frozen_positions, build) if self.frozen_positions else build({})
+            return FrozenFunctions(self.frozen_positions, build) if self.frozen_positions else build(Frozen())
 
         interface = self.lowered.interface
         return vetted(interface, self.lowered.graph.sizes, by_layout(interface, self.frozen_positions, for_layouts))
 
-    def build(self, weights: Mapping[int, torch.Tensor], layouts: Layouts = (), **how: Any) -> LoadedFunction:
-        """`weights` are the frozen ones, by their position among the arguments."""
-        with showing("prepare"), collector_paused():
+    def build(self, weights: Frozen, layouts: Layouts = (), **how: Any) -> LoadedFunction:
+        with showing("prepare"), collector_paused(), torch_private.real_tensors():
             settings = self.settings(weights)
             plan = partial(self.plan, settings, layouts=layouts, **how)
             if self.fingerprint and self.executor.target and not (how or self.options.keep_exact):
                 frozen = [(at, each.flags.c_contiguous) for at, each in settings.weights.items()]
-                key = cache_key(self.fingerprint, self.executor.target, repr((settings.precision, frozen, layouts)))
+                key = cache_key(
+                    self.fingerprint,
+                    self.executor.target,
+                    repr((settings.precision, frozen, settings.trained, layouts)),
+                )
                 plan = partial(cached_plan, key, self.lowered.graph, plan)
             planned = plan()
             with self.observer.stage("load"):
@@ -97,21 +102,32 @@ class Compiled:
         self.observer.copied = list(planned.artifact.copied)
         return planned
 
-    def settings(self, weights: Mapping[int, torch.Tensor]) -> Settings:
-        settings = Settings(self.executor, self.observer, self._as_inputs(weights), self.options.precision)
+    def settings(self, weights: Frozen) -> Settings:
+        arrays, arguments = _Arrays(weights, self.lowered.interface), self.lowered.interface.arguments
+        settings = Settings(self.executor, self.observer, arrays, self.options.precision)
         settings.threads = torch.get_num_threads()
+        if not self.options.is_exact:
+            positions = self.lowered.interface.input_positions
+            named = ((slot, weights[positions[slot]], arguments[positions[slot]].name) for slot in arrays)
+            settings.trained = [slot for slot, x, name in named if is_trained(x, name)]
         if self.options.keep_exact:
             settings.choose = all_but(self.options.keep_exact, layer_names(self.lowered, weights, self.find_root()))
         return settings
 
-    def _as_inputs(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
-        """The weights as the graph's inputs hold them."""
-        arguments = self.lowered.interface.arguments
-        inputs = {at: slot for slot, at in enumerate(self.lowered.interface.input_positions)}
-        return {
-            inputs[at]: borrowed_array(x).transpose(arguments[at].memory_order or range(x.dim()))
-            for at, x in weights.items()
-        }
+
+class _Arrays(Weights):
+    """Frozen tensors as a graph's inputs hold them."""
+
+    def __init__(self, tensors: Frozen, interface: Interface) -> None:
+        self._tensors, self._positions = tensors, interface.input_positions
+        for slot, at in enumerate(self._positions):
+            if (x := tensors.get(at)) is not None:
+                self[slot] = borrowed_array(require_memory(x)).transpose(
+                    interface.arguments[at].memory_order or range(x.dim())
+                )
+
+    def derived(self, derivation: Derivation, compute: Callable[[], list[Array]]) -> list[Array]:
+        return self._tensors.derived(derivation, [self._positions[slot] for slot in derivation.inputs], compute)
 
 
 def compile_graph(

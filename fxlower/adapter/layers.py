@@ -28,10 +28,15 @@ def layer_names(lowered: Lowered, weights: Mapping[int, torch.Tensor], root: tor
     paths = {slot: owners[id(weights[at])] for slot, at in enumerate(positions) if at in weights}
 
     def name_of(layer: Layer) -> str:
-        candidates, traced = paths.get(-1 if layer.weight is None else layer.weight, []), layer.origin.module
+        candidates, traced = [path for at in sorted(layer.weights) for path in paths[at]], layer.origin.module
         return max(candidates, key=lambda path: f".{path}".endswith(f".{traced}"), default=traced)
 
     return name_of
+
+
+def is_trained(tensor: torch.Tensor, name: str) -> bool:
+    """Whether it is a layer's weight. Any other tensor of a model, such as a filter bank, is never narrowed."""
+    return isinstance(tensor, torch.nn.Parameter) or name.endswith("weight")
 
 
 def all_but(patterns: Sequence[str], name_of: NameOf) -> Choose:

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from fxlower.runtime.arrays import Arrays, extent
 from fxlower.runtime.artifact import Artifact
 from fxlower.runtime.dtypes import Array, DType
 from fxlower.runtime.function import LoadedFunction
+from fxlower.runtime.preparation import Weights
 from fxlower.runtime.steps import Foreign
 
 
@@ -85,9 +86,7 @@ class Tensors(Arrays):
 TENSORS = Tensors()
 
 
-def load_on_tensors(
-    artifact: Artifact, foreign: Sequence[Foreign], weights: Mapping[int, Array] | None = None
-) -> LoadedFunction:
+def load_on_tensors(artifact: Artifact, foreign: Sequence[Foreign], weights: Weights | None = None) -> LoadedFunction:
     return LoadedFunction(artifact, TENSORS, list(map(_without_autocast, foreign)), weights)
 
 

@@ -1,130 +1,168 @@
-"""Shows that weights have changed, however they were written, and cheaply enough for every call.
+"""Shows that weights have changed, cheaply enough for every call, and without touching anything that torch relies on.
 
-Version counters miss writes through `.data`, numpy and fused optimizers. But each of those asks the storage for a
-pointer to write through, and that clears its copy-on-write mark. A storage without the mark is hashed.
+A tensor's version counts every write that goes through it or a view of it. One through `.data`, numpy or a fused
+optimizer is not counted, so a few elements of each weight are compared too: a dense write changes some of those.
 """
 
+import collections
 import functools
-import threading
+import itertools
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fxlower.adapter.vetting import require_memory
 from fxlower.frontend import torch_private
-from fxlower.frontend.capture.strides import bytes_spanned
-from fxlower.host import HOST
 from fxlower.runtime.arrays import array_at
 from fxlower.runtime.bulk import picker
+from fxlower.runtime.dtypes import Array
 
-_MOST_BYTES_ALWAYS_HASHED = 1 << 16
+MOST_ELEMENTS_COMPARED = 4096
+"""Of a tensor that has no version. All are compared, so a larger one that is no parameter must not be frozen."""
+_SAMPLES, _CANDIDATES = 16, 256
 
-
-class _Content(NamedTuple):
-    digest: bytes
-    storage_offset: int | None
-    """None if the digest is of the tensor's own bytes, since its storage has no mark."""
-    dtype: torch.dtype
-    shape: torch.Size
-    strides: tuple[int, ...]
-
-
-@dataclass
-class _Record:
-    digest: bytes = b""
-    """Of the storage's bytes when it was last marked."""
-    is_foreign: bool = False
-    former_memory: torch.UntypedStorage | None = None
-    """Another thread may still be reading it."""
+_serials: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+"""A storage gets a new number whenever it is said to have changed."""
+_numbers = itertools.count()
+_refreshes = 0
 
 
-_records: weakref.WeakKeyDictionary[torch.UntypedStorage, _Record] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
-_markings = 0
-"""Several watches can share a storage. One that renews the mark must not hide the write from the others."""
+def refresh(*changed: torch.nn.Module | torch.Tensor) -> None:
+    """Have the frozen copies of these modules' and tensors' weights made again, or of all weights if none is given.
+
+    That is needed only after a write to a few elements that PyTorch does not count, as through `.data` or numpy.
+    """
+    global _refreshes
+    for each in changed:
+        if not isinstance(each, torch.nn.Module | torch.Tensor):
+            raise TypeError(f"fxlower.refresh takes modules and tensors, not a {type(each).__name__}")
+    tensors = (x for each in changed for x in ([each] if isinstance(each, torch.Tensor) else _tensors_of(each)))
+    watched = [x.untyped_storage() for x in tensors if torch_private.is_plain(x)] if changed else list(_serials)
+    if any([_serials.pop(each, None) is not None for each in watched]):  # noqa: C419  (each one must go)
+        _refreshes += 1
+
+
+def _tensors_of(model: torch.nn.Module) -> Iterable[torch.Tensor]:
+    attributes = (each for module in model.modules() for each in vars(module).values())
+    return *model.parameters(), *model.buffers(), *(each for each in attributes if isinstance(each, torch.Tensor))
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """A fused step leaves the versions alone, and may change just a few rows of an embedding."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if stepped := [x for group in optimizer.param_groups if group.get("fused") for x in group["params"]]:
+            refresh(*stepped)
+
+    register_optimizer_step_post_hook(after_step)
+
+
+class Stamp(NamedTuple):
+    """Equal for as long as a weight is not seen to change."""
+
+    serial: int
+    address: int
+    kind: tuple[Any, ...]
+    version: int
+    sample: bytes
+
+
+class Seen:
+    """One weight as it is now."""
+
+    def __init__(self, x: torch.Tensor) -> None:
+        _watch_optimizers()
+        self.counter = None if x.is_inference() else torch_private.version_counter_of(x)
+        """Another tensor can take this one's place, on the same memory, with a version that starts anew."""
+        self.places = torch_private.address_of(require_memory(x)) + _sample_offsets(x) * x.itemsize
+        serial = _serials.setdefault(x.untyped_storage(), next(_numbers))
+        sample = _Sample([self.places], [x.itemsize]).read()[0].tobytes() if x.numel() else b""
+        kind, (version,) = (x.dtype, x.shape, x.stride()), torch_private.versions([x])
+        self.stamp = Stamp(serial, torch_private.address_of(x), kind, version, sample)
+
+    def is_still(self, now: "Seen") -> bool:
+        return self.stamp == now.stamp and self.is_counted_unwritten
+
+    @property
+    def is_counted_unwritten(self) -> bool:
+        return self.counter is None or torch_private.version_of(self.counter) == self.stamp.version
+
+
+def _sample_offsets(x: torch.Tensor) -> Array:
+    """In elements. They are spread over the tensor, and most hold no zero, which a factor would leave as it is."""
+    count = x.numel()
+    if count <= (
+        MOST_ELEMENTS_COMPARED if x.is_inference() and not isinstance(x, torch.nn.Parameter) else 4 * _SAMPLES
+    ):
+        return _offsets(x, np.arange(count))
+    offsets = _offsets(x, (_spread() * count).astype(np.int64))
+    places = torch_private.address_of(x) + offsets * x.itemsize
+    (bits,) = _Sample([places], [x.itemsize]).read()
+    always = _SAMPLES // 4
+    return np.concatenate([offsets[:always], offsets[always:][np.argsort(bits[always:] << 1 == 0, stable=True)]])[
+        :_SAMPLES
+    ]
+
+
+@functools.cache
+def _spread() -> Array:
+    """Numbers below 1, of which any first few lie far apart, and in no rhythm that a matrix's rows could share."""
+    return np.arange(1, _CANDIDATES + 1) * (5**0.5 - 1) / 2 % 1
+
+
+def _offsets(x: torch.Tensor, elements: Array) -> Array:
+    point = np.unravel_index(elements, x.shape) if x.dim() and x.numel() else ()
+    return np.zeros_like(elements) + sum(at * stride for at, stride in zip(point, x.stride(), strict=False))
+
+
+class _Sample:
+    """Reads the elements at some addresses, with one call for each size of element."""
+
+    def __init__(self, places: Sequence[Array], itemsizes: Sequence[int]) -> None:
+        by_size, self._gathers = collections.defaultdict(list), list[tuple[Array, Array]]()
+        for each, itemsize in zip(places, itemsizes, strict=True):
+            if each.size:
+                by_size[itemsize].append(each)
+        for itemsize, addresses in ((size, np.concatenate(each)) for size, each in by_size.items()):
+            first, span = int(addresses.min()), int(np.ptp(addresses))
+            memory = array_at(first, np.dtype(np.uint8), (span + itemsize,))
+            self._gathers.append((np.ndarray((span + 1,), f"u{itemsize}", memory, strides=(1,)), addresses - first))
+
+    def read(self) -> list[Array]:
+        return [memory[places] for memory, places in self._gathers]
 
 
 class Watch:
-    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        self._contents = _contents(weights)
-        self._seen = _Seen(weights, self._contents)
+    """A test that weights are as they were seen, which makes no Python call for each."""
 
-    def changed(self, weights: Sequence[torch.Tensor]) -> list[int]:
-        """Which of the weights have other values than at first."""
-        if self._seen.still_holds(weights):
-            return []
-        changed = [at for at, now in enumerate(_contents(weights)) if now != self._contents[at]]
-        if not changed:
-            self._seen = _Seen(weights, self._contents)
-        return changed
-
-
-class _Seen:
-    """Weights whose contents are known, and a test of them that makes no Python call for each."""
-
-    def __init__(self, weights: Sequence[torch.Tensor], contents: Sequence[_Content]) -> None:
-        self._markings, self._addresses = _markings, _addresses(weights)
+    def __init__(self, weights: Sequence[torch.Tensor], seen: Sequence[Seen], refreshes: int) -> None:
+        """`refreshes` is what `refreshes_so_far` gave before they were seen."""
+        self._refreshes, self._addresses = refreshes, [each.stamp.address for each in seen]
         self._are_same_kind = torch_private.same_kind_as(weights)
-        # A large one is worth the slow way, which tries again to mark it.
-        hashed = {
-            at: each.digest
-            for at, each in enumerate(contents)
-            if each.storage_offset is None and bytes_spanned(weights[at]) <= _MOST_BYTES_ALWAYS_HASHED
-        }
-        self._marked = picker([at for at in range(len(weights)) if at not in hashed])
-        self._memory = [_memory(self._addresses[at], bytes_spanned(weights[at])) for at in hashed]
-        self._digests = list(hashed.values())
+        self._counters = [each.counter for each in seen if each.counter is not None]
+        self._counted = picker([at for at, each in enumerate(seen) if each.counter is not None])
+        self._versions = [each.stamp.version for each in self._counted(seen)] * 2
+        self._sample = _Sample([each.places for each in seen], [x.itemsize for x in weights])
+        sizes = dict.fromkeys(x.itemsize for x in weights if x.numel())
+        self._bits = [
+            b"".join(s.stamp.sample for s, x in zip(seen, weights, strict=True) if x.itemsize == n) for n in sizes
+        ]
 
     def still_holds(self, weights: Sequence[torch.Tensor]) -> bool:
         return (
-            all(map(torch_private.is_unwritten, self._marked(weights)))
-            and self._markings == _markings
-            and _addresses(weights) == self._addresses
+            self._refreshes == _refreshes
+            and list(map(torch_private.address_of, weights)) == self._addresses
             and self._are_same_kind(*weights)
-            and list(map(xxhash.xxh3_128_digest, self._memory)) == self._digests
+            and list(map(torch_private.version_of, self._counted(weights) + self._counters)) == self._versions
+            and [each.tobytes() for each in self._sample.read()] == self._bits
         )
 
 
-def _addresses(weights: Sequence[torch.Tensor]) -> list[int]:
-    return list(map(torch_private.address_of, weights))
-
-
-def _contents(weights: Sequence[torch.Tensor]) -> list[_Content]:
-    mappings = functools.cache(HOST.private_file_mappings)
-    with _lock:
-        return [_Content(*_digest(require_memory(x), mappings), x.dtype, x.shape, x.stride()) for x in weights]
-
-
-def _digest(x: torch.Tensor, mappings: Callable[[], list[range]]) -> tuple[bytes, int | None]:
-    global _markings
-    storage = x.untyped_storage()
-    record = _records.setdefault(storage, _Record())
-    if not (record.digest and torch_private.is_unwritten(x)):
-        record.digest = b""
-        if not (x.numel() and _mark(x, storage, record, mappings)):
-            return xxhash.xxh3_128_digest(_memory(torch_private.address_of(x), bytes_spanned(x))), None
-        start = torch_private.address_of(x) - int(x.storage_offset()) * x.itemsize
-        record.digest = xxhash.xxh3_128_digest(_memory(start, storage.nbytes()))
-        _markings += 1
-    return record.digest, int(x.storage_offset())
-
-
-def _memory(address: int, size: int) -> memoryview:
-    return array_at(address, np.dtype(np.uint8), (size,)).data
-
-
-def _mark(x: torch.Tensor, storage: torch.UntypedStorage, record: _Record, mappings: Callable[[], list[range]]) -> bool:
-    """Only torch's own memory takes the mark, and it is no use while an array, which forbids resizing, points there."""
-    if record.is_foreign or storage.is_shared() or not (storage.resizable() or torch_private.has_one_tensor(storage)):
-        return False
-    if not storage.resizable() and any(torch_private.address_of(x) in each for each in mappings()):
-        # As safetensors loads a weight. Nobody else has that address, so it can move to torch's own memory.
-        record.former_memory = storage.clone()
-        torch_private.exchange_memory(storage, record.former_memory)
-    record.is_foreign = not torch_private.watch_for_writes(storage)
-    return not record.is_foreign
+def refreshes_so_far() -> int:
+    return _refreshes

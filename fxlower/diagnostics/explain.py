@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from fxlower.adapter.compiled import Compiled
 from fxlower.adapter.fallbacks import FallbackWarning, fallbacks_of
+from fxlower.adapter.frozen import Frozen
 from fxlower.diagnostics.cost import assess
 from fxlower.diagnostics.dot import to_dot
 from fxlower.diagnostics.report import FallbackReport, GraphReport, Report, StepTime
@@ -141,7 +142,7 @@ def _fastest(function: Function, call: Call) -> float:
 def _time_steps(compiled: Compiled, call: Call) -> list[StepTime]:
     """A model is often one step, so a second plan gives each heavy op, with what follows it, a step of its own."""
     with call.again() as args:
-        weights = {at: args[at] for at in compiled.frozen_positions}
+        weights = Frozen({at: args[at] for at in compiled.frozen_positions})
         function = compiled.build(weights, starts_step=lambda node: node.op.is_heavy)
     timed = [(step, read, _Timed(perform)) for step, read, perform in function.plan.steps]
     function.plan.steps[:] = timed

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fxlower import ops
-from fxlower.adapter.layers import all_but, require_matches
+from fxlower.adapter.layers import all_but, is_trained, require_matches
 from fxlower.executors.protocol import Executor
 from fxlower.frontend import Lowered, lower_typed, source_of, torch_private
 from fxlower.frontend.interpret.arrays import to_array
@@ -17,6 +17,7 @@ from fxlower.options import Options
 from fxlower.pipeline.observer import Observer
 from fxlower.pipeline.stages import Settings, run_stages
 from fxlower.runtime.convention import paths_of
+from fxlower.runtime.preparation import Weights
 
 
 class ExportError(RuntimeError):
@@ -112,9 +113,10 @@ def _with_weights_inside(lowered: Lowered, held: Sequence[torch.Tensor], options
     """The weights are the graph's last inputs. They become constants, and a tied one is stored once."""
     count, distinct = len(lowered.graph.inputs) - len(held), {id(weight): weight for weight in held}
     arrays = {key: to_array(weight) for key, weight in distinct.items()}
-    weights = {at: arrays[id(weight)] for at, weight in enumerate(held, count)}
+    weights = Weights({at: arrays[id(weight)] for at, weight in enumerate(held, count)})
     settings = Settings(executor, Observer(), weights, options.precision, is_standalone=True)
     if not options.is_exact:
+        settings.trained = [at for at, x in enumerate(held, count) if is_trained(x, lowered.graph.inputs[at].name)]
         require_matches(options.keep_exact, lowered, None)
         settings.choose = all_but(options.keep_exact, lambda layer: layer.origin.module)
     return run_stages(lowered.graph, settings)

@@ -44,6 +44,13 @@ class LayerError:
 
 
 @dataclass(frozen=True)
+class ExactWeight:
+    name: str
+    nbytes: int
+    reason: str
+
+
+@dataclass(frozen=True)
 class PrecisionReport:
     name: str
     error: float
@@ -52,6 +59,8 @@ class PrecisionReport:
     weight_bytes: int
     layers: list[LayerError]
     """All that are narrowed, the worst first."""
+    exact_weights: list[ExactWeight]
+    """The large weights that are not narrowed, the largest first."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +146,8 @@ def _precision(report: PrecisionReport) -> Iterator[RenderableType]:
     yield from _table(f"Precision {report.name}, with {len(report.layers)} layer(s) narrowed", rows)
     worst = [(f"{each.error:.3g}", each.module) for each in report.layers[:_MOST_SHOWN]]
     yield from _table("Error with one layer narrowed (keep_exact takes these paths)", worst)
+    left = [(f"{each.nbytes / 2**20:.1f} MiB", each.name, each.reason) for each in report.exact_weights]
+    yield from _table("Large weights that stay exact", left)
 
 
 def _summary(graph: GraphReport) -> list[tuple[str, str]]:

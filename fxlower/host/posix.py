@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import math
 import mmap
 import os
 import stat
@@ -10,6 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from fxlower.host.system import Host
+
+_PROCESSORS = Path("/sys/devices/system/cpu")
+_OWN_GROUPS, _CONTROL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 class Posix(Host):
@@ -50,8 +54,24 @@ class Linux(Posix):
         bits = {"lse": (first, 8), "dotprod": (first, 20), "i8mm": (second, 13), "bf16": (second, 14)}
         return [name for name, (word, bit) in bits.items() if read(ctypes.c_ulong(word)) >> bit & 1]
 
+    def usable_cores(self) -> int:
+        siblings = (_PROCESSORS / f"cpu{number}/topology/thread_siblings_list" for number in os.sched_getaffinity(0))
+        return len({each.read_text() if each.exists() else each for each in siblings})
+
+    def cpu_quota(self) -> float:
+        """The least of its control group's and the enclosing groups', in either version of those."""
+        quotas, lines = [math.inf], _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else []
+        for _, controllers, path in (line.split(":", 2) for line in lines):
+            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            own = Path(path.lstrip("/"))
+            for group in (_CONTROL_GROUPS / controllers / each for each in (own, *own.parents)):
+                if (group / names[0]).exists():
+                    quota, period = " ".join((group / name).read_text() for name in names).split()
+                    quotas.append(int(quota) / int(period) if quota.isdecimal() else math.inf)
+        return min(quotas)
+
     def l2_bytes(self) -> int:
-        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
+        size = _PROCESSORS / "cpu0/cache/index2/size"
         return int(size.read_text().strip().removesuffix("K")) * 1024 if size.exists() else 0  # Sandboxes hide it.
 
     def new_pages(self, size: int, *, are_huge: bool = False) -> mmap.mmap:
@@ -60,11 +80,6 @@ class Linux(Posix):
             pages.madvise(mmap.MADV_HUGEPAGE if are_huge else mmap.MADV_NOHUGEPAGE)
         return pages
 
-    def private_file_mappings(self) -> list[range]:
-        rows = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
-        spans = (span for span, permissions, _, _, inode, *_ in rows if permissions.endswith(b"p") and inode != b"0")
-        return [range(*(int(edge, 16) for edge in span.split(b"-"))) for span in spans]
-
 
 class MacOS(Posix):
     triple = "{}-apple-macosx11.0"
@@ -72,6 +87,9 @@ class MacOS(Posix):
     def arm_features(self) -> list[str]:
         names = {"lse": "LSE", "dotprod": "DotProd", "i8mm": "I8MM", "bf16": "BF16"}
         return [name for name, own in names.items() if self._setting(f"hw.optional.arm.FEAT_{own}")]
+
+    def usable_cores(self) -> int:
+        return self._setting("hw.perflevel0.physicalcpu") or self._setting("hw.physicalcpu")
 
     def l2_bytes(self) -> int:
         """Several cores share one on Apple's processors."""

@@ -1,6 +1,7 @@
 """What differs between operating systems."""
 
 import ctypes
+import math
 import mmap
 import os
 import platform
@@ -72,6 +73,14 @@ class Host:
         """LLVM's names for the optional ones that the processor is known to have."""
         return []
 
+    def usable_cores(self) -> int:
+        """Those that this thread may run on. Where the system tells, a core's hardware threads count as one."""
+        return os.cpu_count() or 1
+
+    def cpu_quota(self) -> float:
+        """How many processors' time this process may take, as a container limits it."""
+        return math.inf
+
     def l2_bytes(self) -> int:
         """0 if it is not known."""
         return 0
@@ -83,7 +92,3 @@ class Host:
     def is_private(self, path: Path, status: os.stat_result) -> bool:
         """Whether only this user can have written the file."""
         return False
-
-    def private_file_mappings(self) -> list[range]:
-        """The addresses at which files are mapped so that writes stay in this process."""
-        return []

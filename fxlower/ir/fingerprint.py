@@ -8,13 +8,26 @@ from typing import Any
 import numpy as np
 
 from fxlower.ir import dims
-from fxlower.ir.graph import Graph
+from fxlower.ir.graph import Graph, Value
 from fxlower.ir.interface import Interface
 
 
 def fingerprint(graph: Graph, interface: Interface) -> str:
     """It leaves out the functions that ops call, which an artifact does not hold."""
     return hashlib.sha256(repr(_plain((graph, interface))).encode()).hexdigest()
+
+
+def structure_digest(graph: Graph, *more: object) -> str:
+    """Equal for graphs without subgraphs that compute the same, wherever in a model they come from."""
+    numbers = _numbers(graph)
+    nodes = [(node.op, [numbers[each] for each in node.inputs]) for node in graph.nodes]
+    parts = nodes, [value.type for value in graph.inputs], [numbers[each] for each in graph.outputs], more
+    return hashlib.sha256(repr(_plain(parts)).encode()).hexdigest()
+
+
+def _numbers(graph: Graph) -> dict[Value, int]:
+    values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
+    return {value: number for number, value in enumerate(values)}
 
 
 def _plain(x: Any) -> object:
@@ -29,10 +42,9 @@ def _plain(x: Any) -> object:
     if isinstance(x, np.ndarray):
         return x.dtype.name, x.shape, hashlib.sha256(x.tobytes()).digest()
     if isinstance(x, Graph):
-        values = [*x.inputs, *(value for node in x.nodes for value in node.outputs)]
-        numbers = {value: number for number, value in enumerate(values)}
+        numbers = _numbers(x)
         nodes = [(node.op, node.origin, [numbers[each] for each in node.inputs]) for node in x.nodes]
-        types = [(value.type, value.name) for value in values]
+        types = [(value.type, value.name) for value in numbers]
         return _plain((nodes, types, [numbers[each] for each in x.outputs], x.sizes.facts()))
     if dataclasses.is_dataclass(x):
         return type(x), [_plain(getattr(x, name)) for name in x.__dataclass_fields__]

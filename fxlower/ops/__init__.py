@@ -6,8 +6,9 @@ from fxlower.ops.composites import Composite, Gelu, LayerNorm, RmsNorm, RunningE
 from fxlower.ops.elementwise import FUNCTIONS, Elementwise, Pointwise, Where, broadcast_shapes
 from fxlower.ops.evaluation import evaluate, run
 from fxlower.ops.heavy import Conv, Matmul, Pool
-from fxlower.ops.host import Cond, Declared, HostOp, Item, Materialize, Nonzero, TorchCall, While
+from fxlower.ops.host import Cond, Declared, HostOp, Item, Loop, Materialize, Nested, Nonzero, TorchCall
 from fxlower.ops.indexing import Gather, Scatter, Take
+from fxlower.ops.loops import TakeBlock, in_blocks, repeat
 from fxlower.ops.movement import AsStrided, Broadcast, Concat, Pad, Reshape, Slice, SliceScatter, Transpose
 from fxlower.ops.quantized import Compress, Int4Matmul, IntMatmul, Quantize, QuantizedConv
 from fxlower.ops.reduction import ArgReduce, Reduce, Scan, Topk, identity
@@ -45,8 +46,10 @@ __all__ = [
     "Iota",
     "Item",
     "LayerNorm",
+    "Loop",
     "Materialize",
     "Matmul",
+    "Nested",
     "Nonzero",
     "Number",
     "OnFailure",
@@ -69,6 +72,7 @@ __all__ = [
     "Snapshot",
     "Softmax",
     "Take",
+    "TakeBlock",
     "Tensor",
     "TensorStaticInfoCast",
     "Topk",
@@ -76,7 +80,6 @@ __all__ = [
     "Transpose",
     "Update",
     "Where",
-    "While",
     "Window",
     "broadcast_shapes",
     "concat",
@@ -86,7 +89,9 @@ __all__ = [
     "evaluate",
     "full",
     "identity",
+    "in_blocks",
     "iota",
+    "repeat",
     "run",
     "scalar",
 ]  # fmt: skip

@@ -42,12 +42,15 @@ class Attending(Composite):
         scores = _grouped_matmul(q, k.swap_axes(2, 3)) * self.scale
         if mask is not None:
             scores += mask
-        if self.causal:
-            visible = iota(q.builder, k.shape[2]) <= iota(q.builder, q.shape[2]).unsqueeze(1)
-            scores = visible.where(scores, -math.inf)
-        return scores
+        return self.hiding_later_keys(scores, iota(q.builder, q.shape[2]))
 
-    def _attended(self, scores: Tensor, v: Tensor) -> Tensor:
+    def hiding_later_keys(self, scores: Tensor, queries: Tensor) -> Tensor:
+        """If it is causal. `queries` has the position of each row of the scores."""
+        if not self.causal:
+            return scores
+        return (iota(scores.builder, scores.shape[3]) <= queries.unsqueeze(1)).where(scores, -math.inf)
+
+    def attended(self, scores: Tensor, v: Tensor) -> Tensor:
         blind = scores.reduce("max", [3]).eq(-math.inf)
         return _grouped_matmul(blind.where(0, scores.apply(Softmax(3))), v.widened())
 
@@ -57,13 +60,13 @@ class Attention(Attending):
     """softmax(scores) v. A query whose scores are all -inf gives zeros."""
 
     may_round: bool = False
-    """An executor may round the operands of both products to bfloat16."""
+    """An executor may round the softmax and the values to bfloat16. Not q or k: the exponential would magnify that."""
 
     def infer(self, sizes: Sizes, *operands: TensorType) -> TensorType:
         return self._result(sizes, *operands)
 
     def expand(self, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Tensor:
-        return self._attended(self.scores(q, k, *mask), v)
+        return self.attended(self.scores(q, k, *mask), v)
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class AttentionWithNormalizer(Attending):
         peak = scores.reduce("max", [3])
         shift = peak.map("abs").eq(math.inf).where(0, peak)
         normalizer = (scores - shift).map("exp").reduce("sum", [3]).map("log") + shift
-        return self._attended(scores, v), normalizer.eq(-math.inf).where(0, normalizer)
+        return self.attended(scores, v), normalizer.eq(-math.inf).where(0, normalizer)
 
 
 @dataclass(frozen=True)

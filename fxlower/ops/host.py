@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from fxlower.ir import Dim, DType, Graph, Op, Shape, Sizes, TensorType, dims
+from fxlower.ir import Dim, DType, Graph, Op, Shape, Sizes, TensorType, Value, dims
 
 
 @dataclass(frozen=True)
@@ -101,28 +101,42 @@ class TorchCall(Declared):
 
 
 @dataclass(frozen=True)
-class Cond(Declared):
+class Nested(Declared):
+    """Runs graphs of its own, whose inputs are its last operands."""
+
+    first_operand: ClassVar[int] = 0
+    """The position of the first operand that its graphs take."""
+
+    @property
+    def is_effect(self) -> bool:
+        graphs = (each for each in self.attributes().values() if isinstance(each, Graph))
+        return any(graph.sizes.checks or any(node.op.is_effect for node in graph.nodes) for graph in graphs)
+
+    def fixed_operands(self, inputs: Sequence[Value]) -> dict[int, Value]:
+        """The node's inputs that its graphs get unchanged, by their positions in those."""
+        return dict(enumerate(inputs[self.first_operand :]))
+
+
+@dataclass(frozen=True)
+class Cond(Nested):
     """(predicate, *operands): runs one of two graphs on the operands."""
 
     then: Graph
     otherwise: Graph
-
-    @property
-    def is_effect(self) -> bool:
-        return _has_effects(self.then, self.otherwise)
+    first_operand = 1
 
 
 @dataclass(frozen=True)
-class While(Declared):
-    """(*carried, *others): while `condition` of all operands is true, `body` gives the next carried values."""
+class Loop(Nested):
+    """(*carried, *others): from all operands, `body` gives the next carried values. The last ones are the results.
 
-    condition: Graph
+    It has a `condition` of all operands, or else a `count` of rounds. Once it is bufferised, the carried operands are
+    snapshots, and it overwrites them. An executor may support it, and then runs it without the runtime's help.
+    """
+
     body: Graph
+    condition: Graph | None = None
+    count: Dim | None = None
 
-    @property
-    def is_effect(self) -> bool:
-        return _has_effects(self.condition, self.body)
-
-
-def _has_effects(*graphs: Graph) -> bool:
-    return any(graph.sizes.checks or any(node.op.is_effect for node in graph.nodes) for graph in graphs)
+    def fixed_operands(self, inputs: Sequence[Value]) -> dict[int, Value]:
+        return dict(list(enumerate(inputs))[len(self.results) :])

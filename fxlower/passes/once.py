@@ -1,16 +1,18 @@
 """Applies a rule to each node of a graph, once. Unlike the driver's, such a rule may make the graph longer."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
+from fxlower import ops
 from fxlower.ir import Builder, CompilerBug, Graph, Node, Op, Value
 from fxlower.ops import Tensor
 from fxlower.passes.dead_code import without_dead_nodes
-from fxlower.passes.preparation import Known
+from fxlower.passes.preparation import Known, ancestors
 
-Pass = Callable[[Graph, Collection[int]], Graph]
-"""Also takes the positions of the inputs that are frozen."""
+Frozen = Mapping[int, Set[int]]
+"""The positions of a graph's frozen inputs, each with the outermost graph's inputs that it comes from."""
+Pass = Callable[[Graph, Frozen], Graph]
 IsFrozen = Callable[[Tensor], bool]
 """Whether a value comes from constants and frozen inputs alone, and will be computed only once."""
 
@@ -18,11 +20,12 @@ IsFrozen = Callable[[Tensor], bool]
 class Rebuilding:
     """A graph's copy under construction. `new` has what stands for each of the old values so far."""
 
-    def __init__(self, graph: Graph, frozen: Collection[int], of_subgraphs: Pass) -> None:
+    def __init__(self, graph: Graph, frozen: Frozen, of_subgraphs: Pass) -> None:
         self.builder = Builder(graph.sizes)
         self.new = {value: self.builder.input(value.type, value.name) for value in graph.inputs}
         self._outputs, self._of_subgraphs = graph.outputs, of_subgraphs
-        self._known, self._examined = Known(self.builder.inputs[at] for at in frozen), 0
+        self._sources = {self.builder.inputs[at]: sources for at, sources in frozen.items()}
+        self._known, self._examined = Known(self._sources), 0
 
     def __getitem__(self, old: Value) -> Tensor:
         return Tensor(self.builder, self.new[old])
@@ -32,18 +35,27 @@ class Rebuilding:
         self._examined = len(self.builder.nodes)
         return self._known.is_worth_keeping(x.value)
 
+    def sources(self, x: Tensor) -> set[int]:
+        """The outermost graph's inputs that a frozen value comes from."""
+        return {at for value in ancestors([x.value])[0] for at in self._sources[value]}
+
     def replace(self, node: Node, replacement: Tensor | None) -> None:
         """None keeps the node."""
         if replacement is None:
-            subgraphs = {} if node.op.is_pure else node.subgraphs()
-            bodies: dict[str, Any] = {name: self._of_subgraphs(body, ()) for name, body in subgraphs.items()}
-            op = dataclasses.replace(node.op, **bodies) if bodies else None
-            copy = self.builder.copy(node, [self.new[value] for value in node.inputs], op)
+            copy = self.builder.copy(node, [self.new[value] for value in node.inputs], self._with_new_bodies(node))
             self.new.update(zip(node.outputs, copy.outputs, strict=True))
         elif replacement.type.is_same(self.builder.sizes, node.output.type):
             self.new[node.output] = replacement.value
         else:
             raise CompilerBug(f"a pass replaced {node.output.type} by {replacement.type}, at {node.origin}")
+
+    def _with_new_bodies(self, node: Node) -> Op:
+        if not isinstance(node.op, ops.Nested):
+            return node.op
+        operands = {at: self[value] for at, value in node.op.fixed_operands(node.inputs).items()}
+        frozen = {at: self.sources(x) for at, x in operands.items() if self.is_frozen(x)}
+        bodies: dict[str, Any] = {name: self._of_subgraphs(body, frozen) for name, body in node.subgraphs().items()}
+        return dataclasses.replace(node.op, **bodies)
 
     def finish(self) -> Graph:
         return without_dead_nodes(self.builder.finish(self.new[value] for value in self._outputs))
@@ -53,7 +65,7 @@ def one_shot(*op_types: type[Op]) -> Callable[[Callable[..., Tensor | None]], Pa
     """`rule(op, is_frozen, *operands)` builds a replacement, or returns None."""
 
     def make(rule: Callable[..., Tensor | None]) -> Pass:
-        def run(graph: Graph, frozen: Collection[int]) -> Graph:
+        def run(graph: Graph, frozen: Frozen) -> Graph:
             if not any(isinstance(node.op, op_types) for node in graph.walk()):
                 return graph
             new = Rebuilding(graph, frozen, run)

@@ -1,14 +1,15 @@
 """Narrows the operands of linear layers, convolutions and attention. No other stage may change the answer."""
 
-from collections.abc import Callable, Collection
+import functools
+from collections.abc import Callable, Collection, Set
 from dataclasses import replace
 from typing import NamedTuple
 
 from fxlower import ops
-from fxlower.ir import DType, Graph, Origin, dims
+from fxlower.ir import DType, Graph, Node, Op, Origin, Value, dims
 from fxlower.ops import Tensor
 from fxlower.ops.quantized import BLOCK, DEEPEST_SUM, quantized_product
-from fxlower.passes.once import IsFrozen, one_shot
+from fxlower.passes.once import Frozen, Rebuilding
 from fxlower.passes.rule import as_matrix, made_by
 
 FEWEST_INPUTS = BLOCK
@@ -24,48 +25,88 @@ class Layer(NamedTuple):
     """A product or a convolution with frozen weights, or an attention."""
 
     origin: Origin
-    weight: int | None
-    """The input of the graph that the matrix is made from."""
+    weights: Set[int]
+    """The graph's inputs that its matrix is made from."""
 
 
 Choose = Callable[[Layer, Callable[[], Tensor], Callable[[], Tensor]], Tensor | None]
 """Takes a layer that can be narrowed, and what builds its exact and its narrow result. None keeps it as it is."""
+NoteExact = Callable[[Set[int], str], None]
+"""Is told the weights of each layer that cannot be narrowed, and why."""
 
 
-def narrow(graph: Graph, frozen: Collection[int], precision: str, choose: Choose) -> Graph:
-    @one_shot(ops.Matmul)
-    def narrow_layer(op: ops.Matmul, is_frozen: IsFrozen, x: Tensor, factor: Tensor) -> Tensor | None:
-        matrix = as_matrix(x, factor)
-        if matrix is None or x.dtype.widened is not DType.F32:
-            return None
-        if not is_frozen(matrix):
-            matrix = _before_widening(matrix)
-        if not is_frozen(matrix) or is_frozen(x) or matrix.shape[0] < FEWEST_INPUTS or matrix.shape[1] < FEWEST_OUTPUTS:
-            return None
-        layer = Layer(x.builder.origin, _source(matrix))
-        return choose(layer, lambda: x @ factor, lambda: _product(x, matrix.swap_axes(0, 1), precision))
+def narrow(
+    graph: Graph, frozen: Frozen, trained: Collection[int], precision: str, choose: Choose, note_exact: NoteExact
+) -> Graph:
+    """`trained` has the inputs that are a layer's weights."""
 
-    @one_shot(ops.Conv)
-    def narrow_convolution(op: ops.Conv, is_frozen: IsFrozen, x: Tensor, weight: Tensor) -> Tensor | None:
-        stored = weight if is_frozen(weight) else _before_widening(weight)
-        if op.transposed or op.groups > 1 or x.dtype.widened is not DType.F32 or not is_frozen(stored) or is_frozen(x):
-            return None
-        filters, channels = weight.shape[:2]
-        depth = dims.product(weight.shape[1:])
-        if channels < FEWEST_CHANNELS or filters < FEWEST_OUTPUTS or not FEWEST_INPUTS <= depth <= DEEPEST_SUM:
-            return None
-        layer = Layer(x.builder.origin, _source(stored))
-        return choose(layer, lambda: x.apply(op, weight), lambda: _convolution(op, x, stored, precision))
+    def run(graph: Graph, frozen: Frozen) -> Graph:
+        new, under_logarithms = Rebuilding(graph, frozen, run), _under_logarithms(graph)
 
-    @one_shot(ops.Attention)
-    def narrow_attention(op: ops.Attention, is_frozen: IsFrozen, q: Tensor, *others: Tensor) -> Tensor | None:
-        if q.dtype.widened is not DType.F32:
-            return None
-        narrowed = replace(op, may_round=True)
-        return choose(Layer(q.builder.origin, None), lambda: q.apply(op, *others), lambda: q.apply(narrowed, *others))
+        def narrowed(node: Node, x: Tensor, *others: Tensor) -> Tensor | None:
+            op, exact = node.op, functools.partial(x.apply, node.op, *others)
+            if isinstance(op, ops.Attention):
+                rounding = functools.partial(x.apply, replace(op, may_round=True), *others)
+                is_rounded = precision == "bfloat16" and x.dtype.widened is DType.F32
+                return choose(Layer(node.origin, set()), exact, rounding) if is_rounded else None
+            weight = others[0] if isinstance(op, ops.Conv) else as_matrix(x, others[0])
+            if weight is not None and not new.is_frozen(weight):
+                weight = _before_widening(weight)
+            if weight is None or not new.is_frozen(weight) or new.is_frozen(x):
+                return None
+            layer = Layer(node.origin, new.sources(weight))
+            if reason := _why_exact(
+                op, x, weight, not layer.weights.isdisjoint(trained), node.output in under_logarithms
+            ):
+                note_exact(layer.weights, reason)
+                return None
+            if isinstance(op, ops.Conv):
+                return choose(layer, exact, lambda: _convolution(op, x, weight, precision))
+            return choose(layer, exact, lambda: _product(x, weight.swap_axes(0, 1), precision))
 
-    graph = narrow_convolution(narrow_layer(graph, frozen), frozen)
-    return narrow_attention(graph, frozen) if precision == "bfloat16" else graph
+        for node in graph.nodes:
+            new.builder.origin, is_layer = node.origin, isinstance(node.op, ops.Matmul | ops.Conv | ops.Attention)
+            new.replace(node, narrowed(node, *(new[value] for value in node.inputs)) if is_layer else None)
+        return new.finish()
+
+    return run(graph, frozen)
+
+
+def _why_exact(op: Op, x: Tensor, weight: Tensor, is_trained: bool, is_under_logarithm: bool) -> str | None:
+    """A matrix is [inputs, outputs]."""
+    inputs, outputs = weight.shape[:2]
+    if isinstance(op, ops.Conv):
+        inputs, outputs = dims.product(weight.shape[1:]), weight.shape[0]
+    is_special = isinstance(op, ops.Conv) and (op.transposed or op.groups > 1)
+    reasons = {
+        "it is neither a parameter nor named `weight`": not is_trained,
+        "a logarithm of its result would magnify the error of small values": is_under_logarithm,
+        "it is not float32 or 16-bit": x.dtype.widened is not DType.F32,
+        "its convolution is grouped or transposed": is_special,
+        f"it has fewer than {FEWEST_INPUTS} inputs": inputs < FEWEST_INPUTS,
+        f"it has fewer than {FEWEST_OUTPUTS} outputs": outputs < FEWEST_OUTPUTS,
+        f"it reads fewer than {FEWEST_CHANNELS} channels": isinstance(op, ops.Conv)
+        and weight.shape[1] < FEWEST_CHANNELS,
+        f"its window has more than {DEEPEST_SUM} elements": isinstance(op, ops.Conv) and inputs > DEEPEST_SUM,
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def _under_logarithms(graph: Graph) -> set[Value]:
+    """The values whose logarithm is taken after no more than a scale, a shift or a floor, as a filter bank's is."""
+    found: set[Value] = set()
+    for node in reversed(graph.nodes):
+        op = node.op
+        function = op.function if isinstance(op, ops.Elementwise) else None
+        if function in ("log", "log1p"):
+            found.add(node.inputs[0])
+        elif function in ("add", "mul", "div", "maximum") or isinstance(
+            op, ops.Reshape | ops.Transpose | ops.Slice | ops.Cast
+        ):
+            varying = [value for value in node.inputs if ops.constant_of(value) is None]
+            if node.output in found and len(varying) == 1:
+                found.update(varying)
+    return found
 
 
 def _product(x: Tensor, weight: Tensor, precision: str) -> Tensor:
@@ -100,10 +141,3 @@ def _before_widening(matrix: Tensor) -> Tensor:
         return _before_widening(transposed[1][0]).apply(transposed[0])
     cast = made_by(matrix, ops.Cast)
     return cast[1][0] if cast and cast[1][0].dtype.is_half else matrix
-
-
-def _source(matrix: Tensor) -> int | None:
-    value = matrix.value
-    while value.node and value.node.inputs:
-        value = value.node.inputs[0]
-    return None if value.node else matrix.builder.inputs.index(value)

@@ -1,7 +1,9 @@
 """Takes what depends on frozen weights alone out of a graph, so that it is computed only once."""
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+import collections
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from fxlower import ops
 from fxlower.ir import Array, Builder, Graph, Node, Value
@@ -17,6 +19,9 @@ class Known:
 
     def __init__(self, frozen: Iterable[Value]) -> None:
         self._source_bytes = {value: _bytes(value) for value in frozen}
+
+    def __contains__(self, value: Value) -> bool:
+        return value in self._source_bytes
 
     def extend(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -50,6 +55,7 @@ def hoist(graph: Graph, frozen: Sequence[int], replaced: Collection[int] = (), *
 
     Even then PyTorch is given the input itself, since it can return a view of that, unless it is so `everywhere`.
     """
+    graph = _lifted_from_bodies(graph, frozen)
     weights, leaving = [graph.inputs[at] for at in frozen], {graph.inputs[at] for at in replaced}
     known = Known(weights)
     known.extend(graph.nodes)
@@ -75,6 +81,88 @@ def hoist(graph: Graph, frozen: Sequence[int], replaced: Collection[int] = (), *
     rest.inputs += bound.values()
     pure = [node for node in graph.nodes if node.op.is_pure and not node.op.is_effect]
     return Hoisted(rest, without_dead_nodes(Graph(weights, pure, list(bound), Builder().sizes)))
+
+
+def _lifted_from_bodies(graph: Graph, frozen: Sequence[int]) -> Graph:
+    """What a branch or a loop computes from frozen weights alone becomes one more of its operands."""
+    if not any(isinstance(node.op, ops.Nested) for node in graph.nodes):
+        return graph
+    builder, known = Builder(graph.sizes), Known(graph.inputs[at] for at in frozen)
+    known.extend(graph.nodes)
+    new = builder.share_inputs(graph)
+    for node in graph.nodes:
+        if not isinstance(node.op, ops.Nested):
+            builder.copy_all([node], new)
+            continue
+        given = [new[each] for each in node.inputs[node.op.first_operand :]]
+        fixed = [at for at, each in node.op.fixed_operands(node.inputs).items() if each in known]
+        bodies, operands = dict[str, Graph](), list(given)
+        for name, body in node.subgraphs().items():
+            body, once = hoist(body, fixed)
+            lifted = dict(zip(once.inputs, (given[at] for at in fixed), strict=True))
+            builder.copy_all(once.nodes, lifted)
+            others = [Value(each.type) for each in operands[len(given) :]]
+            bodies[name] = replace(body, inputs=[*body.inputs[: len(given)], *others, *body.inputs[len(given) :]])
+            operands += (lifted[each] for each in once.outputs)
+        read = {at for body in bodies.values() for at in _read_inputs(body)}
+        kept = [at for at in range(len(operands)) if at in read or (at < len(given) and at not in fixed)]
+        changes: dict[str, Any] = {
+            name: replace(
+                body, inputs=[body.inputs[at] if at < len(body.inputs) else Value(operands[at].type) for at in kept]
+            )
+            for name, body in bodies.items()
+        }
+        leading = [new[each] for each in node.inputs[: node.op.first_operand]]
+        copy = builder.copy(node, [*leading, *(operands[at] for at in kept)], replace(node.op, **changes))
+        new.update(zip(node.outputs, copy.outputs, strict=True))
+    return builder.finish(new[value] for value in graph.outputs)
+
+
+def _read_inputs(graph: Graph) -> list[int]:
+    read = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
+    return [at for at, value in enumerate(graph.inputs) if value in read]
+
+
+def independent_parts(graph: Graph) -> Iterator[tuple[Graph, list[int], tuple[int, ...]]]:
+    """Graphs that share no work, each with the positions of its inputs and of its outputs in this one."""
+    leaders: dict[object, object] = {}
+
+    def leader(each: object) -> object:
+        while (above := leaders.setdefault(each, each)) is not each:
+            each = above
+        return each
+
+    constants: set[Node | None] = set()  # Each part computes those for itself.
+    for node in graph.nodes:
+        if all(value.node in constants for value in node.inputs):
+            constants.add(node)
+        for value in node.inputs:
+            if value.node and value.node not in constants:
+                leaders[leader(value.node)] = leader(node)
+    groups = collections.defaultdict(list)
+    for at, value in enumerate(graph.outputs):
+        groups[leader(value.node or value)].append(at)
+    positions = {each: at for items in (graph.inputs, graph.nodes) for at, each in enumerate(items)}
+    for outputs in groups.values():
+        values = [graph.outputs[at] for at in outputs]
+        inputs, nodes = ancestors(values)
+        yield (
+            Graph(inputs, sorted(nodes, key=positions.__getitem__), values, graph.sizes),
+            [positions[each] for each in inputs],
+            tuple(outputs),
+        )
+
+
+def ancestors(values: Sequence[Value]) -> tuple[list[Value], set[Node]]:
+    """The inputs, in an order that depends only on how they are used, and the nodes."""
+    inputs, nodes, pending = dict[Value, None](), set[Node](), list(values)
+    while pending:
+        if (value := pending.pop()).node is None:
+            inputs[value] = None
+        elif value.node not in nodes:
+            nodes.add(value.node)
+            pending += value.node.inputs
+    return list(inputs), nodes
 
 
 def with_constants(graph: Graph, arrays: Sequence[Array]) -> Graph:

@@ -1,19 +1,20 @@
 """The one list of stages between a lowered graph and its plan."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fxlower import passes
 from fxlower.executors.protocol import Executor
 from fxlower.ir import Array, Graph, Node, verify
+from fxlower.ir.fingerprint import structure_digest
 from fxlower.ir.interface import Interface
-from fxlower.passes.precision import Choose, narrow
-from fxlower.passes.preparation import hoist, with_constants
+from fxlower.passes.precision import Choose, NoteExact, narrow
+from fxlower.passes.preparation import hoist, independent_parts, with_constants
 from fxlower.pipeline.observer import Observer
 from fxlower.planning.plans import Planned, Planner, plan_function
-from fxlower.runtime.artifact import Preparation, SpannedInput
-from fxlower.runtime.preparation import prepare
+from fxlower.runtime.artifact import Derivation, Plan, Preparation, SpannedInput
+from fxlower.runtime.preparation import Weights, prepare
 
 
 @dataclass
@@ -22,11 +23,13 @@ class Settings:
 
     executor: Executor
     observer: Observer = field(default_factory=lambda: Observer(dump=None))
-    weights: Mapping[int, Array] = field(default_factory=dict)
-    """The frozen ones, by their position among the graph's inputs."""
+    weights: Weights = field(default_factory=Weights)
     precision: str = "exact"
     choose: Choose = lambda layer, exact, narrowed: narrowed()
     """Which layers get that precision."""
+    trained: Collection[int] = ()
+    """The frozen inputs that are a layer's weights, and no table or filter bank."""
+    note_exact: NoteExact = lambda weights, reason: None
     threads: int = 1
     """For preparing weights."""
     is_standalone: bool = False
@@ -52,12 +55,13 @@ class Stage(NamedTuple):
 def _narrow(graph: Graph, settings: Settings) -> Graph:
     if settings.precision == "exact":
         return graph
-    return _merged(narrow(graph, settings.weights.keys(), settings.precision, settings.choose))
+    frozen = {at: {at} for at in settings.weights}
+    return _merged(narrow(graph, frozen, settings.trained, settings.precision, settings.choose, settings.note_exact))
 
 
 def _merged(graph: Graph) -> Graph:
     """So that an operand is quantised or packed once for all its readers."""
-    return passes.Driver(fuel=0).run(graph) if any(node.op.is_preparation for node in graph.nodes) else graph
+    return passes.Driver(fuel=0).run(graph) if any(node.op.is_preparation for node in graph.walk()) else graph
 
 
 def _prepare(graph: Graph, settings: Settings) -> Graph:
@@ -79,14 +83,20 @@ def _split(graph: Graph, settings: Settings, replaced: Collection[int]) -> tuple
     graph, once = hoist(graph, frozen, replaced, everywhere=settings.is_standalone)
     if settings.is_standalone:
         graph.inputs = [value for at, value in enumerate(graph.inputs) if at not in settings.weights]
-    once = run_stages(once, Settings(settings.executor), SPECIFIC)
-    borrowed = [at for at, value in enumerate(once.outputs) if value.node is None and settings.is_standalone]
-    return graph, Preparation(frozen, Planner(settings.executor).plan(once, borrowed=borrowed))
+    derivations, recipes = [], dict[str, Plan]()
+    for part, inputs, outputs in independent_parts(once):
+        recipe = structure_digest(part, settings.executor.name, settings.executor.target, settings.is_standalone)
+        derivations.append(Derivation(recipe, tuple(frozen[at] for at in inputs), outputs))
+        if recipe not in recipes:
+            part = run_stages(part, Settings(settings.executor), SPECIFIC)
+            borrowed = [at for at, value in enumerate(part.outputs) if value.node is None and settings.is_standalone]
+            recipes[recipe] = Planner(settings.executor).plan(part, borrowed=borrowed)
+    return graph, Preparation(tuple(derivations), recipes)
 
 
 def _specialise(graph: Graph, settings: Settings) -> Graph:
     for run in settings.executor.passes():
-        graph = run(graph, settings.weights.keys() if settings.repacks else ())
+        graph = run(graph, {at: {at} for at in settings.weights if settings.repacks})
     return _merged(graph)
 
 

@@ -9,7 +9,7 @@ from fxlower import ops
 from fxlower.executors.protocol import Dump, Executor
 from fxlower.ir import CompilerBug, DType, Graph, Node, Op, Shape, SizeCheck, Value, dims
 from fxlower.ir.interface import Argument, Interface, Role
-from fxlower.passes.bufferisation import Bufferised, Destination, bufferise
+from fxlower.passes.bufferisation import Bufferised, Destination, bufferise, memories_of_inputs
 from fxlower.planning.runs import Run, split_into_steps
 from fxlower.planning.signatures import signature_of
 from fxlower.runtime import artifact
@@ -156,12 +156,19 @@ class Planner:
                 return artifact.FindNonzero(**named)
             case ops.Cond():
                 return artifact.Branch(self.plan(op.then, dump), self.plan(op.otherwise, dump), **named)
-            case ops.While():
-                return artifact.Repeat(self.plan(op.condition, dump), self.plan(op.body, dump), **named)
+            case ops.Loop():
+                condition = None if op.condition is None else self.plan(op.condition, dump)
+                count = None if op.count is None else dims.formula(op.count)
+                return artifact.Repeat(self._body(op.body, dump), condition, count, **named)
             case ops.OnFailure():
                 undo = self.plan(op.undo, dump, range(len(op.undo.outputs)), is_bufferised=True)
                 return artifact.OnFailure(undo, **named)
         raise CompilerBug(f"the runtime cannot perform {op.name}")
+
+    def _body(self, body: Graph, dump: Dump | None) -> artifact.Plan:
+        memories = memories_of_inputs(body)
+        in_place = [at for at, value in enumerate(body.outputs) if memories.get(value) is body.inputs[at]]
+        return self.plan(body, dump, in_place, is_bufferised=True)
 
 
 def _prefixed(dump: Dump, prefix: str) -> Dump:

@@ -66,7 +66,7 @@ def _earliest_times(graph: Graph, executor: Executor, starts_step: Callable[[Nod
         if starts_step and not isinstance(node.op, ops.Materialize):
             ready = start = max(ready, start + _LANES * starts_step(node))
         if binders:
-            uses = binders if isinstance(node.op, ops.Cond | ops.While) else _symbols(node) & binders.keys()
+            uses = binders if isinstance(node.op, ops.Nested) else _symbols(node) & binders.keys()
             ready = max([ready, *(binders[name] for name in uses)])
         if node.op.is_effect:
             ready = max(ready, last_effect)
@@ -74,8 +74,10 @@ def _earliest_times(graph: Graph, executor: Executor, starts_step: Callable[[Nod
             ready = max(ready, latest)
         if isinstance(node.op, ops.Materialize):
             lane = ready % _LANES or _CHOSEN
+        elif isinstance(node.op, ops.HostOp):
+            lane = _CHOSEN if isinstance(node.op, ops.Loop) and executor.supports(node) else _HOST
         else:
-            lane = _HOST if isinstance(node.op, ops.HostOp) else _CHOSEN if executor.supports(node) else _NUMPY
+            lane = _CHOSEN if executor.supports(node) else _NUMPY
         time = times[node] = ready + (lane - ready) % _LANES
         latest = max(latest, time)
         if node.op.is_effect:
@@ -132,9 +134,8 @@ def _extract(graph: Graph, executor: Executor, nodes: Sequence[Node], writes: li
             inner[node.output] = inner[node.inputs[0]]
         else:
             builder.copy_all([node], inner)
-        if isinstance(node.op, ops.Update):
-            target = node.inputs[0]
-            memories[node.output] = memories.get(target, target)
+        if isinstance(node.op, ops.Update | ops.Loop):
+            memories.update((new, memories.get(old, old)) for new, old in zip(node.outputs, node.inputs, strict=False))
     updated = {value: memories[value] for value in writes if value in memories and inner[memories[value]].node is None}
     writes = [value for value in writes if value not in updated]
     return Run(executor, builder.finish(inner[value] for value in writes), reads, writes, updated)

@@ -12,6 +12,7 @@ from fxlower.pipeline.stages import Settings, generate, run_stages
 from fxlower.programs.blueprint import Blueprint
 from fxlower.programs.module import Inputs
 from fxlower.programs.state import StatePiece
+from fxlower.runtime.preparation import Weights
 from fxlower.saved.container import Contents
 from fxlower.saved.decode import decode
 
@@ -36,7 +37,7 @@ def compile_saved(contents: Contents, executor: str, threads: int) -> Blueprint:
     graph, interface, convention, initial, weights, repacks = decode(contents)
     graph, interface, state = for_sessions(graph, interface, initial)
     names = dict(enumerate(weights, len(graph.inputs) - len(weights)))
-    arrays = {at: contents.tensors[name] for at, name in names.items()}
+    arrays = Weights({at: contents.tensors[name] for at, name in names.items()})
     settings = Settings(
         executor_named(executor), Observer(), arrays, threads=threads, is_standalone=True, repacks=repacks
     )

@@ -21,6 +21,7 @@ from fxlower.programs.program import Program
 from fxlower.runtime import cache
 from fxlower.runtime.arrays import Arrays, may_repeat_elements
 from fxlower.runtime.function import LoadedFunction
+from fxlower.runtime.preparation import Weights
 from fxlower.saved.container import Contents, ProgramFileError
 from fxlower.saved.opened import OpenedFile
 
@@ -43,7 +44,7 @@ class LoadedModule(Module):
         blueprint = _blueprint(file.contents, options.executor, self.arrays.threads())
         self.convention, self.inputs = blueprint.convention, blueprint.inputs
         self.state = [each._replace(initial=tensors.get(each.initial)) for each in blueprint.state]
-        weights = {at: tensors[name] for at, name in blueprint.weights.items()}
+        weights = Weights({at: tensors[name] for at, name in blueprint.weights.items()})
         self._function = LoadedFunction(blueprint.artifact, self.arrays, weights=weights)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -101,8 +102,8 @@ def load(
 ) -> Program:
     """Open a file that `Program.save` wrote. It needs neither the model's source nor PyTorch.
 
-    `threads` is by default the number of cores that the process may use. The weights are compared with their checksum
-    the first time that a file is loaded; `verify_weights` makes that every time, or never.
+    `threads` is by default `OMP_NUM_THREADS`, or else the physical cores that the process may use. The weights are
+    compared with their checksum the first time that a file is loaded; `verify_weights` makes that every time, or never.
     """
     Options.parse({"executor": executor})
     if threads is not None and (type(threads) is not int or threads < 1):

@@ -7,6 +7,7 @@ import torch
 
 from fxlower import ops
 from fxlower.adapter.compiled import Compiled
+from fxlower.adapter.frozen import Frozen
 from fxlower.adapter.vetting import require_memory
 from fxlower.frontend import torch_private
 from fxlower.frontend.lowering import CORE_DTYPES
@@ -27,7 +28,7 @@ def contents_of(
     """`initial` has the first values of the state, with None for zeros, and `tensors` are the weights."""
     interface, options = compiled.lowered.interface, compiled.options
     _require_no_torch(compiled.graph, interface)
-    weights = dict(zip(interface.positions(Role.WEIGHT), map(torch_private.resolved, tensors), strict=True))
+    weights = Frozen(dict(zip(interface.positions(Role.WEIGHT), map(torch_private.resolved, tensors), strict=True)))
     for at, x in weights.items():
         type = interface.arguments[at].type
         if type is None or (CORE_DTYPES.get(x.dtype), x.shape) != (type.dtype, type.shape) or not x.is_cpu:

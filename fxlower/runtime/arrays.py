@@ -3,12 +3,12 @@
 import contextlib
 import ctypes
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from fxlower.host.threads import default_count
 from fxlower.runtime.dtypes import Array, DType
 
 
@@ -29,12 +29,10 @@ class Arrays:
     """Where a method is called for each of hundreds of weights, a subclass may replace it by a function of C."""
 
     def __init__(self, threads: int | None = None) -> None:
-        self._threads = threads or (
-            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        )
+        self._threads = threads or default_count()
 
     def threads(self) -> int:
-        return self._threads or 1
+        return self._threads
 
     def dtype(self, dtype: DType) -> Any:
         return dtype.numpy

@@ -115,8 +115,9 @@ class Branch(Step):
 
 @dataclass(frozen=True)
 class Repeat(Step):
-    condition: Plan
     body: Plan
+    condition: Plan | None
+    count: Formula | None
 
 
 @dataclass(frozen=True)
@@ -136,12 +137,22 @@ class Plan:
     """How many of its last inputs are given once, when it is loaded."""
 
 
+class Derivation(NamedTuple):
+    """Some arrays that follow from a few frozen weights, such as one layer's packed weight and its scales."""
+
+    recipe: str
+    """A digest of how they are computed."""
+    inputs: tuple[int, ...]
+    """The graph's inputs that it reads."""
+    outputs: tuple[int, ...]
+    """Where its results go among the plan's bound inputs."""
+
+
 class Preparation(NamedTuple):
     """Computes a plan's bound inputs."""
 
-    inputs: tuple[int, ...]
-    """The graph's inputs that it reads."""
-    plan: Plan
+    derivations: tuple[Derivation, ...]
+    recipes: dict[str, Plan]
 
 
 class SymbolSource(NamedTuple):
@@ -233,7 +244,7 @@ class Artifact:
         return all(step.code.is_plain_data for step in self.walk() if isinstance(step, RunCode))
 
     def walk(self) -> Iterator[Step]:
-        plans = [self.plan, *([self.preparation.plan] if self.preparation else [])]
+        plans = [self.plan, *(self.preparation.recipes.values() if self.preparation else ())]
         while plans:
             for step in plans.pop().steps:
                 yield step

@@ -29,6 +29,7 @@ _SUFFIX = ".kernel"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 _log = logging.getLogger(__name__)
+_refused: set[Path] = set()
 
 
 def directory() -> Path | None:
@@ -61,8 +62,12 @@ def load(key: str) -> bytes | None:
     try:
         with path.open("rb") as file:
             if not HOST.is_private(path, os.fstat(file.fileno())):  # Code that another could have written must not run.
+                _say_refused(folder, "another user could have written its files")
                 return None
             entry = file.read()
+    except PermissionError:
+        _say_refused(folder, "this user may not read it")
+        return None
     except OSError:
         return None
     digest, code = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
@@ -87,6 +92,8 @@ def store(key: str, code: bytes) -> None:
             os.replace(draft, folder / (key + _SUFFIX))
         finally:
             Path(draft).unlink(missing_ok=True)
+    except PermissionError:
+        _say_refused(folder, "this user may not write to it")
     except OSError as error:
         _log.info("compiled code was not cached: %s", error)
     # Listing a full cache takes longer than compiling. The digest draws lots for it, so processes share no count.
@@ -112,6 +119,17 @@ def trim() -> None:
         if held > LIMIT_BYTES:
             with contextlib.suppress(OSError):
                 path.unlink()
+
+
+def _say_refused(folder: Path, reason: str) -> None:
+    if folder not in _refused:
+        _refused.add(folder)
+        _log.warning(
+            "fxlower compiles again instead of using its cache in %s: %s. "
+            "Set FXLOWER_CACHE_DIR to a folder that only this user can write to.",
+            folder,
+            reason,
+        )
 
 
 def _entries() -> list[tuple[Path, os.stat_result]]:

@@ -1,7 +1,7 @@
 """A loaded artifact, as a function of its caller's own arguments and results."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fxlower.host.interrupts import interrupts_deferred
@@ -10,8 +10,7 @@ from fxlower.runtime.arrays import Arrays
 from fxlower.runtime.artifact import Artifact, Result
 from fxlower.runtime.binder import Binder
 from fxlower.runtime.bulk import picker
-from fxlower.runtime.dtypes import Array
-from fxlower.runtime.preparation import prepare
+from fxlower.runtime.preparation import Weights, prepare
 from fxlower.runtime.steps import Foreign, LoadedPlan, Surroundings
 
 Function = Callable[[Sequence[Any]], list[Any]]
@@ -24,10 +23,9 @@ class LoadedFunction:
         artifact: Artifact,
         arrays: Arrays,
         foreign: Sequence[Foreign] = (),
-        weights: Mapping[int, Array] | None = None,
+        weights: Weights | None = None,
     ) -> None:
-        """`weights` are the frozen inputs, by position."""
-        bound = prepare(artifact.preparation, weights or {}, arrays.threads()) if artifact.preparation else []
+        bound = prepare(artifact.preparation, weights or Weights(), arrays.threads()) if artifact.preparation else []
         signature = self._signature = artifact.signature
         self.plan = LoadedPlan(artifact.plan, Surroundings(arrays, foreign), list(map(arrays.from_numpy, bound)))
         self._arrays, self._bind, self._inputs = arrays, Binder(signature, arrays), picker(signature.inputs)

@@ -1,14 +1,15 @@
 """Runs the part of an artifact that is computed once, from the frozen weights."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from fxlower.host import HOST
 from fxlower.runtime.arrays import Arrays
-from fxlower.runtime.artifact import Preparation
+from fxlower.runtime.artifact import Derivation, Preparation
 from fxlower.runtime.dtypes import Array
 from fxlower.runtime.steps import LoadedPlan, Surroundings
 
@@ -17,10 +18,24 @@ _SMALLEST_POOLED = 1 << 16
 _ALIGNMENT = 64
 
 
-def prepare(preparation: Preparation, weights: Mapping[int, Array], threads: int) -> list[Array]:
-    """`weights` are the values of some of the graph's inputs, by position."""
-    plan = LoadedPlan(preparation.plan, Surroundings(_Pooled(threads), ()))
-    return plan([weights[at] for at in preparation.inputs], {})
+class Weights(dict[int, Array]):
+    """The values of a graph's frozen inputs, by position."""
+
+    def derived(self, derivation: Derivation, compute: Callable[[], list[Array]]) -> list[Array]:
+        """A subclass may share the arrays with the other graphs that need the same."""
+        return compute()
+
+
+def prepare(preparation: Preparation, weights: Weights, threads: int) -> list[Array]:
+    surroundings, bound = Surroundings(_Pooled(threads), ()), dict[int, Array]()
+    loaded = functools.cache(lambda recipe: LoadedPlan(preparation.recipes[recipe], surroundings))
+
+    def compute(derivation: Derivation) -> list[Array]:
+        return loaded(derivation.recipe)([weights[at] for at in derivation.inputs], {})
+
+    for each in preparation.derivations:
+        bound.update(zip(each.outputs, weights.derived(each, functools.partial(compute, each)), strict=True))
+    return [bound[at] for at in range(len(bound))]
 
 
 class _Pooled(Arrays):

@@ -1,5 +1,6 @@
 """Performs a plan's steps. Each takes its operands and the values of the symbols, to which it may add."""
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, singledispatch
@@ -176,11 +177,14 @@ def _(step: artifact.Branch, surroundings: Surroundings) -> Perform:
 
 @_load.register
 def _(step: artifact.Repeat, surroundings: Surroundings) -> Perform:
-    proceeds, advance = LoadedPlan(step.condition, surroundings), LoadedPlan(step.body, surroundings)
+    advance, proceeds = LoadedPlan(step.body, surroundings), step.condition and LoadedPlan(step.condition, surroundings)
+    count = None if step.count is None else formulas.evaluator((step.count,))
 
     def perform(operands: list[Any], sizes: SymbolValues) -> Sequence[Any]:
         carried, others = operands[: len(step.writes)], operands[len(step.writes) :]
-        while proceeds(carried + others, dict(sizes))[0]:
+        for _ in range(*count(sizes)) if count else itertools.count():
+            if proceeds and not proceeds(carried + others, dict(sizes))[0]:
+                break
             carried = advance(carried + others, dict(sizes))
         return carried
 

@@ -86,6 +86,8 @@ class _GraphWriter:
             attributes["binds"] = sorted(op.binds)
             if isinstance(op, ops.Cond):
                 attributes["results"] = list(map(TYPE.write, op.results))
+            if isinstance(op, ops.Loop) and op.count is not None:
+                attributes["count"] = SIZE.write(op.count)
         else:
             attributes = {key: field.write(getattr(op, key)) for key, field in PLAIN_OPS[name].attributes.items()}
         return {"op": name} | attributes | self._origin(node.origin)

@@ -172,12 +172,14 @@ class GraphReader:
         return ops.Cond(tuple(results), then, otherwise, new_symbols=dims.symbols(*bound.values()))
 
     def _while(self, node: Any, sizes: Sizes, operands: Sequence[Value], symbols: Symbols) -> Op:
-        condition, body = (self._subgraph(node[key], sizes, operands, symbols) for key in ("condition", "body"))
+        body = self._subgraph(node["body"], sizes, operands, symbols)
+        if "count" in node:
+            count = SIZE.read(node["count"], symbols)
+            sizes.require(MOST_ELEMENTS, ">=", count, f"a loop may go round {MOST_ELEMENTS} times")
+            return ops.Loop(_carried(operands, body), body, count=count)
+        condition = self._subgraph(node["condition"], sizes, operands, symbols)
         require([each.type.numel for each in condition.outputs] == [1], "the condition must be one element")
-        carried = [each.type.require_ranked() for each in operands[: len(body.outputs)]]
-        for before, after in zip(carried, body.outputs, strict=True):
-            before.meet(body.sizes, after.type)
-        return ops.While(tuple(carried), condition, body)
+        return ops.Loop(_carried(operands, body), body, condition)
 
     def _subgraph(self, found: Any, sizes: Sizes, operands: Sequence[Value], symbols: Symbols) -> Graph:
         require(self._depth < MOST_NESTING, f"graphs may nest {MOST_NESTING} deep")
@@ -188,6 +190,13 @@ class GraphReader:
         graph = self.graph(found, builder, dict(symbols))
         self._depth -= 1
         return graph
+
+
+def _carried(operands: Sequence[Value], body: Graph) -> tuple[TensorType, ...]:
+    carried = tuple(each.type.require_ranked() for each in operands[: len(body.outputs)])
+    for before, after in zip(carried, body.outputs, strict=True):
+        before.meet(body.sizes, after.type)
+    return carried
 
 
 def _names_in(formula: Any) -> Iterator[str]:

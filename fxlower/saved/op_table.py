@@ -81,5 +81,10 @@ PLAIN_OPS = {
     # Since version 3.
     "slice_scatter": _op(ops.SliceScatter, axis=AXIS, start=SIZE, size=SIZE, step=_POSITIVE),
 }
-HOST_OPS: dict[str, type[Op]] = {"item": ops.Item, "nonzero": ops.Nonzero, "cond": ops.Cond, "while": ops.While}
-"""These bind symbols or hold graphs, so the writer and the reader have code for each."""
+HOST_OPS: dict[str, type[Op]] = {
+    "item": ops.Item,
+    "nonzero": ops.Nonzero,
+    "cond": ops.Cond,
+    "while": ops.Loop,
+}
+"""These bind symbols or hold graphs, so the writer and the reader have code for each. A count is since version 3."""

@@ -4,7 +4,7 @@ Whole results cannot be compared, since the least difference in rounding changes
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 
 from fxlower import ops
 from fxlower.adapter.compiled import Compiled
+from fxlower.adapter.frozen import Frozen
 from fxlower.adapter.tensors import load_on_tensors
 from fxlower.frontend.interpret.arrays import to_array
 from fxlower.ir import Array, DType, Graph, Node
@@ -21,7 +22,7 @@ from fxlower.runtime.function import Function
 from fxlower.verification.reference import Difference, VerificationError, difference
 
 
-def checker(compiled: Compiled, weights: Mapping[int, torch.Tensor]) -> Function:
+def checker(compiled: Compiled, weights: Frozen) -> Function:
     """A function of the graph's arguments that raises if an op is wrong."""
     settings = compiled.settings(weights)
     graph = run_stages(compiled.graph, settings, PREPARING)
@@ -68,12 +69,10 @@ def _difference(node: Node, operands: list[Array], results: list[Array]) -> Diff
 
 def _attention_difference(op: ops.Attention, operands: list[Array], result: Array) -> Difference | None:
     """The executor is free to round, or not to."""
-    (q, k, v), masks = (each.astype(np.float32) for each in operands[:3]), operands[3:]
+    q, k, v, *masks = operands
     if _compare(result, *ops.run(op, *operands)) is None:
         return None
-    rounded = (each.astype(DType.BF16.numpy) for each in (q * np.float32(op.scale), k, v))
-    (wanted,) = ops.run(dataclasses.replace(op, scale=1.0), *rounded, *masks)
-    return _compare_roughly(result, wanted)
+    return _compare_roughly(result, *ops.run(op, q, k, v.astype(DType.BF16.numpy).astype(v.dtype), *masks))
 
 
 def _compare_roughly(result: Array, wanted: Array) -> Difference | None:

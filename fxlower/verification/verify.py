@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 from fxlower import passes
 from fxlower.adapter.compiled import Compiled
-from fxlower.adapter.frozen import FrozenFunctions
+from fxlower.adapter.frozen import Frozen, FrozenFunctions
 from fxlower.adapter.tensors import load_on_tensors
 from fxlower.executors.numpy import NumpyExecutor
 from fxlower.executors.protocol import Executor
@@ -111,7 +111,7 @@ class _BesideEager:
 
     def _without_freezing(self, call: Call) -> dict[Node, Any]:
         with call.again() as args:
-            return self._observed(args, self._compiled.build({})(args))
+            return self._observed(args, self._compiled.build(Frozen())(args))
 
 
 class _Search:

@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from fxlower import FallbackWarning
 from fxlower.adapter.fallbacks import FallbackError
 from fxlower.frontend.capture.aot import capture
+from tests.aliasing.entries import failures_survived
 from tests.aliasing.sweep import compare
+from tests.entries import ENTRIES
 from tests.support import EXECUTORS, Compiled, assert_like_eager
 
 aten = torch.ops.aten
@@ -26,6 +28,11 @@ def test_generated_programs(first):
     for seed in range(first, first + 10):
         assert compare(seed, EXECUTORS[seed % len(EXECUTORS)], calls) is None
     assert calls["compiled"] > calls["in PyTorch"]
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_generated_programs_through_each_entry_with_calls_that_fail(entry):
+    assert sum(failures_survived(seed, entry, EXECUTORS[seed % len(EXECUTORS)]) for seed in range(24)) > 5
 
 
 @pytest.mark.parametrize("seed", [2598, 2665, 4463])

@@ -22,7 +22,8 @@ def work_and_tasks(threads, monkeypatch):
         header = (ctypes.c_int64 * layout.HEADER_WORDS).from_address(table)
         program, at = ctypes.cast(header[layout.PROGRAM], ctypes.POINTER(ctypes.c_int64)), 0
         for each in schedules[-1].launches:
-            alone = array("q", [*program[at : at + 3 + program[at + 2]], 0])
+            alone = array("q", [*program[at : program[at + layout.NEXT]], 0])
+            alone[layout.NEXT] = len(alone) - 1
             header[layout.PROGRAM], header[layout.THREADS] = alone.buffer_info()[0], threads
             header[layout.JOINED] = header[layout.DONE] = 0
             launch(launcher, table, 1)

@@ -9,9 +9,8 @@ from tests.networks.sweep import compare
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
-@pytest.mark.parametrize("first", range(0, 12, 4))
-def test_generated_networks(first, entry):
+def test_generated_networks(entry):
     calls = collections.Counter()
-    for seed in range(first, first + 4):
+    for seed in range(12):
         assert compare(seed, entry, calls) is None
     assert calls["answered"] > calls.total() / 2

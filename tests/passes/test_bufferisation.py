@@ -40,7 +40,7 @@ class Generated:
         self.bases.append(self.bases[0] * 2)
         self.seen = list(self.bases)
         for _ in range(self.rng.randint(1, 7)):
-            self.rng.choices([self._write, self._read, self._check, self._fall_back], [6, 2, 2, 1])[0]()
+            self.rng.choices([self._write, self._read, self._check, self._fall_back, self._loop], [6, 2, 2, 1, 1])[0]()
         returned = self.rng.sample(self.seen + self.bases, self.rng.randint(0, 3))
         self.graph = self.builder.finish(each.value for each in (*self.bases[:2], *returned))
         results = [Result("tensor", at) for at in range(2, len(self.graph.outputs))]
@@ -108,6 +108,22 @@ class Generated:
         first = self.indices.slice(0, self.rng.randrange(3), 1).cast(DType.F32)
         ((first + self._number() * self.rng.choice([0, 1])) < 50).check(IndexError, "too large")
 
+    def _loop(self):
+        """It carries two tensors, which trade places in some loops, and reads a third."""
+        swaps, checks, axis = self.rng.random() < 0.5, self.rng.random() < 0.3, self.rng.randrange(3)
+
+        def step(number, a, b, fixed, indices):
+            row = a.take(axis, number).unsqueeze(axis) + fixed.take(axis, number + 1).unsqueeze(axis)
+            if checks:
+                (indices.take(0, number) < 50).check(IndexError, "too large")
+            new = a.scatter(axis, (number + 1).reshape((1, 1, 1)), row), (b + a).map("rem", 13)
+            return new[::-1] if swaps else new
+
+        first, second, fixed = self.rng.choices(self.bases, k=3)
+        count = self.rng.choice([0, 1, 3, self.shape[0] - 2])
+        self.seen += (results := ops.repeat(count, [first, second], [fixed, self.indices], step))
+        self.bases[self.rng.randrange(len(self.bases))] = results[0]
+
     def _fall_back(self):
         def call(operands, integers):
             if operands[1][0] < -50:
@@ -121,13 +137,21 @@ class Generated:
         arrays = [
             x.transpose(each.memory_order or range(x.ndim)) for x, each in zip(arrays, self.arguments, strict=True)
         ]
-        values = dict(zip(self.graph.inputs, arrays, strict=True))
-        for node in self.graph.nodes:
+        return [torch.tensor(each.copy()) for each in self._results(self.graph, arrays)]
+
+    def _results(self, graph, arrays):
+        values, sizes = dict(zip(graph.inputs, arrays, strict=True)), {"n": SHAPE[0]}
+        for node in graph.nodes:
             operands = [values[each] for each in node.inputs]
-            is_call = isinstance(node.op, ops.TorchCall)
-            results = node.op.function(operands, ()) if is_call else ops.evaluate(node, operands, {"n": SHAPE[0]})
+            if isinstance(node.op, ops.Loop):
+                results, others = operands[: len(node.outputs)], operands[len(node.outputs) :]
+                for _ in range(dims.evaluate(node.op.count, sizes)):
+                    results = self._results(node.op.body, results + others)
+            else:
+                is_call = isinstance(node.op, ops.TorchCall)
+                results = node.op.function(operands, ()) if is_call else ops.evaluate(node, operands, sizes)
             values.update(zip(node.outputs, results, strict=True))
-        return [torch.tensor(values[each].copy()) for each in self.graph.outputs]
+        return [values[each] for each in graph.outputs]
 
     def compile(self, executor):
         layouts = tuple((at, (None, None, 2)) for at, each in enumerate(self.layouts) if each == "with gaps")

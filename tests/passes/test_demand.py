@@ -50,7 +50,7 @@ def test_a_last_layer(name, symbolic):
         return read(layer(x, mask, causal=causal))
 
     graph, sizes = trace(function, arrays, symbolic)
-    assert rows_of_products(only_rows_that_are_read(graph, ()), sizes) == rows
+    assert rows_of_products(only_rows_that_are_read(graph, {}), sizes) == rows
     if not symbolic and min(rows) < LENGTH:
         agrees(function, *arrays, atol=1e-4)
 
@@ -61,5 +61,5 @@ def test_a_quantised_product():
 
     arrays = random(BATCH, LENGTH, 64), random(5, 64, dtype=DType.I8), random(5, 1)
     graph, sizes = trace(function, arrays, False)
-    assert rows_of_products(only_rows_that_are_read(graph, ()), sizes) == [1]
+    assert rows_of_products(only_rows_that_are_read(graph, {}), sizes) == [1]
     agrees(function, *arrays, symbolic=False, atol=1e-3)

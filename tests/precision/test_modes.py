@@ -1,6 +1,7 @@
 """The `precision` and `keep_exact` options."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -120,11 +121,50 @@ def test_small_layers_and_float64_stay_exact(precision):
         torch.testing.assert_close(Compiled(model, precision=precision)(x), model(x))
 
 
+class Speech(nn.Module):
+    """Applies a filter bank as torchaudio does, and then a layer."""
+
+    def __init__(self, is_parameter):
+        super().__init__()
+        bank = (1 - (torch.arange(201)[:, None] - torch.linspace(2, 198, 80)).abs() / 3).relu()
+        self.bank, self.layer = nn.Parameter(bank) if is_parameter else nn.Buffer(bank), nn.Linear(80, 256)
+
+    def forward(self, power):
+        return self.layer((power @ self.bank).clamp(min=1e-10).log10())
+
+
+@pytest.mark.parametrize(("is_parameter", "reason"), [(False, "neither a parameter"), (True, "logarithm")])
+def test_a_filter_bank_stays_exact_and_explain_says_why(is_parameter, reason):
+    model, power = Speech(is_parameter), torch.rand(50, 201) * torch.logspace(2, -3, 201)
+    assert_narrowed("int8", Compiled(model, FASTEST, precision="int8")(power), model(power))
+    assert re.search(f"bank.*{reason}", str(fxlower.explain(model, precision="int8")(power)))
+
+
+@pytest.mark.parametrize("added", [50 * torch.randn(64), 200 * torch.eye(64)[3]], ids=["a bias", "a large channel"])
+def test_bfloat16_attention_withstands_what_all_keys_share(added):
+    q, k, v = torch.randn(3, 1, 4, 128, 64)
+    k = k + added
+    compiled = Compiled(F.scaled_dot_product_attention, FASTEST, precision="bfloat16")
+    assert rms_error(compiled(q, k, v), F.scaled_dot_product_attention(q, k, v)) < ERRORS["bfloat16"][1]
+
+
+@pytest.mark.parametrize("construct", ["cond", "while_loop"])
+def test_a_layer_in_a_branch_or_a_loop_is_narrowed(construct, executor):
+    layer, x = nn.Linear(256, 256), torch.rand(4, 256)
+
+    def gated(x):
+        if construct == "cond":
+            return torch.cond(x.sum() > 0, lambda x: layer(x), lambda x: x * 2, (x,))
+        return torch.while_loop(lambda n, x: n < 1, lambda n, x: (n + 1, layer(x)), (torch.tensor(0), x))[1]
+
+    assert_narrowed("int8", Compiled(gated, executor, precision="int8")(x), layer(x))
+
+
 def test_a_changed_weight_is_seen():
     model, x = nn.Linear(64, 256), torch.randn(4, 64)
     compiled = Compiled(model, FASTEST, precision="int8")
     compiled(x)
-    model.weight.data[3] *= -40
+    model.weight[3] *= -40
     assert_narrowed("int8", compiled(x), model(x))
 
 

@@ -81,3 +81,16 @@ class SecondMedley(nn.Module):
         result, normalizer = aten._scaled_dot_product_flash_attention_for_cpu(heads, heads, heads)
         backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
         return self.conv(hot).cummax(2).values, *backward(heads, heads, heads, heads, result, normalizer, 0.0, False)
+
+
+class ThirdMedley(nn.Module):
+    """The model of version 3's fixture. Do not change it."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.mix = nn.Embedding(9, 4), nn.Bilinear(4, 4, 20)
+
+    def forward(self, tokens, scales):
+        x = self.table(tokens) * tokens.shape[0] ** -0.5
+        x[1:3] = x[3:5] * scales[0]
+        return (self.mix(x, x),)

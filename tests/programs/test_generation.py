@@ -9,9 +9,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxlower
-from examples.save_chat import exported
-from fxlower.runtime import steps
+from examples.save_chat import exported, require_eagers_answers
 from tests.programs.models import lowered, reloaded
+from tests.support import EXECUTORS, pages_touched
 
 CAPACITY = 200
 
@@ -22,32 +22,33 @@ def llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes)).eval()
 
 
-@pytest.fixture
-def rows_read(monkeypatch):
-    seen, call = [], steps.LoadedPlan.__call__
-
-    def watched(plan, inputs, sizes):
-        results = call(plan, inputs, sizes)
-        seen.extend(value for name, value in sizes.items() if name.startswith("?"))
-        return results
-
-    monkeypatch.setattr(steps.LoadedPlan, "__call__", watched)
-    return seen
-
-
 @torch.no_grad()
-def test_a_decoder_gives_eagers_logits_and_reads_what_is_filled(llama, executor, rows_read, tmp_path):
+def test_a_decoder_gives_eagers_logits_between_calls_that_fail(llama, executor, tmp_path):
     tokens = torch.randint(50, (CAPACITY,))
     expected, ends = llama(tokens[None]).logits[0], [30, 31, 32, 33, 170, 199, 200]
     program = fxlower.lower(exported(llama, CAPACITY), executor=executor)
     for each in (program.new_session(), reloaded(program, tmp_path, executor=executor), program):
-        assert_close([each.run(part) for part in tokens.tensor_split(ends[:-1])], [expected[end - 1] for end in ends])
-        with pytest.raises(IndexError, match="out of range"):
-            each.run(tokens[:1])
+        for part, end in zip(tokens.tensor_split(ends[:-1]), ends, strict=True):
+            for refused in (part + 50, tokens.repeat(2)[: CAPACITY - end + len(part) + 1]):
+                with pytest.raises(IndexError, match="out of range"):
+                    each.run(refused)
+            assert_close(each.run(part), expected[end - 1])
         each.reset()
         assert_close(each.run(tokens[:5]), expected[4])
-    assert rows_read[:8] == rows_read[8:16] == [32, 32, 64, 64, 192, 200, 200, 32]
-    assert rows_read[16:] == [CAPACITY] * 8, "anyone can write the model's own cache"
+
+
+@pytest.mark.skipif("native" not in EXECUTORS, reason="it needs the native executor")
+def test_a_token_touches_what_is_filled_of_a_decoders_cache(llama, tmp_path):
+    program = reloaded(fxlower.lower(exported(llama, 1 << 18)), tmp_path)  # Each layer's keys take 4,096 pages.
+    program.run(torch.tensor([1]))
+    assert pages_touched(program.new_session().run, torch.tensor([1])) < 500
+
+
+def test_the_example_refuses_a_cache_whose_state_export_bakes_in(llama):
+    require_eagers_answers(llama, exported(llama, 40), 40)
+    mistral = transformers.MistralForCausalLM(transformers.MistralConfig(**llama.config.to_dict(), sliding_window=8))
+    with pytest.raises(SystemExit, match="Not saved"):
+        require_eagers_answers(mistral.eval(), exported(mistral, 40), 40)
 
 
 @torch.no_grad()

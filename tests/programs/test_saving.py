@@ -52,7 +52,7 @@ def test_a_file_of_each_version_still_gives_its_answers(version, executor):
 
 def test_each_op_is_saved_or_is_known_not_to_be():
     concrete = {each for name in ops.__all__ if isinstance(each := getattr(ops, name), type) and issubclass(each, Op)}
-    abstract = {ops.Attending, ops.Composite, ops.Declared, ops.HostOp, ops.Pointwise}
+    abstract = {ops.Attending, ops.Composite, ops.Declared, ops.HostOp, ops.Nested, ops.Pointwise}
     unsaved = {
         ops.AsStrided,
         ops.Materialize,
@@ -189,7 +189,7 @@ def test_another_processor_compiles_for_itself(tmp_path, monkeypatch):
 
 
 SERVE = """
-import importlib.metadata, re, sys, threading
+import importlib.metadata, re, sys, time
 wanted = {re.sub(r"[-_]", "", re.match(r"[\\w-]*", line)[0]) for line in open(sys.argv[2])} | {"fxlower", "mpmath"}
 
 class OnlyThose:
@@ -199,8 +199,10 @@ class OnlyThose:
 
 sys.meta_path.insert(0, OnlyThose())
 import fxlower, numpy as np
-result = fxlower.load(sys.argv[1], threads=3).run(np.ones((512, 256), np.float32))
-print(round(float(result[0, 0]), 3), "sympy" in sys.modules, threading.active_count())
+program = fxlower.load(sys.argv[1], threads=3)
+result = program.run(np.ones((512, 256), np.float32))
+time.sleep(0.5)
+print(round(float(result[0, 0]), 3), "sympy" in sys.modules, len(sys._current_frames()))
 """
 
 

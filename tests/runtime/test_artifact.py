@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fxlower.adapter.compiled import compile_graph
+from fxlower.adapter.frozen import Frozen
 from fxlower.frontend import lower_typed, source_of
 from fxlower.options import Options
 from fxlower.runtime import formulas
@@ -51,7 +52,7 @@ def test_a_whole_plan_runs_on_arrays_without_the_compiler():
     exported = torch.export.export(model, (torch.arange(9),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
     source = source_of(exported)
     compiled = compile_graph(lambda: lower_typed(source, ()), Options("native", fallback=False))
-    artifact, foreign = compiled.plan(compiled.settings({}))
+    artifact, foreign = compiled.plan(compiled.settings(Frozen()))
     assert not foreign
     calls = [np.arange(1, 5), np.arange(300) % 50, np.array([3, 50]), np.zeros(4, np.float32)]
     weights = [each.detach().numpy() for each in source.tensors]

@@ -56,7 +56,7 @@ def test_while_loop(executor, dynamic):
         return loop(lambda count, x: count < limit, body, (torch.tensor(0), x + 1))
 
     compiled = compare(fn, [(torch.randn(2, 3), torch.tensor(n)) for n in (3, 0)], executor, dynamic=dynamic)
-    assert "while" in compiled.op_names
+    assert "loop" in compiled.op_names
 
 
 def test_while_loop_carries_python_integers(executor):

@@ -4,15 +4,15 @@ import contextlib
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from torch import nn
 
 import fxlower
-from fxlower.adapter import watch
 from fxlower.pipeline import stages
-from tests.support import Compiled
+from tests.support import Compiled, assert_like_eager
 
 
 def new_model():
@@ -125,6 +125,10 @@ def test_nothing_is_copied_by_default_or_in_training(copies, freeze, grad):
     assert not copies
 
 
+def test_a_constant_matrix_is_prepared_as_real_memory(executor):
+    assert_like_eager(lambda x: nn.functional.linear(x, torch.ones(5, 18)), torch.randn(3, 18), executor=executor)
+
+
 def test_a_fused_step_on_a_few_rows_is_seen():
     table, ids = nn.Embedding(1000, 4), torch.tensor([123])
     compiled = Compiled(table, freeze=True)
@@ -171,41 +175,39 @@ MEMORIES = {
 
 @pytest.mark.parametrize("memory", MEMORIES)
 @torch.no_grad()
-def test_one_element_is_seen_in_any_memory_by_every_graph(memory, tmp_path, copies):
+def test_a_dense_write_is_seen_in_any_memory_by_every_graph_and_copied_once(memory, tmp_path, copies):
     model, x = nn.Linear(64, 64, bias=False), torch.randn(2, 64)
     model.weight.data = MEMORIES[memory](model.weight.data, tmp_path)
     first, second = Compiled(lambda x: model(x), freeze=True), Compiled(lambda x: model(x) + 0, freeze=True)
-    for row in range(3):
+    for _ in range(3):
         torch.testing.assert_close([first(x), second(x), first(x)], [model(x)] * 3)
-        model.weight.data[row, 7] += 1
-    assert len(copies) == 6
+        model.weight.data += torch.randn(64, 2) @ torch.randn(2, 64) / 16  # As peft merges an adapter.
+    assert len(set(map(id, copies))) == 3
 
 
-@pytest.mark.parametrize("memory", ["torch's", "a mapped file"])
+@pytest.mark.parametrize("named", [lambda model: [model], lambda model: [model.weight], lambda model: []])
 @torch.no_grad()
-def test_unchanged_weights_are_not_read_again(memory, tmp_path, monkeypatch, copies):
-    """A small one that cannot be marked is hashed, and must not take the others with it."""
+def test_a_sparse_write_that_torch_does_not_count_is_seen_after_refresh(named):
     model, x = nn.Linear(64, 64), torch.randn(2, 64)
-    model.weight.data = MEMORIES[memory](model.weight.data, tmp_path)
-    model.bias.share_memory_()
-    frozen, in_place = Compiled(model, freeze=True), Compiled(lambda x: model(x))
-    frozen(x)
-    model.weight.data_ptr()  # It might have been a write.
-    frozen(x)
-    monkeypatch.setattr(watch, "_contents", None)
-    torch.testing.assert_close([in_place(x), frozen(x)], [model(x)] * 2)
-    assert len(copies) == 2  # Of the weight, and of the bias.
-
-
-@torch.no_grad()
-def test_an_array_that_was_made_earlier_can_write():
-    model, x = nn.Linear(64, 64), torch.randn(2, 64)
-    compiled = Compiled(model, freeze=True)
-    compiled(x)
-    array = model.weight.detach().numpy()
+    compiled, array = Compiled(model, freeze=True), model.weight.detach().numpy()
     for row in range(3):
         torch.testing.assert_close(compiled(x), model(x))
         array[row, 7] += 1
+        fxlower.refresh(*named(model))
+
+
+@torch.no_grad()
+def test_watching_leaves_a_weight_as_it_was(tmp_path):
+    model, x = nn.Linear(64, 64), torch.randn(2, 64)
+    on_disk = np.memmap(tmp_path / "weight", np.float32, "w+", shape=(64, 64))
+    model.weight.data, address = torch.from_numpy(on_disk), model.bias.data_ptr()
+    compiled = Compiled(model, freeze=True)
+    compiled(x)
+    model.weight.fill_(2)
+    assert (on_disk == 2).all()
+    assert model.bias.data_ptr() == address
+    model.bias.untyped_storage().resize_(4096)
+    torch.testing.assert_close(compiled(x), model(x))
 
 
 @torch.no_grad()

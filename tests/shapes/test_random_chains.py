@@ -18,6 +18,7 @@ from fxlower.pipeline.stages import Settings, run_stages
 from fxlower.planning.plans import plan_function
 from fxlower.planning.signatures import signature_of
 from fxlower.runtime.binder import Binder
+from fxlower.runtime.preparation import Weights
 from tests.support import EXECUTORS, fx_graph, op_names, optimise, run_core
 
 aten = torch.ops.aten
@@ -93,7 +94,7 @@ def test_all_descriptions_of_a_chain_agree(case):
     graph = optimise(lowered.graph, Observer())
     verify(graph)
 
-    sizes = Binder(signature_of(lowered.interface, graph.sizes), TENSORS)([x])
+    sizes = Binder(signature_of(lowered.interface, graph.sizes, (), {}), TENSORS)([x])
     for each in (lowered.graph, graph):
         assert dims.evaluator(each.outputs[0].type.shape)(sizes) == want.shape
 
@@ -113,7 +114,7 @@ def test_all_descriptions_of_a_chain_agree(case):
 def test_a_chain_on_a_constant_folds_to_eagers_value(case):
     module, _, x, want = case
     graph = lower_typed(source_of(module), [f"f32[{','.join(map(str, x.shape))}]"]).graph
-    folded = run_stages(graph, Settings(executor_named("numpy"), weights={0: to_array(x)}, is_standalone=True))
+    folded = run_stages(graph, Settings(executor_named("numpy"), weights=Weights({0: to_array(x)}), is_standalone=True))
     assert folded.outputs[0].type.shape == want.shape
     # Only a broadcast, or a result past the cap, stops folding.
     is_large = any(node.output.type.numel > MOST_ELEMENTS for node in graph.nodes)

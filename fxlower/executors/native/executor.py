@@ -13,6 +13,7 @@ from fxlower.executors.native.loader.artifact import NativeArtifact
 from fxlower.executors.native.loader.linker import LLVM_VERSION
 from fxlower.executors.native.micro.table import for_weights
 from fxlower.executors.native.schedule.fusion import schedule
+from fxlower.executors.native.schedule.nests import can_be_in_line
 from fxlower.executors.native.schedule.order import small_work_first
 from fxlower.executors.native.schedule.templates import own_kernels
 from fxlower.executors.protocol import Dump
@@ -43,7 +44,10 @@ class NativeExecutor:
             shape = node.output.type.shape
             is_lone = node.output.type.is_static and node.output.type.numel == shape[-1] > tuning.LONGEST_LONE_ROW
             return op.axis == len(shape) - 1 and not is_lone
-        if isinstance(op, ops.Gelu | ops.Attending):
+        if isinstance(op, ops.Loop):
+            inside = (each for each in op.body.walk() if not isinstance(each.op, ops.Loop))
+            return can_be_in_line(op) and all(map(self.supports, inside))
+        if isinstance(op, ops.Gelu | ops.AttentionWithNormalizer | ops.AttentionGradients):
             return node.outputs[0].type.dtype is DType.F32
         if isinstance(op, ops.IntMatmul):
             return (
@@ -58,7 +62,9 @@ class NativeExecutor:
     def passes(self) -> Sequence[Pass]:
         return (
             dialect.only_rows_that_are_read,
+            dialect.attention_in_blocks,
             dialect.folded_scales,
+            dialect.wide_transposed_windows,
             dialect.few_filters,
             dialect.choosing_layouts(self._format),
             dialect.transposed_convolutions,

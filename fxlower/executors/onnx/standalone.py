@@ -14,7 +14,7 @@ import onnx_ir as ir
 from fxlower.executors.onnx import support
 from fxlower.executors.onnx.emitter import OPSET, Emitter, translate
 from fxlower.ir import Builder, Dim, DType, Graph, Node, SizeCheck, TensorType, dims
-from fxlower.ops import Cond, Item, Nonzero, While, scalar
+from fxlower.ops import Cond, Item, Loop, Nonzero, scalar
 
 OPSETS = range(20, 27)
 LARGEST_SINGLE_FILE = 2**30
@@ -111,11 +111,13 @@ def _cond(op: Cond, e: Emitter, node: Node) -> None:
 
 
 @translate.register
-def _while(op: While, e: Emitter, node: Node) -> None:
+def _loop(op: Loop, e: Emitter, node: Node) -> None:
     operands = [e[value] for value in node.inputs]
     first, others = operands[: len(op.results)], operands[len(op.results) :]
 
     def continues(scope: Emitter, carried: Sequence[ir.Value]) -> ir.Value:
+        if op.condition is None:
+            return scope.constant(np.array(True))
         (truth,) = _body(scope, op.condition, [*carried, *others])
         return scope.reshape(truth, ())
 
@@ -124,7 +126,8 @@ def _while(op: While, e: Emitter, node: Node) -> None:
     following = _body(inner, op.body, [*carried, *others])
     outputs = inner.outputs([continues(inner, following), *following], [_TRUTH, *op.results])
     body = inner.finish([counter, running, *carried], outputs)
-    _bind_results(e, node, e.op_with_results(len(first), "Loop", None, continues(e, first), *first, body=body))
+    count = None if op.count is None else e.reshape(e.shape([op.count]), ())
+    _bind_results(e, node, e.op_with_results(len(first), "Loop", count, continues(e, first), *first, body=body))
 
 
 def _bind_results(e: Emitter, node: Node, results: Sequence[ir.Value]) -> None:

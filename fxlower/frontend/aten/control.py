@@ -43,7 +43,7 @@ def lower_while(
     first = [_pack(ctx, each) for each in carried]
     for before, after in zip(first, body.outputs, strict=True):
         before.type.meet(body.sizes, after.type)
-    op = ops.While(tuple(each.type for each in first), condition, body)
+    op = ops.Loop(tuple(each.type for each in first), body, condition)
     return _emit(ctx, op, [*first, *_tensors(others)], carried)
 
 

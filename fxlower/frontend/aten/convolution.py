@@ -16,6 +16,8 @@ from fxlower.ops import Tensor
 from fxlower.runtime.dtypes import FLOATS
 
 _MOST_SLICED_TAPS = 25
+_MOST_GATHERED_TAPS = 9
+"""For each element of an input. The patches from which a weight's gradient is computed are that much larger."""
 
 
 def _geometry(count: int, strides: Ints, padding: Ints, dilations: Ints, groups: int = 1) -> ops.Conv:
@@ -86,14 +88,21 @@ def _patch_positions(ctx: Context, conv: ops.Conv, padded: Shape, window: Shape,
 
 
 def _weight_gradient(ctx: Context, conv: ops.Conv, x: Tensor, grad: Tensor, shape: Shape) -> Tensor:
-    """One product for each group, which sums over the batch and the result's positions at once."""
+    """For each group and block of taps, one product, which sums over the batch and the result's positions at once."""
     padded = x.pad([(0, 0), (0, 0), *conv.padding])
     positions = _patch_positions(ctx, conv, padded.shape[2:], shape[2:], grad.shape[2:])
     image_starts = (ctx.iota(x.shape[0]) * dims.product(padded.shape[2:])).unsqueeze(1)
-    patches = flatten_from(padded.swap_axes(0, 1), 1).take(1, positions.unsqueeze(1) + image_starts)
     depth = dims.product([grad.shape[0], *grad.shape[2:]])
     rows = grad.swap_axes(0, 1).reshape([conv.groups, dims.floor_div(shape[0], conv.groups), depth])
-    return (rows @ patches.reshape([conv.groups, dims.product(shape[1:]), depth]).swap_axes(1, 2)).reshape(shape)
+
+    def block(take: ops.TakeBlock, rows: Tensor, images: Tensor, positions: Tensor, image_starts: Tensor) -> Tensor:
+        patches = images.take(1, take(positions, 0).unsqueeze(1) + image_starts)
+        columns = patches.reshape([conv.groups, shape[1] * patches.shape[1], depth])
+        return (rows @ columns.swap_axes(1, 2)).reshape([*shape[:2], patches.shape[1]])
+
+    operands = rows, flatten_from(padded.swap_axes(0, 1), 1), positions, image_starts
+    by_tap, most = (*shape[:2], positions.shape[0]), _MOST_GATHERED_TAPS * math.prod(conv.strides)
+    return ops.in_blocks(by_tap, x.dtype.widened, 2, most, operands, block).reshape(shape)
 
 
 @lowers(aten.convolution_backward.default)

@@ -17,6 +17,7 @@ from fxlower.runtime.dtypes import FLOATS, REALS
 
 _LEAST_BLAS_WORK = 400
 """With fewer multiplications for each matrix, eager's `baddbmm` does not call BLAS."""
+_TRILINEAR_BLOCK = 8
 
 
 def _product(ctx: Context, a: Tensor, b: Tensor) -> Tensor:
@@ -202,7 +203,18 @@ def trilinear(ctx: Context, *args: Any) -> Tensor:
         if axis == unrolled or axis not in axes:  # Eager takes the size of an axis that no factor has for 0.
             a, b, c = (each.slice(axis, 0, 0) for each in (a, b, c))
     early = [axis for axis in axes if c.shape[axis] == 1]
-    return _contract(_contract(a, b, early), c, [axis for axis in axes if axis not in early]).squeeze(*axes).cast(dtype)
+    shape = [
+        1 if axis in axes else size
+        for axis, size in enumerate(ops.broadcast_shapes(ctx.sizes, a.shape, b.shape, c.shape))
+    ]
+    # The first two factors' product is far larger than any operand, so it is made in blocks.
+    cut = max((at for at in range(rank) if at not in axes and (a.shape[at], b.shape[at]) != (1, 1)), default=0)
+
+    def block(take: ops.TakeBlock, *factors: Tensor) -> Tensor:
+        a, b, c = (each if each.shape[cut] == 1 else take(each, cut) for each in factors)
+        return _contract(_contract(a, b, early), c, [axis for axis in axes if axis not in early])
+
+    return ops.in_blocks(tuple(shape), a.dtype, cut, _TRILINEAR_BLOCK, (a, b, c), block).squeeze(*axes).cast(dtype)
 
 
 def _contract(a: Tensor, b: Tensor, axes: list[int]) -> Tensor:

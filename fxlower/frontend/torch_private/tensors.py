@@ -1,6 +1,7 @@
 """Real tensors, their memory, and the state of the thread that calls."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
@@ -55,28 +56,18 @@ def same_kind_as(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-def watch_for_writes(storage: torch.UntypedStorage) -> bool:
-    """Mark memory as copy-on-write, if torch allocated it. With no second owner, a write just clears the mark."""
-    try:
-        torch._lazy_clone(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
-    except RuntimeError:  # torch has no other way to ask whose memory it is.
-        return False
-    return True
-
-
 address_of: Callable[[torch.Tensor], int] = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
-"""For reading. `data_ptr` counts as a write."""
+"""For reading. `data_ptr` would copy a tensor that is copy-on-write."""
 
-is_unwritten: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-"""Whether torch has given nobody a pointer to write through since `watch_for_writes`."""
-
-
-def has_one_tensor(storage: torch.UntypedStorage) -> bool:
-    return torch._C._storage_Use_Count(storage._cdata) <= 2  # The Python object counts too.
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
-def exchange_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
-    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+def version_counter_of(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor whose version is the other's from now on. It keeps neither that nor its memory alive."""
+    with _disable_current_modes(), torch.inference_mode(False):
+        counter = tensor.detach()
+        counter.data = tensor.new_empty(0)
+    return counter
 
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:

@@ -5,15 +5,17 @@
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
+from fxlower import ops
 from fxlower.ir import Graph, Node
 from fxlower.passes.bufferisation.chains import Chains, Destination
-from fxlower.passes.bufferisation.order import all_or_nothing
+from fxlower.passes.bufferisation.order import all_or_nothing, memories_of_inputs
 from fxlower.passes.bufferisation.snapshots import with_snapshots
 from fxlower.passes.places import WRITES
 
-__all__ = ["Bufferised", "Destination", "bufferise"]
+__all__ = ["Bufferised", "Destination", "bufferise", "memories_of_inputs"]
 
 
 class Bufferised(NamedTuple):
@@ -30,7 +32,21 @@ def bufferise(
     `supports` tells what the executor runs. Unless it `has_updates` of its own, it is not interrupted for one, so only
     the writes that nothing reads are made in place, by numpy.
     """
-    if not (destinations or any(isinstance(node.op, WRITES) for node in graph.nodes)):
+    if not (destinations or any(isinstance(node.op, (*WRITES, ops.Loop)) for node in graph.nodes)):
         return Bufferised(graph, {})
-    chains = Chains(graph, destinations, only_unread=not has_updates)
+    chains = _chains(graph, destinations, only_unread=not has_updates)
     return Bufferised(with_snapshots(all_or_nothing(chains.graph, supports)), chains.updated)
+
+
+def _chains(graph: Graph, destinations: Mapping[int, Destination], *, only_unread: bool) -> Chains:
+    chains = Chains(graph, destinations, only_unread=only_unread)
+    for node in chains.graph.nodes:
+        if isinstance(node.op, ops.Loop):
+            body = node.op.body
+            carried = {
+                at: Destination(value, ops.Window.whole(body.sizes.simplify_all(value.type.shape)), value)
+                for at, value in enumerate(body.inputs[: len(node.outputs)])
+            }
+            # What a loop carries is its own, so a failure needs nothing undone.
+            node.op = replace(node.op, body=with_snapshots(_chains(body, carried, only_unread=only_unread).graph))
+    return chains

@@ -70,6 +70,11 @@ class Chains:
             self._versions[node.output] = _update(target, op, *map(self._tensor, node.inputs[1:]))
         if place or node in self._places.idle:
             self._new[node.output] = self._read(self._places[node.output]).value
+        elif isinstance(node.op, ops.Loop):
+            operands, count = list(map(self._tensor, node.inputs)), len(node.outputs)
+            operands[:count] = (each.apply(ops.Snapshot()) for each in operands[:count])
+            loop = self._builder.copy(node, [each.value for each in operands])
+            self._new.update(zip(node.outputs, loop.outputs, strict=True))
         else:
             self._builder.copy_all([node], self._new)
 
@@ -124,6 +129,6 @@ def _last_reads_by_the_host(graph: Graph) -> dict[Value, int]:
         viewed = {each for value in node.inputs if is_host or value.node for each in aliases[value]}
         if not (isinstance(node.op, ops.TorchCall) and node.op.is_view):
             last_reads.update(dict.fromkeys(viewed, at))
-        if isinstance(node.op, ops.TorchCall | ops.While):
+        if isinstance(node.op, ops.TorchCall):
             aliases.update(dict.fromkeys(node.outputs, viewed))
     return last_reads

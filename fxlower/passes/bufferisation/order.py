@@ -15,7 +15,7 @@ from fxlower.ops import Tensor
 
 
 def all_or_nothing(graph: Graph, supports: Callable[[Node], bool]) -> Graph:
-    memories = _memories_of_inputs(graph)
+    memories = memories_of_inputs(graph)
     updates = {value.node for value in memories if value.node}
     if not updates:
         return graph
@@ -23,6 +23,8 @@ def all_or_nothing(graph: Graph, supports: Callable[[Node], bool]) -> Graph:
     def ends_a_run(node: Node) -> bool:
         if isinstance(node.op, ops.Materialize) or (isinstance(node.op, ops.TorchCall) and node.op.is_view):
             return False
+        if isinstance(node.op, ops.Loop):
+            return node.op.is_effect or not supports(node)
         return isinstance(node.op, ops.HostOp) or not supports(node)
 
     last = _unread(graph, updates)
@@ -44,7 +46,7 @@ def all_or_nothing(graph: Graph, supports: Callable[[Node], bool]) -> Graph:
     return dataclasses.replace(graph, nodes=builder.nodes + [node for node in graph.nodes if node in last])
 
 
-def _memories_of_inputs(graph: Graph) -> dict[Value, Value]:
+def memories_of_inputs(graph: Graph) -> dict[Value, Value]:
     """The inputs and their updates, each with the input whose memory it is."""
     memories = {value: value for value in graph.inputs}
     for node in graph.nodes:

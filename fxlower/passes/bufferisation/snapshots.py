@@ -69,7 +69,7 @@ class _Deadlines:
         elif node and node.op.is_pure and sources:
             deadline = min(self._deadlines[each] for each in sources)
             window = self._window_after(node, [each for each in sources if self._deadlines[each] == deadline])
-        elif node and isinstance(node.op, ops.TorchCall | ops.While) and any(map(_is_the_hosts, sources)):
+        elif node and isinstance(node.op, ops.TorchCall) and any(map(_is_the_hosts, sources)):
             deadline, window = min(self._deadlines[each] for each in sources), None  # It may be a view.
         else:
             return
@@ -98,6 +98,6 @@ def _last_reads(graph: Graph) -> Mapping[Value, float]:
     for at, node in enumerate(graph.nodes):
         for value in node.inputs[isinstance(node.op, ops.Update) :]:
             if not (_is_host(node) and _is_the_hosts(value)):
-                is_handed = isinstance(node.op, ops.Materialize | ops.TorchCall | ops.While)
+                is_handed = isinstance(node.op, ops.Materialize | ops.TorchCall)
                 reads[value] = max(reads.get(value, -1), math.inf if is_handed else at)
     return reads | {value: math.inf for value in graph.outputs if value.node is None or not _is_the_hosts(value)}

@@ -95,7 +95,7 @@ def define(function, *arrays, symbolic=False):
 def lowered(function, arrays, symbolic, machine=None):
     graph, sizes = trace(function, arrays, symbolic)
     for lowering in NativeExecutor(machine).passes():
-        graph = lowering(graph, ())
+        graph = lowering(graph, {})
     graph = Planner(NativeExecutor(machine)).bufferise(graph, {}).graph
     assert all(map(NativeExecutor(machine).supports, graph.nodes))
     return graph, sizes

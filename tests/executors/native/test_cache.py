@@ -110,6 +110,16 @@ def test_the_cache_is_private_and_holds_no_tensor():
     assert not any(secret[0].tobytes() in path.read_bytes() for path in entries())
 
 
+def test_a_cache_that_others_may_write_says_so_once(caplog, monkeypatch):
+    monkeypatch.setattr(cache, "_refused", set())
+    for _ in range(3):
+        run()
+        for path in entries():
+            path.chmod(0o660)  # As Kubernetes leaves a volume's files.
+        gc.collect()
+    assert [("FXLOWER_CACHE_DIR" in each.message) for each in caplog.records] == [True]
+
+
 def test_an_unusable_directory_costs_only_time(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("FXLOWER_CACHE_DIR", str(tmp_path / "file"))

@@ -203,7 +203,7 @@ def test_a_frozen_scale_is_folded_into_the_weights(is_read_twice):
     frozen = with_frozen(function, random(1, 3, 5, 5), random(4, 3, 1, 1), random(4, 1, 1))
     graph, sizes = trace(frozen[0], frozen[1:])
     folded = folded_scales(
-        Graph([*graph.inputs, Value(graph.inputs[0].type)], graph.nodes, graph.outputs, graph.sizes), [1]
+        Graph([*graph.inputs, Value(graph.inputs[0].type)], graph.nodes, graph.outputs, graph.sizes), {1: {1}}
     )
     (product,) = (node for node in folded.nodes if node.op.name == "mul")
     assert (product.output.type.shape == (4, 3, 1, 1)) != is_read_twice

@@ -28,12 +28,12 @@ UNITS, FEW_COLUMNS = [Unit.DEPTH, Unit.ROWS, Unit.NEITHER], [DotProducts, Weight
 
 
 def loaded(routine, micro=None):
-    """As a function of arrays and integers; None once it has compiled, if this processor cannot run it."""
+    """As a function of arrays and integers. If this processor cannot run it, the test ends once it has compiled."""
     machine = (micro or routine.micro).least_isa
     code = object_code(routine, machine)
     assert code.image
     if not runs_here(machine):
-        return None
+        pytest.skip(f"it compiles, but needs {machine}")
     linked = link(code)
 
     def call(*arguments):
@@ -69,11 +69,13 @@ def as_panels(micro, right):
     return fenced(by_word.transpose(2, 0, 3, 1)), pitch
 
 
-@every_microkernel
-@pytest.mark.parametrize("unit", UNITS, ids=lambda unit: unit.name)
+@pytest.mark.parametrize(
+    ("micro", "unit"),
+    [(m, unit) for m in MICROKERNELS for unit in UNITS if m.depth == 1 or unit is Unit.DEPTH],
+    ids=str,
+)
 def test_a_block(micro, unit):
-    if (micro.depth > 1 and unit is not Unit.DEPTH) or not (multiply := loaded(MultiplyBlock(micro, unit))):
-        return
+    multiply = loaded(MultiplyBlock(micro, unit))
     longest, wanted = max(micro.unrolling.dense), fenced(np.zeros(8, np.int64))
     shapes = itertools.product(
         range(1, 2 * micro.rows + 3), range(1, 2 * micro.vectors + 1), (0, 1, 3, 2 * longest + 1)
@@ -103,12 +105,13 @@ def test_a_block(micro, unit):
         np.testing.assert_array_equal(sums, expected)
 
 
-@every_microkernel
-@pytest.mark.parametrize("kind", FEW_COLUMNS, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize(
+    ("micro", "kind"),
+    [(m, kind) for m in MICROKERNELS for kind in FEW_COLUMNS if m.depth == 1 or kind is not WeightedSums],
+    ids=lambda each: getattr(each, "__name__", str(each)),
+)
 def test_a_few_columns(micro, kind):
-    if (micro.depth > 1 and kind is WeightedSums) or not (multiply := loaded(kind(micro))):
-        return
-    lanes = micro.isa.lanes
+    multiply, lanes = loaded(kind(micro)), micro.isa.lanes
     unit, granule = (Unit.ROWS, lanes) if kind is WeightedSums else (Unit.DEPTH, ROWS_AT_ONCE)
     counts = range(1, (2 * MOST_COLUMNS if kind is RemainderColumns else MOST_COLUMNS) + 1)
     shapes = itertools.product([*range(1, granule + 2), 53], counts, range(2 * lanes + 2))
@@ -143,7 +146,7 @@ def test_strips(storage):
     shapes = itertools.product(
         range(1, micro.rows + 3), range(1, micro.vectors + 2), (1, 2, 11, 12)[: 3 + bool(multiply_pairs)]
     )
-    for rows, count, blocks in shapes if decode else ():
+    for rows, count, blocks in shapes:
         words, columns = blocks * storage.words, count * lanes
         left = numbers(micro.broadcast, rows, words * micro.depth)
         if isinstance(storage, Plain):

@@ -88,9 +88,7 @@ def stack(layers):
 def test_more_layers_need_no_more_kernels_or_memory():
     def needs(layers):
         graph, plan = stack(layers)
-        return {step.kernel for step in plan.launches}, plan_arena(
-            plan.launches, {*graph.inputs, *plan.outputs}
-        ).slot_bytes
+        return {step.kernel for step in plan.launches}, plan_arena(plan, {*graph.inputs, *plan.outputs}).slot_bytes
 
     assert needs(9) == needs(3)
 
@@ -103,7 +101,7 @@ def test_a_chain_of_scatters_updates_one_slot():
 
     graph, _ = lowered(function, [random(9, 8), np.array([[3]]), random(1, 8)], symbolic=False)
     plan = schedule(graph, HOST_ISA)
-    assert len(plan_arena(plan.launches, {*graph.inputs, *plan.outputs}).slot_bytes) == 1
+    assert len(plan_arena(plan, {*graph.inputs, *plan.outputs}).slot_bytes) == 1
 
 
 def test_only_a_write_to_an_input_waits_for_the_checks():

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-import threading
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -63,17 +63,20 @@ def test_one_thread_does_the_shares_of_those_that_never_come(run, monkeypatch):
     assert_same(run(5), expected, rtol=0, atol=0)
 
 
-def test_concurrent_callers_each_get_a_team(run, own_team):
+def test_concurrent_callers_get_a_team_or_run_alone(run, own_team):
     expected = run(3)
     with ThreadPoolExecutor(6) as pool:
         for results in pool.map(run, [3] * 60):
             assert_same(results, expected, rtol=0, atol=0)
 
 
+def helpers():
+    return [ident for ident, frame in sys._current_frames().items() if frame.f_code is teams.Team._serve.__code__]
+
+
 def test_an_idle_team_sleeps_and_wakes(run, own_team):
     def spent():
-        helpers = [each for each in threading.enumerate() if each.name.startswith("fxlower-")]
-        return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in helpers)
+        return sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in helpers())
 
     def once_asleep():
         for _ in range(600):
@@ -92,7 +95,7 @@ def test_a_forked_child_starts_a_team_of_its_own(run, own_team):
     expected = run(3)
     if not (child := os.fork()):
         is_right = all(np.array_equal(*pair) for pair in zip(run(3), expected, strict=True))
-        os._exit(0 if is_right and threading.active_count() >= 3 else 1)
+        os._exit(0 if is_right and any(helpers() or time.sleep(0.01) for _ in range(999)) else 1)
     assert os.waitpid(child, 0)[1] == 0
 
 

@@ -463,6 +463,8 @@ class FunctionBuilder:
 
     @contextmanager
     def loop(self, start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Register]:
+        if isinstance(step, Register):  # A size of 0 must not make it endless.
+            step = step.max(1)
         with self.advance(start, stop) as counter:
             position = counter.get()
             yield position

@@ -70,8 +70,18 @@ class Isa(ABC):
         return None
 
     def ticks(self, fn: FunctionBuilder) -> Register:
-        """A clock that advances at most a few times in a nanosecond."""
         return fn.call("llvm.readcyclecounter", "i64", [])
+
+    @abstractmethod
+    def ticks_per_second(self, fn: FunctionBuilder) -> Register:
+        """Roughly."""
+
+    @abstractmethod
+    def float_mode(self, fn: FunctionBuilder) -> Register:
+        """The thread's control word, which says whether denormals are flushed to zero."""
+
+    @abstractmethod
+    def set_float_mode(self, mode: Register) -> None: ...
 
     @abstractmethod
     def pause(self, fn: FunctionBuilder) -> None:

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 from fxlower import ops
 from fxlower.executors.native.codegen.isa import Isa
-from fxlower.executors.native.compile.dispatcher import Dispatch, HelpTeam, LeadTeam
+from fxlower.executors.native.compile.dispatcher import Dispatch, HelpTeam, LeadTeam, NoteFloatMode
 from fxlower.executors.native.compile.objects import object_code
 from fxlower.executors.native.expr.index import Size
 from fxlower.executors.native.kernels import tuning
+from fxlower.executors.native.kernels.control import OpenLoop
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.loader.artifact import Entries, KernelCall, NativeArtifact
 from fxlower.executors.native.schedule.dependences import Access, barriers
-from fxlower.executors.native.schedule.fusion import Launch, Schedule
+from fxlower.executors.native.schedule.launches import Launch, Schedule
 from fxlower.executors.native.schedule.memory import plan_arena
 from fxlower.ir import Dim, Value, dims
 from fxlower.runtime.errors import Failure
@@ -25,14 +26,21 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
     launches, given = schedule.launches, [*inputs, *schedule.outputs]
     buffers = dict.fromkeys(value for launch in launches for value in launch.buffers)
     constants = {value: array for value in buffers if (array := ops.constant_of(value)) is not None}
-    arena = plan_arena(launches, {*given, *constants})
+    arena = plan_arena(schedule, {*given, *constants})
     sizes = {dim: at for at, dim in enumerate(dict.fromkeys(dim for each in launches for dim in each.sizes.values()))}
     places = {value: len(sizes) + slot for value, slot in arena.slot_of.items()}
     places |= {value: at for at, value in enumerate([*constants, *given], len(sizes) + len(arena.slot_bytes))}
 
+    other_ends = {here: there for ends in schedule.loops() for here, there in (ends, ends[::-1])}
     accesses = [
-        Access([places[v] for v in each.written], [places[v] for v in each.read], bool(each.check), each.updates_input)
-        for each in launches
+        Access(
+            [places[v] for v in each.written],
+            [places[v] for v in each.read],
+            bool(each.check),
+            each.updates_input,
+            at in other_ends,
+        )
+        for at, each in enumerate(launches)
     ]
     calls = [
         KernelCall(
@@ -41,20 +49,28 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
             waits,
             each.updates_input,
             Failure.of(each.check.error, each.check.message) if each.check else None,
+            other_ends.get(at),
         )
-        for each, access, waits in zip(launches, accesses, barriers(accesses), strict=True)
+        for at, (each, access, waits) in enumerate(zip(launches, accesses, barriers(accesses), strict=True))
     ]
     needs = list(map(_needs_of, launches))
+    works = [work for work, _, _ in needs]
+    for start, stop in schedule.loops():
+        opening = launches[start]
+        assert isinstance(opening.kernel, OpenLoop)
+        works[start:stop] = (
+            ("mul", opening.kernel.count.as_formula(opening.sizes), each) for each in works[start:stop]
+        )
     most_buffers = max((len(scratch) for _, _, scratch in needs), default=0)
     return NativeArtifact(
-        Entries(*(object_code(routine, isa) for routine in (Dispatch(), LeadTeam(), HelpTeam()))),
+        Entries(*(object_code(routine, isa) for routine in (Dispatch(), LeadTeam(), HelpTeam(), NoteFloatMode()))),
         tuple(calls),
         sizes=tuple(("abs", dims.formula(dim)) for dim in sizes),
         slot_bytes=tuple(largest(map(dims.formula, each)) for each in arena.slot_bytes),
         constants=tuple(constants.values()),
         scratch_bytes=tuple(largest(each[at] for _, _, each in needs if at < len(each)) for at in range(most_buffers)),
         shared_bytes=largest(shared for _, shared, _ in needs),
-        spare_work=total([-tuning.LEAST_WORK_TO_WAKE, *(work for work, _, _ in needs)]),
+        spare_work=total([-tuning.LEAST_WORK_TO_WAKE, *works]),
     )
 
 

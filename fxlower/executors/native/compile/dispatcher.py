@@ -8,7 +8,7 @@ from typing import Any
 from fxlower.executors.native.codegen.function import FunctionBuilder, Pointer, Variable
 from fxlower.executors.native.codegen.routine import Routine
 from fxlower.executors.native.kernels import tuning
-from fxlower.executors.native.kernels.tasks import Barrier, State, wait_while
+from fxlower.executors.native.kernels.tasks import DEEPEST_LOOPS, Barrier, State, wait_while
 from fxlower.executors.native.loader import table as layout
 
 
@@ -20,12 +20,15 @@ class Dispatch(Routine):
         return (fn.pointer_parameter("i64"),)
 
     def emit(self, fn: FunctionBuilder, table: Pointer) -> None:
-        state = State.at(fn.allocate("i64", len(State._fields)))
+        state = State.at(fn.allocate("i64", len(State._fields) + DEEPEST_LOOPS))
         for word in state:
             word.store(fn.integer(0))
         state.last_yield.store(fn.isa.ticks(fn))
         state.table.to("ptr").store(table.address)
         state.number.store(number := (table + layout.JOINED).atomic_add(1))
+        own_mode, callers_mode = fn.isa.float_mode(fn), (table + layout.FLOAT_MODE).load()
+        with fn.when(callers_mode >= 0):
+            fn.isa.set_float_mode(callers_mode)
         program, cursor, count = (
             (table + layout.PROGRAM).follow("i64"),
             Variable(fn.integer(0)),
@@ -33,22 +36,37 @@ class Dispatch(Routine):
         )
         with fn.when(number < state.threads), fn.repeat_while(lambda: (program + cursor.get()).load().ne(0)):
             launch = program + cursor.get()
-            code, flags = launch.follow("i8"), (launch + 1).load()
+            code, flags = launch.follow("i8"), (launch + layout.FLAGS).load()
             with fn.when((flags & layout.WAITS).ne(0)):
                 Barrier().call(fn, state.table)
             # Every thread decides alike, since it has waited for the earlier checks and ignores the later ones.
-            has_failed = (table + layout.FAILED_LAUNCH).atomic_load().compare("ult", count.get())
+            has_failed = (table + layout.FAILED_TIME).atomic_load().compare("ult", count.get())
             is_check, is_update = ((flags & flag).ne(0) for flag in (layout.IS_CHECK, layout.UPDATES_INPUT))
             with fn.when(fn.select(is_check, number.eq(0) & ~has_failed, ~(is_update & has_failed))):
-                fn.call(code.address.name, "void", [state.table, launch + 3])
+                fn.call(code.address.name, "void", [state.table, launch + layout.ARGUMENTS])
                 with fn.when(is_check & state.failed.load().ne(0)):
-                    (table + layout.FAILED_LAUNCH).store(count.get())
+                    (table + layout.FAILED_TIME).store(count.get())
+                    (table + layout.FAILED_LAUNCH).store(cursor.get())
             with fn.when(is_check):  # It counts as one task.
                 state.phase_stop.store(state.phase_stop.load() + 1)
                 with fn.when(number.eq(0)):
                     (table + layout.DONE).atomic_add(1)
-            cursor.set(cursor.get() + 3 + (launch + 2).load())
+            cursor.set((launch + layout.NEXT + state.jumps.load()).load())
+            state.jumps.store(fn.integer(0))
             count.set(count.get() + 1)
+        with fn.when(callers_mode >= 0):
+            fn.isa.set_float_mode(own_mode)
+
+
+@dataclass(frozen=True)
+class NoteFloatMode(Routine):
+    """The caller's, for all threads to take. Otherwise a result would depend on which one computed it."""
+
+    def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
+        return (fn.pointer_parameter("i64"),)
+
+    def emit(self, fn: FunctionBuilder, table: Pointer) -> None:
+        (table + layout.FLOAT_MODE).store(fn.isa.float_mode(fn))
 
 
 @dataclass(frozen=True)

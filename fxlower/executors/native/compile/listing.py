@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.codegen.routine import Routine
-from fxlower.executors.native.schedule.fusion import Schedule
+from fxlower.executors.native.schedule.launches import Schedule
 from fxlower.ir import Value
 
 

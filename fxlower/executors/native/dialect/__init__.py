@@ -1,7 +1,14 @@
 """The native executor's own ops, and the one-shot passes that put a graph in the form that it is fastest on."""
 
+from fxlower.executors.native.dialect.attention import attention_in_blocks
 from fxlower.executors.native.dialect.channels_last import ChannelsLast, Unfold, has_narrow_groups
-from fxlower.executors.native.dialect.convolutions import Overlap, few_filters, folded_scales, transposed_convolutions
+from fxlower.executors.native.dialect.convolutions import (
+    Overlap,
+    few_filters,
+    folded_scales,
+    transposed_convolutions,
+    wide_transposed_windows,
+)
 from fxlower.executors.native.dialect.demand import only_rows_that_are_read
 from fxlower.executors.native.dialect.layout import choosing_layouts
 from fxlower.executors.native.dialect.reductions import long_reductions
@@ -14,6 +21,7 @@ __all__ = [
     "Prepack",
     "PrepackedMatmul",
     "Unfold",
+    "attention_in_blocks",
     "choosing_layouts",
     "few_filters",
     "folded_scales",
@@ -22,4 +30,5 @@ __all__ = [
     "long_reductions",
     "only_rows_that_are_read",
     "transposed_convolutions",
+    "wide_transposed_windows",
 ]

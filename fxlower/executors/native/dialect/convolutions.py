@@ -1,15 +1,16 @@
 """Rewrites of convolutions that hold in any layout."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from fxlower import ops
 from fxlower.ir import Graph, Node, Op, Shape, Sizes, TensorType, dims
 from fxlower.ops import Tensor
-from fxlower.passes.once import IsFrozen, Rebuilding, one_shot
+from fxlower.passes.once import Frozen, IsFrozen, Rebuilding, one_shot
 
 _MOST_SPREAD_FILTERS = 4
+_MOST_OVERLAPPING_TAPS = 9
+"""For each element of a transposed convolution's result. The product that `Overlap` reads is that much larger."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,38 @@ def few_filters(op: ops.Conv, is_frozen: IsFrozen, x: Tensor, weight: Tensor) ->
 
 
 @one_shot(ops.Conv)
+def wide_transposed_windows(op: ops.Conv, is_frozen: IsFrozen, x: Tensor, weight: Tensor) -> Tensor | None:
+    """As plain convolutions with mirrored weights: one for each place within a stride, whose results interleave."""
+    if not (op.transposed and weight.type.is_static):
+        return None
+    channels, filters, *window = map(int, weight.shape)
+    axes = list(zip(window, op.strides, op.dilations, op.padding, strict=True))
+    has_phases = all(taps >= stride and 1 in (stride, dilation) for taps, stride, dilation, _ in axes)
+    if not has_phases or math.prod(window) <= _MOST_OVERLAPPING_TAPS * math.prod(op.strides):
+        return None
+    by_group = weight.reshape((op.groups, channels // op.groups, filters, *window)).swap_axes(1, 2)
+    shape = op.infer(x.sizes, x.type, weight.type).shape
+
+    def interleaved(weight: Tensor, padding: tuple[tuple[int, int], ...]) -> Tensor:
+        if len(padding) == len(axes):
+            return x.apply(replace(op, strides=(1,) * len(axes), padding=padding, transposed=False), weight)
+        axis, (taps, stride, dilation, cropped) = 2 + len(padding), axes[len(padding)]
+        reach = (taps - 1) // stride * dilation
+        before, after = (min(each, reach) if stride == 1 else 0 for each in cropped)  # These need not be computed.
+        phases = []
+        for phase in range(stride):
+            count = len(own := range(phase, taps, stride))
+            widths = (count - 1) * dilation - before, reach - after
+            phases.append(interleaved(weight.slice(axis, own[-1], count, -stride), (*padding, widths)))
+        merged = list(phases[0].shape)
+        merged[axis] *= stride
+        whole = ops.concat([each.unsqueeze(axis + 1) for each in phases], axis + 1).reshape(merged)
+        return whole.slice(axis, cropped[0] - before, shape[axis])
+
+    return interleaved(by_group.reshape((op.groups * filters, channels // op.groups, *window)), ())
+
+
+@one_shot(ops.Conv)
 def transposed_convolutions(op: ops.Conv, is_frozen: IsFrozen, x: Tensor, weight: Tensor) -> Tensor | None:
     """A product, for every tap at every input place, and their `Overlap`."""
     if not op.transposed:
@@ -51,7 +84,7 @@ def transposed_convolutions(op: ops.Conv, is_frozen: IsFrozen, x: Tensor, weight
     return spread.apply(Overlap(op, op.infer(x.sizes, x.type, weight.type).shape))
 
 
-def folded_scales(graph: Graph, frozen: Collection[int]) -> Graph:
+def folded_scales(graph: Graph, frozen: Frozen) -> Graph:
     """A frozen factor for each channel of a convolution's result, such as a batch norm's, goes into its weights."""
     if not (frozen and any(isinstance(node.op, ops.Conv) for node in graph.nodes)):
         return graph

@@ -1,13 +1,13 @@
 """Computes only the rows that are read. A classifier reads one token, and so needs no other in its last layer."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fxlower import ops
 from fxlower.executors.native.dialect.weights import PRODUCTS
 from fxlower.ir import Dim, Graph, Node, Shape, Value, dims
 from fxlower.ops import Tensor
-from fxlower.passes.once import Rebuilding
+from fxlower.passes.once import Frozen, Rebuilding
 
 _ROW_WISE = ops.LayerNorm, ops.RmsNorm, ops.Quantize, ops.IntMatmul, ops.Int4Matmul
 
@@ -34,7 +34,7 @@ _Demand = _Part | None
 """None stands for the whole."""
 
 
-def only_rows_that_are_read(graph: Graph, frozen: Collection[int]) -> Graph:
+def only_rows_that_are_read(graph: Graph, frozen: Frozen) -> Graph:
     parts, demands = _demands(graph)
     if not any(isinstance(node.op, PRODUCTS) for node in parts):
         return graph

@@ -4,7 +4,7 @@ Those ops are applied to the permuted tensors, so a value is transposed only whe
 """
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from fxlower.executors.native.dialect.regions import ANY_LAYOUT, channels_last_m
 from fxlower.executors.native.dialect.weights import Format
 from fxlower.ir import DType, Graph, Node, Shape, Value, dims
 from fxlower.ops import Tensor
-from fxlower.passes.once import Pass, Rebuilding
+from fxlower.passes.once import Frozen, Pass, Rebuilding
 from fxlower.passes.rule import made_by
 
 Order = tuple[int, ...]
@@ -30,7 +30,7 @@ class _Permuted(NamedTuple):
 
 
 def choosing_layouts(format_of: Callable[[DType], Format]) -> Pass:
-    def run(graph: Graph, frozen: Collection[int]) -> Graph:
+    def run(graph: Graph, frozen: Frozen) -> Graph:
         methods = channels_last_methods(graph)
         if not (methods or any(_is_channels_last_input(node) or not node.op.is_pure for node in graph.nodes)):
             return graph

@@ -1,7 +1,7 @@
 """Puts the operands of matrix products in the forms that an executor's microkernels read."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from fxlower import ops
 from fxlower.ir import Array, Concrete, Dim, DType, Graph, Op, Sizes, TensorType, dims
 from fxlower.ops import Tensor
 from fxlower.ops.quantized import BIAS, flip_sign_bit
-from fxlower.passes.once import IsFrozen, Pass, Rebuilding
+from fxlower.passes.once import Frozen, IsFrozen, Pass, Rebuilding
 from fxlower.passes.rule import as_matrix, made_by
 
 PRODUCTS = ops.Matmul, ops.IntMatmul, ops.Int4Matmul
@@ -75,7 +75,7 @@ class PrepackedMatmul(Op):
 def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:
     """Frozen weights are prepacked. Other integer operands get the dtypes and whole words that they need."""
 
-    def run(graph: Graph, frozen: Collection[int]) -> Graph:
+    def run(graph: Graph, frozen: Frozen) -> Graph:
         if not any(isinstance(node.op, PRODUCTS) for node in graph.walk()):
             return graph
         new = Rebuilding(graph, frozen, run)

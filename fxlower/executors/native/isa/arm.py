@@ -27,6 +27,16 @@ class Neon(Isa):
         """Most cores take no time over `yield`."""
         fn.call("llvm.aarch64.isb", "void", [fn.constant(_WHOLE_SYSTEM, "i32")])
 
+    def ticks_per_second(self, fn: FunctionBuilder) -> Register:
+        """From 24 million to a billion, by the processor."""
+        return fn.define('call i64 asm "mrs $0, cntfrq_el0", "=r"()', "i64")
+
+    def float_mode(self, fn: FunctionBuilder) -> Register:
+        return fn.call("llvm.aarch64.get.fpcr", "i64", [])
+
+    def set_float_mode(self, mode: Register) -> None:
+        mode.fn.call("llvm.aarch64.set.fpcr", "void", [mode])
+
     def first_lanes(self, count: Register, lanes: int) -> Register:
         mask = super().first_lanes(count, lanes)
         count.fn.known["is partial", mask] = count < lanes  # Quicker than looking at the lanes.

@@ -6,6 +6,7 @@ from fxlower.executors.native.codegen.function import BITS, FunctionBuilder, Poi
 from fxlower.executors.native.codegen.isa import Isa
 
 _CURRENT_ROUNDING = 4
+_USUAL_BASE_CLOCK = 2_700_000_000
 _DENORMALS_AND_NANS = 0b10100001
 
 
@@ -17,6 +18,17 @@ class X86(Isa):
 
     def pause(self, fn: FunctionBuilder) -> None:
         fn.call("llvm.x86.sse2.pause", "void", [])
+
+    def ticks_per_second(self, fn: FunctionBuilder) -> Register:
+        return fn.integer(_USUAL_BASE_CLOCK)
+
+    def float_mode(self, fn: FunctionBuilder) -> Register:
+        fn.call("llvm.x86.sse.stmxcsr", "void", [word := fn.allocate("i32", 1)])
+        return word.load().convert("zext", "i64")
+
+    def set_float_mode(self, mode: Register) -> None:
+        (word := mode.fn.allocate("i32", 1)).store(mode.convert("trunc", "i32"))
+        mode.fn.call("llvm.x86.sse.ldmxcsr", "void", [word])
 
 
 @dataclass(frozen=True)

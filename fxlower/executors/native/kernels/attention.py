@@ -68,11 +68,9 @@ class _Panel(NamedTuple):
 
 @dataclass(frozen=True)
 class Narrowed:
-    """Keys and values as words of two 16-bit floats, which a thread makes once for each head that it meets."""
+    """Values as words of two 16-bit floats, which a thread makes once for each head that it meets."""
 
     micro: Microkernel
-    keys: Packer
-    """A word holds two features of a key."""
     values: Packer
     """A word holds one feature of two keys."""
 
@@ -97,12 +95,8 @@ class TiledAttention(Kernel):
     def scratch_bytes(self) -> Sequence[Index]:
         """The scores, and for each query its peak, total, features and sums. Transposes take whole squares."""
         rows = number(tuning.KEY_BLOCK), ONE, ONE, self.heads.features, self.heads.value_features
-        copies = [(self.heads.keys + 1) * each * 2 for each in rows[-2:] if self.narrowed]
+        copies = [(self.heads.keys + 1) * self.heads.value_features * 2] if self.narrowed else []
         return *((each + MOST_LANES * (each != ONE)) * (4 * tuning.QUERY_BLOCK) for each in rows), *copies
-
-    @property
-    def _per_word(self) -> int:
-        return self.narrowed.micro.depth if self.narrowed else 1
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
         lanes, queries = ev.fn.isa.lanes, ev.index(self.heads.queries)
@@ -115,19 +109,18 @@ class TiledAttention(Kernel):
         ):
             if self.narrowed:
                 with ev.fn.when(held.get().ne(head)):
-                    self._narrow_head(ev, self.narrowed, *worker.scratch[-2:])
+                    self._narrow_values(ev, self.narrowed, worker.scratch[-1])
                     held.set(head)
             self._emit_block(ev, worker.scratch, own.scaled(lanes, queries))
 
-    def _narrow_head(self, ev: Evaluator, narrowed: Narrowed, keys: Pointer, values: Pointer) -> None:
-        zero, count = ev.fn.integer(0), ev.index(self.heads.keys)
-        words, width = ev.index(self.heads.features) // self._per_word, ev.index(self.heads.value_features)
-        narrowed.keys.copy_columns(ev, Block(zero, words), Block(zero, count), keys, words)
-        narrowed.values.copy_columns(ev, Block(zero, width), Block(zero, count.ceil_div(self._per_word)), values, width)
+    def _narrow_values(self, ev: Evaluator, narrowed: Narrowed, words: Pointer) -> None:
+        zero, width = ev.fn.integer(0), ev.index(self.heads.value_features)
+        pairs = Block(zero, ev.index(self.heads.keys).ceil_div(narrowed.micro.depth))
+        narrowed.values.copy_columns(ev, Block(zero, width), pairs, words, width)
 
     def _emit_block(self, ev: Evaluator, scratch: Sequence[Pointer], queries: Block) -> None:
         fn, lanes, heads = ev.fn, ev.fn.isa.lanes, self.heads
-        features, value_features = ev.index(heads.features) // self._per_word, ev.index(heads.value_features)
+        features, value_features = ev.index(heads.features), ev.index(heads.value_features)
         with self._panels(ev, scratch, queries) as panel:
             packed = Panels(widening(fn.isa), panel.packed, panel.pitch, features)
             self.query.pack(ev, Block(fn.integer(0), features), panel.queries, packed)
@@ -200,18 +193,15 @@ class TiledAttention(Kernel):
         """A block of keys, and the features of their values, as the rows that are broadcast."""
         fn, heads, one = ev.fn, self.heads, ev.fn.integer(1)
         features = Block(fn.integer(0), ev.index(heads.value_features))
-        if self.narrowed is None:
-            return [
-                (micro := widening(fn.isa, matrix.dtype), matrix.unit, matrix.rows(ev, micro, rows, start))
-                for matrix, rows, start in ((heads.key, keys, features.start), (heads.value, features, keys.start))
-            ]
-        micro, words = self.narrowed.micro, ev.index(heads.features) // self._per_word
-        key_copy, value_copy = (each.to(micro.broadcast_word) for each in scratch[-2:])
-        first_values = value_copy + keys.start // self._per_word * features.length
-        return [
-            (micro, Unit.DEPTH, Rows(key_copy + keys.start * words, words, one, keys.length)),
-            (micro, Unit.ROWS, Rows(first_values, one, features.length, features.length)),
-        ]
+        by_key, by_feature = (
+            (micro := widening(fn.isa, matrix.dtype), matrix.unit, matrix.rows(ev, micro, rows, start))
+            for matrix, rows, start in ((heads.key, keys, features.start), (heads.value, features, keys.start))
+        )
+        if self.narrowed:
+            micro = self.narrowed.micro
+            first = scratch[-1].to(micro.broadcast_word) + keys.start // micro.depth * features.length
+            by_feature = micro, Unit.ROWS, Rows(first, one, features.length, features.length)
+        return [by_key, by_feature]
 
 
 def hide_later_keys(scores: Pointer, pitch: Register, keys: Block, first_query: Register) -> None:

@@ -89,7 +89,7 @@ class _Order(Routine):
 
     def emit(self, fn: FunctionBuilder, entries: _Entries, spare: _Entries, length: Register, wanted: Register) -> None:
         lanes, count = fn.isa.lanes, Variable(length)
-        groups = wanted.round_up(lanes)
+        groups = wanted.max(1).round_up(lanes)
         is_filtered = length >= groups * tuning.FEWEST_IN_GROUP
         with fn.when(is_filtered):
             count.set(_keep_up_to(entries, length, _threshold(entries.keys, length, groups, spare.keys)))

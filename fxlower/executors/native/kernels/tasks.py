@@ -18,6 +18,8 @@ from fxlower.executors.native.codegen.routine import Routine
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.loader import table as layout
 
+DEEPEST_LOOPS = 4
+
 
 @dataclass(frozen=True)
 class Block:
@@ -57,6 +59,9 @@ class State(NamedTuple):
     chunk_stop: Pointer
     last_yield: Pointer
     failed: Pointer
+    jumps: Pointer
+    rounds_left: Pointer
+    """The first of a word for each depth of loops."""
 
     @staticmethod
     def at(address: Pointer) -> State:
@@ -199,7 +204,7 @@ def wait_while(fn: FunctionBuilder, condition: Callable[[], Register]) -> None:
 
 
 def _offer_core(fn: FunctionBuilder, state: State) -> None:
-    with fn.when(fn.isa.ticks(fn) - state.last_yield.load() > tuning.TICKS_BETWEEN_YIELDS):
+    with fn.when(fn.isa.ticks(fn) - state.last_yield.load() > fn.isa.ticks_per_second(fn) // tuning.YIELDS_PER_SECOND):
         fn.call("yield_thread", "i32", [])
         state.last_yield.store(fn.isa.ticks(fn))
 

@@ -18,10 +18,10 @@ LEAST_SHARED_WORK = 1 << 17
 """A phase with less runs on one thread, since meeting the others costs more than their help saves."""
 LEAST_CHUNK_WORK = 1 << 18
 MOST_CHUNK_WORK = 1 << 26
-TICKS_BETWEEN_YIELDS = 4_000_000
+YIELDS_PER_SECOND = 675
 """A thread offers its core between chunks, since if it lost it inside one, the others would wait for a time slice.
 
-This is a little less than such a slice. Each offer forfeits the rest of one.
+The time between two offers is a little less than such a slice. Each offer forfeits the rest of one.
 """
 SPINS_BEFORE_YIELDING = 1 << 12
 SPINS_BEFORE_SLEEPING = 1 << 14
@@ -104,7 +104,7 @@ MOST_SEPARATE_QUERIES = 8
 FEWEST_UNHURRIED_QUERIES = 32
 """With fewer, keys and values come too slowly from memory unless they are fetched ahead."""
 MOST_WIDE_KEYS = 32
-"""With no more, rounding keys and values to bfloat16 costs what it saves."""
+"""With no more, rounding the values to bfloat16 costs what it saves."""
 FEWEST_SPLIT_KEYS = 256
 TASKS_FOR_EACH_THREAD = 4
 """Keys are split until there are this many."""

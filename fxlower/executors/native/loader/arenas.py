@@ -53,8 +53,13 @@ class ArenaPool:
             arena = self._idle.pop()
         except IndexError:
             return Arena(size)
-        # Room to spare keeps a cache that grows by a token from mapping new memory at each call.
-        return arena if arena.size >= size else Arena(size + size // 4)
+        if arena.size >= size:
+            return arena
+        del arena  # Both may not fit.
+        try:
+            return Arena(size + size // 4)  # So that a cache that grows by a token does not map memory at each call.
+        except MemoryError:
+            return Arena(size)
 
     def give_back(self, arena: Arena) -> None:
         self._idle.append(arena)

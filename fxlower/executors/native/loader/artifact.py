@@ -29,6 +29,7 @@ class Entries(NamedTuple):
     dispatch: ObjectCode
     lead: ObjectCode
     help: ObjectCode
+    note_mode: ObjectCode
 
 
 class KernelCall(NamedTuple):
@@ -39,6 +40,8 @@ class KernelCall(NamedTuple):
     updates_input: bool
     failure: Failure | None
     """What a check raises."""
+    other_end: int | None = None
+    """For an end of a loop, the position of the other among the calls."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -33,10 +34,18 @@ class NativeExecutable:
         self._artifact, self._arenas = artifact, arenas or ArenaPool.shared()
         self._launch, self._code = Launcher(artifact.entries), [link(call.code) for call in artifact.calls]
         self._program = array("q")
-        for call, code in zip(artifact.calls, self._code, strict=True):
+        starts = list(
+            itertools.accumulate((layout.ARGUMENTS + len(each.arguments) for each in artifact.calls), initial=0)
+        )
+        self._failures = {
+            start: call.failure for start, call in zip(starts, artifact.calls, strict=False) if call.failure
+        }
+        for call, code, following in zip(artifact.calls, self._code, starts[1:], strict=True):
             flags = layout.WAITS * call.waits | layout.IS_CHECK * bool(call.failure)
             flags |= layout.UPDATES_INPUT * call.updates_input
-            self._program.extend([code.address, flags, len(call.arguments)])
+            self._program.extend(
+                [code.address, flags, following, 0 if call.other_end is None else starts[call.other_end + 1]]
+            )
             self._program.extend(layout.HEADER_WORDS + at for at in call.arguments)
         self._program.append(0)
         self._constants = [np.ascontiguousarray(each) for each in artifact.constants]
@@ -62,10 +71,8 @@ class NativeExecutable:
         table += known[3]
         self._launch(table.buffer_info()[0], arrangement.threads)
         self._arenas.give_back(arena)
-        if table[layout.FAILED_LAUNCH] >= 0:
-            failure = self._artifact.calls[table[layout.FAILED_LAUNCH]].failure
-            assert failure is not None
-            raise failure.exception()
+        if table[layout.FAILED_TIME] >= 0:
+            raise self._failures[table[layout.FAILED_LAUNCH]].exception()
 
     def _arrange(self, sizes: Bindings, offered: int) -> _Arrangement:
         magnitudes, slots, scratch, (shared, spare_work) = self._evaluate(sizes)
@@ -80,7 +87,8 @@ class NativeExecutable:
         head = array(
             "q", [*[0] * layout.HEADER_WORDS, *arrangement.magnitudes, *addresses[:slots], *self._constant_addresses]
         )
-        head[layout.FAILED_LAUNCH], head[layout.PROGRAM] = -1, self._program.buffer_info()[0]
+        head[layout.FAILED_TIME] = head[layout.FLOAT_MODE] = -1
+        head[layout.PROGRAM] = self._program.buffer_info()[0]
         head[layout.THREADS], head[layout.SHARED] = arrangement.threads, addresses[slots]
         head[layout.THREAD_WORDS] = layout.SCRATCH + buffers
         tail = array("q")

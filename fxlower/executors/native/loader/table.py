@@ -1,8 +1,8 @@
 """What the loader and the generated code agree on.
 
 A call fills a *table* of 64-bit words: the header below, the kernels' arguments, and then a part for each thread.
-The *program* is fixed: for each launch its code's address, its flags, the number of its arguments, and their places in
-the table. A zero ends it.
+The *program* is fixed: for each launch the words from `CODE` on, and then its arguments' places in the table.
+A zero ends it.
 """
 
 LINE_WORDS = 8
@@ -10,9 +10,12 @@ LINE_WORDS = 8
 
 JOINED, DONE = 0, LINE_WORDS
 """Counters: of the threads that have begun, and of the tasks that are finished."""
-FAILED_LAUNCH, PROGRAM, THREADS, SHARED, THREAD_PARTS, THREAD_WORDS, HEADER_WORDS = range(
-    2 * LINE_WORDS, 2 * LINE_WORDS + 7
-)
+FLOAT_MODE, PROGRAM, THREADS, SHARED, THREAD_PARTS, THREAD_WORDS = range(2 * LINE_WORDS, 2 * LINE_WORDS + 6)
+FAILED_TIME, FAILED_LAUNCH, HEADER_WORDS = range(THREAD_WORDS + 1, THREAD_WORDS + 4)
+"""For the first check that failed: how many launches were made before it, and where it is in the program."""
+
+CODE, FLAGS, NEXT, JUMP, ARGUMENTS = range(5)
+"""In a launch: its code's address, its flags, and where the program goes on, as usual and after a jump."""
 
 CLAIMED, SCRATCH = LINE_WORDS, 2 * LINE_WORDS
 """In a thread's part: the counter of its share of the tasks, and then the addresses of its scratch buffers."""

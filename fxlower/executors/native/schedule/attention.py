@@ -78,26 +78,17 @@ def _attention(
     if not isinstance(op, ops.Attention):
         return replace(tiled, normalizers=result(DType.F32, head.step * query.extent, 1))
     narrow = for_weights(isa, DType.BF16)
-    pays = narrow.depth == 2 and not is_at_most(key.extent, tuning.MOST_WIDE_KEYS)
-    if (
-        op.may_round
-        and pays
-        and feature.extent.exact_quotient(ix.number(2))
-        and (in_words := tiled.query.in_words(narrow))
-    ):
-        tiled = replace(tiled, query=in_words, narrowed=_narrowed(narrow, keys, values, key, feature, value_feature))
+    if op.may_round and narrow.depth == 2 and not is_at_most(key.extent, tuning.MOST_WIDE_KEYS):
+        tiled = replace(tiled, narrowed=_narrowed(narrow, values, key, value_feature))
     may_be_few = query.extent.constant is None and heads.key.depth_stride == heads.value.row_stride == ONE
     return Choice(query.extent, tuning.MOST_SEPARATE_QUERIES, few, tiled) if may_be_few else tiled
 
 
-def _narrowed(micro: Microkernel, keys: Load, values: Load, key: Var, feature: Var, value_feature: Var) -> Narrowed:
+def _narrowed(micro: Microkernel, values: Load, key: Var, value_feature: Var) -> Narrowed:
     pair, zero = Var("pair", key.extent), literal(0, values.dtype)
     numbers = pair.index * 2, pair.index * 2 + 1
     halves = [bounded([each], [key.extent], substitute(values, key, each), zero).cast(DType.BF16) for each in numbers]
-    by_key = Packer(keys.cast(DType.BF16), (feature,), (key,), along_depth=True)
-    return Narrowed(
-        micro, by_key, Packer(Apply("word", DType.I32, halves), (value_feature,), (pair,), along_depth=True)
-    )
+    return Narrowed(micro, Packer(Apply("word", DType.I32, halves), (value_feature,), (pair,), along_depth=True))
 
 
 @own_kernels.register

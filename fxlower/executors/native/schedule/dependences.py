@@ -11,6 +11,7 @@ class Access(NamedTuple):
     read: Sequence[int]
     is_check: bool = False
     updates_input: bool = False
+    ends_loop: bool = False
 
 
 def barriers(accesses: Sequence[Access]) -> Iterator[bool]:
@@ -18,7 +19,7 @@ def barriers(accesses: Sequence[Access]) -> Iterator[bool]:
     written, read, is_checking = set[int](), set[int](), False
     for access in accesses:
         conflicts = not (written.isdisjoint([*access.written, *access.read]) and read.isdisjoint(access.written))
-        conflicts |= is_checking and access.updates_input
+        conflicts |= (is_checking and access.updates_input) or access.ends_loop
         yield conflicts
         if conflicts:
             written, read, is_checking = set(), set(), False

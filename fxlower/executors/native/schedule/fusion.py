@@ -23,11 +23,14 @@ from fxlower.executors.native.expr.elements import Expr, Literal, Load, Read
 from fxlower.executors.native.expr.index import ONE, ZERO, Index, Size, Var
 from fxlower.executors.native.expr.terms import Rewriter, Term, find, terms_in
 from fxlower.executors.native.kernels import tuning
+from fxlower.executors.native.kernels.control import CloseLoop, OpenLoop
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.quantize import QuantizeRows
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS
 from fxlower.executors.native.schedule import attention, convolutions, indexing, products, templates  # noqa: F401  (they register)
+from fxlower.executors.native.schedule.launches import Launch, Schedule
 from fxlower.executors.native.schedule.loops import loop_over
+from fxlower.executors.native.schedule.nests import Boundary, with_loops_in_line
 from fxlower.executors.native.schedule.templates import Contraction, Sketch
 from fxlower.ir import Array, Dim, DType, Graph, Node, Value, dims
 from fxlower.ops.heavy import Windowed
@@ -51,39 +54,8 @@ _CHEAP_FUNCTIONS = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Launch:
-    kernel: Kernel
-    written: tuple[Value, ...]
-    read: tuple[Value, ...]
-    sizes: dict[Size, Dim]
-    """What the kernel's sizes stand for. It numbers them, like its buffers, so that other launches can share it."""
-    nodes: tuple[Node, ...]
-    """Those that it computes, in order."""
-
-    @property
-    def buffers(self) -> tuple[Value, ...]:
-        return self.written + self.read
-
-    @property
-    def check(self) -> ops.Check | None:
-        op = self.nodes[-1].op if self.nodes else None
-        return op if isinstance(op, ops.Check) else None
-
-    @property
-    def updates_input(self) -> bool:
-        return bool(self.nodes) and isinstance(self.nodes[-1].op, ops.Update) and self.written[0].node is None
-
-
-@dataclass(frozen=True)
-class Schedule:
-    launches: list[Launch]
-    outputs: list[Value]
-    """The value that is stored in each output of the graph."""
-
-
 def schedule(graph: Graph, isa: Isa) -> Schedule:
-    return _Scheduler(graph, isa).run()
+    return _Scheduler(with_loops_in_line(graph), isa).run()
 
 
 @dataclass(eq=False)
@@ -92,6 +64,8 @@ class _Group:
 
     written: tuple[Value, ...]
     nodes: list[Node]
+    loop: Node | None
+    """The end of the innermost loop that it is in."""
     sketch: Sketch | None = None
     """None while it is a plain loop that stores `element` at each offset `var`."""
     var: Var | None = None
@@ -123,6 +97,8 @@ class _Scheduler:
         self._memories: dict[Value, Value] = {}
         """For each result of an update, the input or snapshot whose memory it is."""
         self._groups: list[_Group] = []
+        self._loops: list[Node | None] = [None]
+        """The ends of the loops around the node that is being visited."""
         self._formulas = set(graph.inputs)
         """Values that are a little arithmetic on inputs and constants."""
         self._normalised: set[Value] = set()
@@ -260,6 +236,9 @@ class _Scheduler:
 
     def _visit(self, node: Node) -> None:
         op, operands = node.op, [self._tensor(value) for value in node.inputs]
+        if isinstance(op, Boundary):
+            self._cross(node, op)
+            return
         if isinstance(op, ops.Check):
             self._start(node, indexing.check(*operands))
             return
@@ -284,20 +263,30 @@ class _Scheduler:
         for (group, read), use in uses.items():
             self._inline(node, group, read, use)
 
+    def _cross(self, node: Node, boundary: Boundary) -> None:
+        if boundary.count is None:
+            self._start(node, Sketch(CloseLoop, (boundary.depth,)))
+            self._loops.append(node)
+        else:
+            self._loops.pop()
+            self._start(node, Sketch(OpenLoop, (boundary.depth, ix.size(boundary.count))))
+
     def _start(self, node: Node, sketch: Sketch) -> None:
-        self._groups.append(_Group(tuple(map(self._memory, node.outputs)), [node], sketch))
+        self._groups.append(_Group(tuple(map(self._memory, node.outputs)), [node], self._loops[-1], sketch))
         is_repeated = isinstance(node.op, ops.Attending)
         self._record(self._groups[-1], sketch.arguments, lambda _: _Use(is_repeated=is_repeated, is_nested=True))
 
     def _start_loop(self, out: Value, source: Indexable) -> None:
         var, _, point = templates.all_points(source)
-        self._groups.append(_Group((out,), [], var=var, element=source[point]))
+        self._groups.append(_Group((out,), [], self._loops[-1], var=var, element=source[point]))
         self._record(self._groups[-1], source[point], lambda _: _Use())
 
     def _start_quantize(self, node: Node, x: Indexable) -> None:
         """It is a loop over rows, so a norm can be computed in it. Anything else is best left to an epilogue."""
         var, _, point = templates.all_points(x)
-        self._groups.append(_Group(node.outputs, [node], var=var, element=x[point], row=x.shape[-1], has_folds=True))
+        self._groups.append(
+            _Group(node.outputs, [node], self._loops[-1], var=var, element=x[point], row=x.shape[-1], has_folds=True)
+        )
         is_apart = node.inputs[0] not in self._normalised
         self._record(self._groups[-1], x[point], lambda _: _Use(is_repeated=is_apart, is_nested=is_apart))
 
@@ -319,7 +308,7 @@ class _Scheduler:
         if isinstance(op, _VIEWS) or (isinstance(op, ops.Cast) and node.inputs[0].type.dtype.is_half):
             return True
         ((group, read), use), *others = uses.items()
-        is_computed_once = not others and not use.is_repeated
+        is_computed_once = not others and not use.is_repeated and group.loop is self._loops[-1]
         if not isinstance(op, _ROW_OPS + _FOLDING_OPS):
             return is_computed_once or self._costs[node.output] <= tuning.MOST_REPEATED_COST
         if not is_computed_once or use.is_nested or group.sketch is not None:

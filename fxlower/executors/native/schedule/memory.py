@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from fxlower.executors.native.schedule.fusion import Launch
+from fxlower.executors.native.schedule.launches import Schedule
 from fxlower.ir import Dim, Value, dims
 
 
@@ -16,14 +16,14 @@ class ArenaPlan:
     """A slot must hold the largest of its entries."""
 
 
-def plan_arena(launches: Sequence[Launch], placed: Collection[Value]) -> ArenaPlan:
+def plan_arena(schedule: Schedule, placed: Collection[Value]) -> ArenaPlan:
     """Give each value that is not yet `placed` a slot, which is free again after its last reader."""
-    last_use = {value: launch for launch in launches for value in launch.buffers}
+    released = _released_after(schedule)
     slot_of: dict[Value, int] = {}
     needs: list[set[Dim]] = []
     capacities: list[int] = []
     free: list[int] = []
-    for launch in launches:
+    for at, launch in enumerate(schedule.launches):
         for value in launch.buffers:
             if value in placed or value in slot_of:
                 continue
@@ -38,8 +38,21 @@ def plan_arena(launches: Sequence[Launch], placed: Collection[Value]) -> ArenaPl
                 free.remove(slot)
             slot_of[value], capacities[slot] = slot, max(capacities[slot], typical)
             needs[slot].add(need)
-        free += [slot_of[value] for value in launch.buffers if value in slot_of and last_use[value] is launch]
+        free += [slot_of[value] for value in released[at] if value in slot_of]
     return ArenaPlan(slot_of, [without_dominated(each) for each in needs])
+
+
+def _released_after(schedule: Schedule) -> list[list[Value]]:
+    """For each launch, the values that nothing later reads. Each round of a loop reads what was made before it."""
+    uses = [(value, at) for at, launch in enumerate(schedule.launches) for value in launch.buffers]
+    first, last = dict(reversed(uses)), dict(uses)
+    for start, stop in schedule.loops():
+        inside = (value for launch in schedule.launches[start:stop] for value in launch.buffers)
+        last.update((value, max(last[value], stop)) for value in inside if first[value] < start)
+    released: list[list[Value]] = [[] for _ in schedule.launches]
+    for value, at in last.items():
+        released[at].append(value)
+    return released
 
 
 def without_dominated(sizes: Collection[Dim]) -> tuple[Dim, ...]:

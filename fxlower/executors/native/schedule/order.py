@@ -8,7 +8,7 @@ import collections
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.loops import Loop, SegmentedLoop
 from fxlower.executors.native.kernels.transposing import TransposingLoop
-from fxlower.executors.native.schedule.fusion import Launch, Schedule
+from fxlower.executors.native.schedule.launches import Launch, Schedule
 from fxlower.ir import Value, dims
 
 
@@ -18,11 +18,12 @@ def small_work_first(schedule: Schedule) -> Schedule:
     levels: list[list[Launch]] = [[] for _ in range(tuning.EARLY_LEVELS + 1)]
     ready: dict[Value, int] = {}
     room = tuning.EARLY_BYTES
-    for launch in schedule.launches:
+    looped = {at for start, stop in schedule.loops() for at in range(start, stop)}
+    for at, launch in enumerate(schedule.launches):
         level = max((ready.get(value, 0) for value in launch.read), default=0)
         size = sum(dims.typical(value.type.numel) * value.type.dtype.itemsize for value in launch.written)
         is_loop = isinstance(launch.kernel, Loop | SegmentedLoop | TransposingLoop) and not launch.updates_input
-        is_plain = is_loop and writers[launch.written[0]] == 1
+        is_plain = is_loop and writers[launch.written[0]] == 1 and at not in looped
         if is_plain and level < tuning.EARLY_LEVELS and size <= min(room, tuning.LARGEST_EARLY_RESULT):
             room -= size
         else:
