@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fxlower.pipeline.collector import collector_paused
+
 if TYPE_CHECKING:
     from fxlower.adapter.fallbacks import FallbackWarning
     from fxlower.adapter.watch import refresh
@@ -56,7 +58,8 @@ def __getattr__(name: str) -> Any:
     """Each name is imported when it is first used, so that loading a program does not import torch."""
     if name not in _HOMES:
         raise AttributeError(f"module 'fxlower' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"fxlower.{_HOMES[name]}"), name)
+    with collector_paused():
+        return getattr(importlib.import_module(f"fxlower.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -27,7 +27,16 @@ class Compiled:
     """`torch.compile` with fxlower. A call fails unless it ran a compiled graph. Fallbacks are errors by default."""
 
     def __init__(
-        self, fn, executor="numpy", *, dynamic=None, fullgraph=True, fallback=False, may_refuse=False, **options
+        self,
+        fn,
+        executor="numpy",
+        *,
+        dynamic=None,
+        fullgraph=True,
+        fallback=False,
+        may_refuse=False,
+        uses_cache=True,
+        **options,
     ):
         self.graphs = []
         """The pipeline's record of each aten graph, forward or backward."""
@@ -46,7 +55,7 @@ class Compiled:
             return run
 
         def backend(module, examples):
-            return compile_captured(module, examples, chosen, count, self.refusals.append)
+            return compile_captured(module, examples, chosen, count, self.refusals.append, uses_cache=uses_cache)
 
         self._fn = torch.compile(fn, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
 

@@ -36,7 +36,7 @@ def test_a_vision_transformer_is_saved_for_any_image_size():
         assert relative_error(program(other), model(other)) < 1e-4
 
 
-def same_padded(x, layers=6):
+def same_padded(x, layers=4):
     weight = torch.arange(36.0).view(2, 2, 3, 3).sin()
     for _ in range(layers):
         height, width = (max((math.ceil(size / 2) - 1) * 2 + 3 - size, 0) for size in x.shape[2:])

@@ -17,7 +17,8 @@ from fxlower.executors.choice import executor_named
 from fxlower.executors.native import isa
 from fxlower.executors.native.codegen.routine import Routine
 from fxlower.executors.native.compile.dispatcher import Dispatch
-from fxlower.executors.native.compile.objects import Compiler
+from fxlower.executors.native.compile.llvm import Compiler
+from fxlower.executors.native.compile.objects import target_of
 from fxlower.executors.native.isa.arm import BASELINE
 from fxlower.executors.native.isa.x86 import HASWELL
 from fxlower.executors.native.micro import arm
@@ -54,7 +55,7 @@ class Deep(Routine):
     ],
 )
 def test_code_follows_each_systems_conventions(host, machine, magic, patterns):
-    compiler, module = Compiler(machine, host()), Deep().build(machine).module()
+    compiler, module = Compiler(target_of(machine, host())), Deep().build(machine).module()
     assert [each for each in patterns if not re.search(each, compiler.assembly(module))] == []
     imports, image = compiler.compile(module)
     assert (imports, image[:4]) == (["cbrtf"], magic)
@@ -62,7 +63,7 @@ def test_code_follows_each_systems_conventions(host, machine, magic, patterns):
 
 @pytest.mark.parametrize("host", [Linux, MacOS])
 def test_arm_code_reads_a_clock_that_user_processes_may(host):
-    assert "CNTVCT_EL0" in Compiler(BASELINE, host()).assembly(Dispatch().build(BASELINE).module())
+    assert "CNTVCT_EL0" in Compiler(target_of(BASELINE, host())).assembly(Dispatch().build(BASELINE).module())
 
 
 @pytest.mark.parametrize("micro", arm.MICROKERNELS, ids=repr)

@@ -7,7 +7,8 @@ import subprocess
 from functools import partial
 
 from benchmarks.report import Table
-from fxlower.executors.native.compile.objects import Compiler
+from fxlower.executors.native.compile.llvm import Compiler
+from fxlower.executors.native.compile.objects import target_of
 from fxlower.executors.native.micro import arm
 from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.gemm import Tile
@@ -27,7 +28,7 @@ def tiles(micro: Microkernel) -> dict[str, Tile]:
 def inner_loop(tile: Tile) -> list[str]:
     """The basic block with the most multiply-adds."""
     isa = tile.micro.least_isa
-    blocks = re.split(r"^\.LBB\w+:.*$", Compiler(isa).assembly(tile.build(isa).module()), flags=re.MULTILINE)
+    blocks = re.split(r"^\.LBB\w+:.*$", Compiler(target_of(isa)).assembly(tile.build(isa).module()), flags=re.MULTILINE)
     block = max(blocks, key=lambda each: len(MULTIPLY_ADD.findall(each)))
     lines = [line for line in block.splitlines() if line.strip() and not line.strip().startswith(("//", "."))]
     return list(itertools.takewhile(lambda line: not re.match(r"\s(b\.?\w{0,2}|cbn?z)\s", line), lines))

@@ -131,8 +131,14 @@ class _Arrays(Weights):
 
 
 def compile_graph(
-    lower: Callable[[], Lowered], options: Options, *, uses_cache: bool = True, find_root: FindRoot = lambda: None
+    lower: Callable[[], Lowered],
+    options: Options,
+    *,
+    uses_cache: bool = True,
+    find_root: FindRoot = lambda: None,
+    known_digest: str | None = None,
 ) -> Compiled:
+    """`known_digest` is the lowered graph's fingerprint."""
     observer, executor = Observer(), executor_named(options.executor)
     with observer.stage("interpret"):
         lowered = lower()
@@ -141,7 +147,8 @@ def compile_graph(
     if observer.dump:
         observer.dump("aten.py", lowered.module.print_readable(print_output=False))
     graph = observer.graph_after("interpret", lowered.graph)
-    digest = fingerprint(graph, lowered.interface) if uses_cache and executor.target and not observer.dump else None
+    is_cached = uses_cache and executor.target and not observer.dump
+    digest = (known_digest or fingerprint(graph, lowered.interface)) if is_cached else None
     refine = cache(partial(run_stages, graph, Settings(executor, observer), PORTABLE))
     compiled = Compiled(lowered, refine, executor, options, observer, find_root, digest)
     if digest is None:

@@ -5,9 +5,12 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fxlower.dynamo.compilation import compile_captured
 from fxlower.options import Options
-from fxlower.verification import function_of
+from fxlower.pipeline.collector import collector_paused
+
+with collector_paused():
+    from fxlower.dynamo.compilation import compile_captured
+    from fxlower.verification import function_of
 
 _MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 """These tune Inductor. They are accepted, and change nothing, so that switching backends is a change of one word."""

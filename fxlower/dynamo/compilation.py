@@ -1,5 +1,6 @@
 """From one of Dynamo's graphs to the function that Dynamo calls."""
 
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,12 +13,14 @@ from fxlower.adapter.compiled import Compiled, FindRoot, compile_graph
 from fxlower.adapter.fallbacks import report_refusal
 from fxlower.dynamo.admission import admit_backward, admit_forward, require_no_tangents
 from fxlower.dynamo.ledger import RECORDS, GraphRecord
+from fxlower.dynamo.reuse import Known, Memory
 from fxlower.executors.choice import executor_named
 from fxlower.frontend import Lowered, Unfaithful, lower_captured, torch_private
 from fxlower.frontend.capture.aot import capture
 from fxlower.ir.interface import Caller
 from fxlower.options import Options
 from fxlower.pipeline.collector import collector_paused
+from fxlower.pipeline.observer import DUMP_VARIABLE
 from fxlower.pipeline.progress import showing
 from fxlower.pipeline.stages import PORTABLE, Settings, run_stages
 from fxlower.runtime.cache import key as cache_key
@@ -43,6 +46,12 @@ def compile_captured(
         listen(refusal)
         report_refusal(refusal, allowed=options.fallback)
 
+    def function_of(lower: Callable[[], Lowered], options: Options, fingerprint: str | None = None) -> Function:
+        compiled = compile_graph(lower, options, uses_cache=uses_cache, find_root=find_root, known_digest=fingerprint)
+        graphs.append((compiled.lowered, compiled.fingerprint))
+        record.fallbacks += dict.fromkeys(map(str, compiled.fallbacks))
+        return _Restorable(compiled) if torch_private.is_compiling_ahead() else finish(compiled)
+
     def compile(aten: GraphModule, inputs: Sequence[Any], weights: frozenset[int] | None, caller: Caller) -> Function:
         if weights is None and caller is Caller.DYNAMO and not options.is_exact:
             warnings.warn(
@@ -50,19 +59,26 @@ def compile_captured(
                 "For inference, call the model under torch.no_grad() or torch.inference_mode().",
                 stacklevel=1,
             )
+        if torch_private.is_compiling_ahead() and (weights is None or options.verify):
+            raise ValueError("aot_compile is for inference without verify: call it under torch.no_grad()")
         chosen = replace(options, precision="exact") if weights is None else options
-        lower = partial(lower_captured, aten, inputs, weights or frozenset(), caller)
-        compiled = compile_graph(lower, chosen, uses_cache=uses_cache, find_root=find_root)
-        record.fallbacks += dict.fromkeys(map(str, compiled.fallbacks))
-        if torch_private.is_compiling_ahead():
-            if weights is None or options.verify:
-                raise ValueError("aot_compile is for inference without verify: call it under torch.no_grad()")
-            return _Restorable(compiled)
-        function = finish(compiled)
+        function = function_of(partial(lower_captured, aten, inputs, weights or frozenset(), caller), chosen)
         return admit_backward(aten, function, refuse) if caller is Caller.AUTOGRAD else function
 
-    with showing("capture"), collector_paused():
-        function = admit_forward(module, lambda: capture(module, examples, compile), refuse, record)
+    def recall_or_capture() -> Callable[..., Any]:
+        needs_source = options.verify or os.environ.get(DUMP_VARIABLE) or torch_private.is_compiling_ahead()
+        memory = Memory.of(module) if uses_cache and not needs_source else None
+        if memory and (known := memory.recall()):
+            return known.call.of(function_of(lambda: known.lowered, options, known.fingerprint))
+        function, direct = capture(module, examples, compile)
+        if memory and direct:
+            memory.keep(Known(*graphs[0], direct))
+        return function
+
+    graphs: list[tuple[Lowered, str | None]] = []
+    with showing(f"graph {len(RECORDS) + 1}"), showing("capture"), collector_paused():
+        function = admit_forward(module, recall_or_capture, refuse, record)
+    graphs.clear()
     enter(record)
     return function
 
@@ -79,8 +95,7 @@ class _Restorable:
 
     def __reduce__(self) -> tuple[Any, ...]:
         compiled = self._compiled
-        lowered = replace(compiled.lowered, module=None, values={})  # type: ignore[arg-type]
-        return _restored, (cache_key(), lowered, compiled.options, compiled.fingerprint)
+        return _restored, (cache_key(), compiled.lowered.without_source(), compiled.options, compiled.fingerprint)
 
 
 def _restored(release: str, lowered: Lowered, options: Options, digest: str | None) -> _Restorable:

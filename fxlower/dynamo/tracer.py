@@ -57,6 +57,7 @@ class Tracer:
         with (
             torch_private.tracing_a_model(may_pass_the_process_limit=self._traces[code] <= _MOST_TRACES),
             torch_private.graph_breaks() as breaks,
+            showing(f"graph {len(self.record.graphs) + 1} of {self._thread.name}"),
             showing("trace"),
             collector_paused(),
         ):

@@ -15,7 +15,7 @@ _local = threading.local()
 
 @contextlib.contextmanager
 def showing(activity: str) -> Iterator[None]:
-    """The innermost activity is shown, with the time since the outermost began."""
+    """The outermost and the innermost activity are shown, with the time since the outermost began."""
     activities: list[str] = vars(_local).setdefault("activities", [])
     is_shown = not activities and sys.stderr is not None and sys.stderr.isatty()
     activities.append(activity)
@@ -34,7 +34,8 @@ def _ticking(activities: list[str]) -> Iterator[None]:
         if done.wait(QUIET_SECONDS):
             return
         while not done.is_set():
-            line = f"fxlower is compiling: {activities[-1]}, {time.monotonic() - start:.0f} s"
+            shown = ", ".join(dict.fromkeys(activities[:1] + activities[-1:]))
+            line = f"fxlower is compiling: {shown}, {time.monotonic() - start:.0f} s"
             print(_ERASE + line, end="", file=sys.stderr, flush=True)
             done.wait(_TICK_SECONDS)
         print(_ERASE, end="", file=sys.stderr, flush=True)

@@ -76,7 +76,7 @@ EXCUSES = [
         {"nn.functional.scaled_dot_product_attention": 4},
         _where(lambda ours, eagers: (ours - eagers).abs() < 3e-5),
         is_for_witness_only=True,
-        executor="native",
+        executor="native" if torch.__version__ < "2.14" else None,  # Later, eager takes its fused kernel for rank 3.
     ),
     Excuse(
         "Rounding: the gradient undoes each reflection in turn, which magnifies that of the products before",

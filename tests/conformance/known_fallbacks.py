@@ -16,6 +16,7 @@ FALLBACKS = {
         linalg.cond linalg.det linalg.eig* linalg.householder_product linalg.inv* linalg.ldl* linalg.lu*
         linalg.matrix_norm linalg.matrix_power linalg.matrix_rank* linalg.norm* linalg.pinv* linalg.qr linalg.slogdet
         linalg.solve* linalg.svd* linalg.tensorinv linalg.tensorsolve norm.nuc
+        linalg.matrix_sqrth linalg.polar
     """,
     "Is a special function": """
         digamma erfc erfinv frexp i0 igamma* lgamma mvlgamma* nextafter polygamma* signal.windows.kaiser special.airy_ai
@@ -25,7 +26,7 @@ FALLBACKS = {
     "Writes to an input's storage, which Dynamo does not guard": "as_strided_scatter",
     "Has no lowering": """
         histc histogram* unique* _segment_reduce* nn.functional.embedding nn.functional.embedding_bag
-        nn.functional.linear_cross_entropy.chunked*
+        nn.functional.linear_cross_entropy.chunked* nn.functional.interpolate.inter-area
     """,
 }
 

@@ -1,6 +1,7 @@
 """Compares generated networks with eager through each entry: `python -m tests.networks.sweep FIRST LAST`."""
 
 import collections
+import faulthandler
 import logging
 import re
 import sys
@@ -71,6 +72,7 @@ def main(first, last, *entries):
     calls, wrong = collections.Counter(), 0
     for seed in range(int(first), int(last)):
         for entry in entries or ENTRIES:
+            faulthandler.dump_traceback_later(300, exit=True)  # A hang is a difference too.
             try:
                 found = compare(seed, entry, calls)
             except Exception as error:

@@ -64,7 +64,10 @@ def test_a_program_refuses_other_kinds_of_tensor(wrap):
         program_of(nn.Linear(3, 3), x)(wrap(x))
 
 
-@pytest.mark.parametrize("transform", [make_fx, torch.vmap, lambda fn: lambda x: torch.jit.trace(fn, x)])
+TRACERS = [make_fx, torch.vmap, *[lambda fn: lambda x: torch.jit.trace(fn, x)] * hasattr(torch.jit, "trace")]
+
+
+@pytest.mark.parametrize("transform", TRACERS)
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_program_refuses_to_be_traced(transform):
     program = program_of(nn.Linear(3, 3), torch.randn(3))

@@ -21,7 +21,6 @@ import fxlower
 from fxlower.dynamo.models import tracer_of
 from tests.entries import Calls
 from tests.models import zoo
-from tests.programs.models import lowered
 
 pytestmark = pytest.mark.filterwarnings("error::fxlower.FallbackWarning")
 
@@ -215,12 +214,14 @@ def test_calls_leak_nothing(models):
     assert len(contextvars.copy_context()) == before
 
 
-@pytest.mark.parametrize("route", [fxlower.compile, lambda model: lowered(model, torch.ones(3, 8))])
+@pytest.mark.parametrize("route", [fxlower.compile, fxlower.lower])
 def test_it_runs_compiled_while_another_thread_compiles(models, route):
     (_, model), x = models, torch.ones(2, 3, 64)
     model(x)
+    source = nn.Sequential(nn.Linear(8, 8), nn.Softplus(), nn.GLU())
+    source = torch.export.export(source, (torch.ones(3, 8),)) if route is fxlower.lower else source
     with ThreadPoolExecutor(1) as pool:
-        other = pool.submit(lambda: route(nn.Sequential(nn.Linear(8, 8), nn.Softplus(), nn.GLU()))(torch.ones(3, 8)))
+        other = pool.submit(lambda: route(source)(torch.ones(3, 8)))
         while not wait([other], 0.002).done:
             model(x)
     assert other.result() is not None

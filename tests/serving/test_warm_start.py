@@ -1,5 +1,6 @@
 """What a later compilation can reuse of an earlier one, and what it must not."""
 
+import functools
 import io
 import sys
 import time
@@ -11,9 +12,11 @@ from torch.testing import assert_close
 
 import fxlower
 from fxlower.adapter import compiled as compilation
+from fxlower.dynamo import compilation as dynamo
 from fxlower.executors.native import executor as native
+from fxlower.frontend.capture.eager_strides import BEFORE_CAPTURE
 from fxlower.pipeline import progress
-from tests.support import Compiled
+from tests.support import Compiled, assert_like_eager
 
 needs_native = pytest.mark.skipif(not native.available(), reason="only native code is cached")
 pytestmark = pytest.mark.filterwarnings("ignore::fxlower.FallbackWarning")
@@ -52,6 +55,62 @@ def test_graphs_that_differ_in_little_share_no_code(stages_run):
     x = torch.randn(2, 2)
     for args in [(x, 2, 0.0, 0), (x, 3, 0.0, 0), (x * 0, 2, -0.0, 0), (x, 2, 0.0, 1), (x.t(), 2, 0.0, 0)] * 2:
         assert_close(again(function, *args, fallback=True), function(*args), rtol=0, atol=0)
+
+
+@pytest.fixture
+def captures(monkeypatch, tmp_path):
+    """The graphs that reach AOTAutograd."""
+    monkeypatch.setenv("FXLOWER_CACHE_DIR", str(tmp_path / "cache"))
+    graphs, capture = [], dynamo.capture
+    monkeypatch.setattr(dynamo, "capture", lambda module, *rest: graphs.append(module) or capture(module, *rest))
+    return graphs
+
+
+def restarted(function, **how):
+    torch.compiler.reset()
+    return Compiled(function, fallback=True, **how)
+
+
+@torch.no_grad()
+def test_a_graph_seen_before_is_not_traced_again(captures, executor):
+    def function(x, counter):
+        counter.add_(1)
+        return torch.linalg.det(x @ x.T), x.sin()[1:]
+
+    for rows in (3, 5):
+        args = torch.randn(rows, 7), torch.zeros(())
+        assert_like_eager(function, *args, compiled=restarted(function, executor=executor, dynamic=True))
+    assert len(captures) == 1
+
+
+@torch.no_grad()
+def test_the_guards_that_tracing_added_come_back_with_it(captures, monkeypatch):
+    """Here tracing alone branches on the size, as some of PyTorch's decompositions do."""
+    monkeypatch.setitem(BEFORE_CAPTURE, torch.ops.aten.sin.default, lambda x: x + 1 if x.shape[0] > 5 else x - 1)
+    for lengths, traced in (([9], 1), ([8, 3, 7], 2), ([4], 3), ([4, 9], 4)):
+        compiled = restarted(torch.sin, dynamic=True)
+        assert [compiled(torch.zeros(n))[0].item() for n in lengths] == [1 if n > 5 else -1 for n in lengths]
+        assert len(captures) <= traced
+    assert len(captures) < 6
+
+
+@torch.no_grad()
+def test_what_a_trace_depends_on_is_in_its_key(captures):
+    x = torch.arange(4).view(2, 2)
+    assert restarted(lambda x: x / 3)(x).dtype is torch.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert restarted(lambda x: x / 3)(x).dtype is torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    for is_on in (False, True):
+        with torch.autocast("cpu", enabled=is_on):
+            assert (restarted(torch.mm)(x * 1.0, x * 1.0).dtype is torch.bfloat16) == is_on
+    for factor in (2, 3):
+        scaled = torch.compiler.allow_in_graph(
+            functools.wraps(torch.nn.functional.relu)(eval(f"lambda x: x * {factor}"))
+        )
+        assert restarted(lambda x, scaled=scaled: scaled(x))(x)[0, 1] == factor
 
 
 def written_and_viewed(x, counter, weight):

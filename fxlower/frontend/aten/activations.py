@@ -1,14 +1,27 @@
 """Activation functions and their gradients."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from fxlower import ops
+from fxlower.frontend import torch_private
 from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import at_least_1d, aten, wrap_axis
 from fxlower.frontend.lowering import Context, Unsupported, core_dtype, lowers
-from fxlower.frontend.rules.promotion import ARITHMETIC, accept, align, is_tensor, promote, result_type, same_dtype
+from fxlower.frontend.rules.promotion import (
+    ARITHMETIC,
+    accept,
+    align,
+    convert,
+    is_tensor,
+    promote,
+    result_type,
+    same_dtype,
+)
 from fxlower.frontend.torch_private import OpOverload
 from fxlower.ir import DType, dims
 from fxlower.ops import Operand, Tensor
@@ -65,10 +78,19 @@ def hardshrink(ctx: Context, x: Tensor, limit: Operand) -> Tensor:
     return (wide.map("abs") <= limit).where(0, x)
 
 
-@pointwise(aten.softshrink.default)
-def softshrink(x: Tensor, limit: Operand) -> Tensor:
-    """Unlike the other shrinks, it does not round its limit to 16 bits. Tracing has checked the limit's range."""
-    return (x.map("abs") > limit).where(x - floats.sign(x) * limit, x * 0)
+@lowers(aten.softshrink.default)
+def softshrink(ctx: Context, x: Tensor, limit: Operand) -> Tensor:
+    """Tracing has checked the limit's range."""
+    dtype = accept(x.dtype, FLOATS)
+    x, limit = x.widened(), convert(ctx, limit, dtype if _softshrink_rounds_its_limit() else dtype.widened).widened()
+    return (x.map("abs") > limit).where(x - floats.sign(x) * limit, x * 0).cast(dtype)
+
+
+@functools.cache
+def _softshrink_rounds_its_limit() -> bool:
+    """To 16 bits, as the other shrinks do. That depends on PyTorch's release."""
+    with torch_private.real_tensors():
+        return not torch.nn.functional.softshrink(torch.tensor(0.3, dtype=torch.bfloat16, device="cpu"), 0.3)
 
 
 @lowers(aten.hardshrink_backward.default, aten.softshrink_backward.default)

@@ -1,7 +1,7 @@
 """Keeps a forward graph that writes to its inputs right, wherever in their storages those inputs lie."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -14,7 +14,7 @@ from fxlower.frontend.interpret.origins import input_name
 from fxlower.frontend.torch_private import Aliasing
 from fxlower.runtime.arrays import may_repeat_elements
 
-Function = Callable[[list[Any]], Any]
+Function = Callable[[Sequence[Any]], Any]
 
 
 def rebase_returned_views(module: GraphModule, aliasing: Aliasing) -> None:
@@ -41,29 +41,42 @@ def rebase_returned_views(module: GraphModule, aliasing: Aliasing) -> None:
     module.recompile()
 
 
-def apart_from_written(graph: Graph, aliasing: Aliasing, function: Function) -> Function:
-    """Refuse a call in which an input that is written shares memory with another, or with itself."""
-    inputs = list(enumerate(graph.find_nodes(op="placeholder")))
-    tensors = {at: node for at, node in inputs if _has_addresses(node.meta.get("val"))}
-    written = [slot for slot, node in enumerate(tensors.values()) if node in aliasing.updates]
-    if not written:
-        return function
-    tracked = [slot for slot, node in enumerate(tensors.values()) if node in aliasing.tracked]
-    positions, names = list(tensors), [input_name(node) for node in tensors.values()]
+class WrittenInputs(NamedTuple):
+    """Which of a graph's tensors it writes, by their places in `positions`."""
 
-    def checked(args: list[Any]) -> Any:
-        given = [args[at] for at in positions]
-        for slot in written:
-            if not given[slot].is_contiguous() and may_repeat_elements(given[slot].shape, given[slot].stride()):
-                raise Unfaithful(f"it writes to {names[slot]}, whose elements overlap")
-        if clash := overlapping_pair(given, written):
-            raise Unfaithful(f"it writes to {names[clash[0]]}, which shares memory with {names[clash[1]]}")
-        for slot in tracked:  # Autograd counts a write to any part of a base as one to all its views.
-            if sum(each.untyped_storage() is given[slot].untyped_storage() for each in given) > 1:
-                raise Unfaithful(f"it writes to {names[slot]}, which needs a gradient and shares its storage")
-        return function(args)
+    positions: list[int]
+    names: list[str]
+    written: list[int]
+    tracked: list[int]
+    """Those whose writes autograd must record."""
 
-    return checked
+    @staticmethod
+    def of(graph: Graph, aliasing: Aliasing) -> "WrittenInputs":
+        inputs = enumerate(graph.find_nodes(op="placeholder"))
+        tensors = {at: node for at, node in inputs if _has_addresses(node.meta.get("val"))}
+        written, tracked = (
+            [slot for slot, node in enumerate(tensors.values()) if node in each]
+            for each in (aliasing.updates, aliasing.tracked)
+        )
+        return WrittenInputs(list(tensors), list(map(input_name, tensors.values())), written, tracked)
+
+    def kept_apart_for(self, function: Function) -> Function:
+        """Refuses a call in which an input that is written shares memory with another, or with itself."""
+        positions, names, written, tracked = self
+
+        def checked(args: Sequence[Any]) -> Any:
+            given = [args[at] for at in positions]
+            for slot in written:
+                if not given[slot].is_contiguous() and may_repeat_elements(given[slot].shape, given[slot].stride()):
+                    raise Unfaithful(f"it writes to {names[slot]}, whose elements overlap")
+            if clash := overlapping_pair(given, written):
+                raise Unfaithful(f"it writes to {names[clash[0]]}, which shares memory with {names[clash[1]]}")
+            for slot in tracked:  # Autograd counts a write to any part of a base as one to all its views.
+                if sum(each.untyped_storage() is given[slot].untyped_storage() for each in given) > 1:
+                    raise Unfaithful(f"it writes to {names[slot]}, which needs a gradient and shares its storage")
+            return function(args)
+
+        return checked if written else function
 
 
 def _has_addresses(example: object) -> bool:

@@ -40,14 +40,18 @@ def require_faithful(module: GraphModule, examples: Sequence[Any]) -> None:
             raise Unfaithful("an input does not hold its elements in memory")
     nodes = [node for each in module.modules() if isinstance(each, GraphModule) for node in each.graph.nodes]
     targets = [each for node in nodes for each in destinations(node)]
-    written = {_base(each) for each in targets}
+    written = {base_of(each) for each in targets}
     for node in nodes:
         name = call_name(node)
         if name == "resize_storage_bytes_":
             raise Unfaithful("it resizes a tensor's storage", node)
-        if name in _UNDECLARED_VIEWS and _base(node.all_input_nodes[0]) in written:
+        if name in _UNDECLARED_VIEWS and base_of(node.all_input_nodes[0]) in written:
             raise Unfaithful("it writes to memory that is shared without autograd's knowledge", node)
-        if name in _INDEX_STORAGE and (base := _base(node.all_input_nodes[0])) in written and base.op == "placeholder":
+        if (
+            name in _INDEX_STORAGE
+            and (base := base_of(node.all_input_nodes[0])) in written
+            and base.op == "placeholder"
+        ):
             raise Unfaithful("it reaches into the storage of an input that it also writes", node)
     results = [list(_chain_of_views(each)) for each in module.graph.output_node().all_input_nodes]
     detached = {chain[-1] for chain in results if len(chain) > 1 and not _needs_gradient(chain[0])}
@@ -95,7 +99,8 @@ def _needs_gradient(node: Node) -> bool:
     return (x := strided_example(node)) is not None and x.requires_grad
 
 
-def _base(node: Node) -> Node:
+def base_of(node: Node) -> Node:
+    """The node that made its memory."""
     *_, base = _chain_of_views(node)
     return base
 

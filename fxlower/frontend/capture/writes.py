@@ -1,5 +1,7 @@
 """The in-place writes of a graph from Dynamo or `torch.export`."""
 
+import functools
+
 import torch
 from torch.fx import GraphModule, Node
 
@@ -72,11 +74,20 @@ def _computes_in_place(node: Node) -> bool:
     name = call_name(node)
     if name in ("rrelu", "rrelu_"):  # It draws in the order of the axes.
         return True
-    packet = getattr(aten, name, None) if name.endswith("_") and not name.startswith("_") else None
-    if not isinstance(packet, OpOverloadPacket) or name in _KEEP_LAYOUT:
-        return False
-    tags = {tag for overload in packet.overloads() for tag in getattr(packet, overload).tags}
-    return tags.isdisjoint((torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded))
+    tags = tags_of(name) if _is_in_place(name) and name not in _KEEP_LAYOUT and hasattr(aten, name) else None
+    return tags is not None and tags.isdisjoint((torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded))
+
+
+def _is_in_place(name: str) -> bool:
+    return name.endswith("_") and not name.startswith("_")
+
+
+@functools.cache
+def tags_of(name: str) -> frozenset[torch.Tag]:
+    """Of all overloads of the in-place aten op that has this name."""
+    packet = getattr(aten, name, None) if _is_in_place(name) else None
+    overloads = packet.overloads() if isinstance(packet, OpOverloadPacket) else []
+    return frozenset(tag for overload in overloads for tag in getattr(packet, overload).tags)
 
 
 def _is_row_major(node: Node) -> bool:

@@ -1,6 +1,6 @@
 """What the frontend makes of an FX graph."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,3 +16,7 @@ class Lowered:
     """The aten graph; it takes the interface's arguments."""
     values: dict[torch.fx.Node, Value]
     """What each FX node that gives one tensor became."""
+
+    def without_source(self) -> "Lowered":
+        """It can be pickled, compiled and run, but no longer compared with eager."""
+        return replace(self, module=None, values={})  # type: ignore[arg-type]

@@ -4,19 +4,15 @@ The package does not import this by itself, since Inductor's modules are slow to
 """
 
 import contextlib
-import io
-import itertools
-import operator
 import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-import cloudpickle
-import torch
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor.output_code import OutputCode
-from torch._ops import OpOverload, OpOverloadPacket
+
+from fxlower.frontend.torch_private.reuse import pickled_with_closures
 
 
 @contextlib.contextmanager
@@ -39,8 +35,7 @@ class Picklable(OutputCode):
 
     def __getstate__(self) -> dict[str, bytes]:
         if not self._pickled:
-            _Pickler(file := io.BytesIO()).dump(self._function)
-            self._pickled = file.getvalue()
+            self._pickled = pickled_with_closures(self._function)
         return {"_pickled": self._pickled}
 
     def __copy__(self) -> "Picklable":
@@ -51,18 +46,3 @@ class Picklable(OutputCode):
 
     def post_compile(self, *args: Any, **kwargs: Any) -> None:
         self._function = pickle.loads(self._pickled)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """The ops that stay in PyTorch are closures."""
-
-    def reducer_override(self, thing: Any) -> Any:
-        if isinstance(thing, OpOverload | OpOverloadPacket):
-            return _op_named, (str(thing),)
-        if isinstance(thing, itertools.count):
-            return itertools.count, (next(thing),)
-        return super().reducer_override(thing)
-
-
-def _op_named(name: str) -> Any:
-    return operator.attrgetter(name)(torch.ops)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -14,11 +15,11 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import InternalTorchDynamoError as InternalTorchDynamoError
 from torch._dynamo.exc import TorchRuntimeError as TorchRuntimeError
-from torch._dynamo.source import is_from_local_source
+from torch._dynamo.source import TensorPropertySource, is_from_local_source
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
-from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 
 from fxlower.frontend.torch_private.tensors import is_intercepted
@@ -26,6 +27,8 @@ from fxlower.frontend.torch_private.tensors import is_intercepted
 F = TypeVar("F", bound=Callable[..., Any])
 Convert = Callable[[], ConvertFrameReturn]
 """Has Dynamo trace and compile one frame, or decide to skip it."""
+
+_NUMBERED = re.compile(r"\['?\d+'?\]")
 
 SKIP_ONCE = ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP), apply_to_code=False)
 """Runs a frame in eager this time, with all that it calls."""
@@ -89,17 +92,42 @@ def dynamo(
 
 @contextlib.contextmanager
 def tracing_a_model(*, may_pass_the_process_limit: bool) -> Iterator[None]:
-    """Empty tables of hooks are guarded, and sizes that happen to be equal stay apart.
+    """Empty tables of hooks are guarded, and sizes that happen to be equal stay apart, except siblings'.
 
     Dynamo also limits a function's graphs in the whole process, although many models may share that function.
     """
     limit = sys.maxsize if may_pass_the_process_limit else torch._dynamo.config.accumulated_recompile_limit
     with (
         torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, accumulated_recompile_limit=limit),
-        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        mock.patch.object(ShapeEnv, "create_symbol", _shared_among_siblings(ShapeEnv.create_symbol)),
         mock.patch.object(VariableBuilder, "wrap_symfloat", _constant_until_it_changes(VariableBuilder.wrap_symfloat)),
     ):
         yield
+
+
+def _shared_among_siblings(create: Callable[..., Any]) -> Callable[..., Any]:
+    """Equal sizes of `layers[0].keys` and `layers[1].keys` get one symbol, so the layers' graphs are equal too."""
+    symbols_by_value: dict[object, dict[int, Any]] = {}
+
+    def create_symbol(
+        environment: Any,
+        value: Any,
+        source: Any,
+        dynamic_dim: Any = DimDynamic.DUCK,
+        constraint_dim: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        is_of_tensor = isinstance(source, TensorPropertySource)
+        role = _NUMBERED.sub("[]", source.base.name) if is_of_tensor else source.name
+        # Dynamo keeps a size apart once it has seen it vary, as a cache's does. The user did not ask for that.
+        if "[]." in role and dynamic_dim is DimDynamic.DYNAMIC and getattr(constraint_dim, "warn_only", True):
+            dynamic_dim, constraint_dim = DimDynamic.DUCK, None
+        key = environment, role, (source.prop, source.idx) if is_of_tensor else None
+        with mock.patch.object(environment, "val_to_var", symbols_by_value.setdefault(key, {})):
+            return create(environment, value, source, dynamic_dim, constraint_dim, *args, **kwargs)
+
+    return create_symbol
 
 
 def _constant_until_it_changes(wrap: Callable[[Any, float], Any]) -> Callable[[Any, float], Any]:

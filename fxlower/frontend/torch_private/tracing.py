@@ -70,22 +70,43 @@ def functionalize_and_compile(
             )
         )
 
-    # Eager's backward pass runs outside the caller's autocast, and so leaves a float32 block in float32.
-    autocast = functorch_config.backward_pass_autocast
     with (
-        functorch_config.patch(backward_pass_autocast="off" if autocast == "same_as_forward" else autocast),
-        # torch would merge inputs that overlap, at offsets that nothing guards. Each call is checked for them instead.
-        mock.patch.object(
-            runtime_wrappers, "merge_view_inputs", lambda _, args, names, *__, **___: (args, names, None)
-        ),
-        # No input is overwritten, and torch forbids `retain_graph` where one might be.
-        mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", return_value=[]),
+        _as_eager_would(),
         _ahead_of_time().without_torchs_disk_cache() if is_compiling_ahead() else contextlib.nullcontext(),
     ):
         compiled: Callable[..., Any] = (
             compile(module, inputs) if is_flat(inputs) else flatten_graph_inputs(module, inputs, compile)
         )
     return compiled
+
+
+def functionalize_part(
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    compile: Compiler,
+    partition: Partitioner,
+    rewrites: dict[OpOverload, Callable[..., Any]],
+) -> Callable[..., Any]:
+    """AOTAutograd, for a function that it will meet again as it traces the whole. The function writes its inputs."""
+    with _as_eager_would(), functorch_config.patch(force_non_lazy_backward_lowering=True, force_autograd_cache=False):
+        return aot_module_simplified(module, inputs, compile, compile, partition, rewrites)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def _as_eager_would() -> Iterator[None]:
+    # Eager's backward pass runs outside the caller's autocast, and so leaves a float32 block in float32.
+    autocast = functorch_config.backward_pass_autocast
+    with (
+        functorch_config.patch(backward_pass_autocast="off" if autocast == "same_as_forward" else autocast),
+        functorch_config.patch(check_custom_op_aliasing=False),  # That check cannot run on a block's traced tensors.
+        # torch would merge inputs that overlap, at offsets that nothing guards. Each call is checked for them instead.
+        mock.patch.object(
+            runtime_wrappers, "merge_view_inputs", lambda _, args, names, *__, **___: (args, names, None)
+        ),
+        # No input is overwritten, and torch forbids `retain_graph` where one might be.
+        mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", return_value=[]),
+    ):
+        yield
 
 
 def is_compiling_ahead() -> bool:
@@ -231,11 +252,12 @@ def graph_breaks() -> Iterator[list[tuple[str, str, int]]]:
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[..., Any]:
-    """Tell AOTAutograd to pass the arguments as one list."""
-    if is_compiling_ahead():
-        picklable: Callable[..., Any] = _ahead_of_time().Picklable(function)
-        return picklable
+    """What a compiler gives AOTAutograd for a function that takes its arguments as one list."""
+    picklable: Callable[..., Any] | None = _ahead_of_time().Picklable(function) if is_compiling_ahead() else None
+    return picklable or taking_a_list(function)
 
+
+def taking_a_list(function: Callable[[list[Any]], Any]) -> Callable[..., Any]:
     def call(args: list[Any]) -> Any:
         return function(args)
 

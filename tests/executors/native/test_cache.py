@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import gc
 import os
+import sys
 import tempfile
 import weakref
 import zipfile
@@ -16,7 +17,8 @@ import pytest
 from fxlower.executors.native import isa
 from fxlower.executors.native.codegen.routine import Routine
 from fxlower.executors.native.compile import objects
-from fxlower.executors.native.compile.dispatcher import Dispatch
+from fxlower.executors.native.compile.dispatcher import Dispatch, HelpTeam, LeadTeam
+from fxlower.executors.native.compile.llvm import Compiler, compile_all
 from fxlower.executors.native.isa import x86
 from fxlower.executors.native.loader import linker, processor
 from fxlower.executors.native.loader.arenas import ArenaPool
@@ -118,6 +120,18 @@ def test_a_cache_that_others_may_write_says_so_once(caplog, monkeypatch):
             path.chmod(0o660)  # As Kubernetes leaves a volume's files.
         gc.collect()
     assert [("FXLOWER_CACHE_DIR" in each.message) for each in caplog.records] == [True]
+
+
+@pytest.mark.parametrize("python", [sys.executable, "/no/such/python"])
+def test_helper_processes_compile_the_same_code(python, monkeypatch):
+    machine, compiled_here = isa.of_host(), []
+    texts = [each.build(machine).module() for each in (Dispatch(), HelpTeam(), LeadTeam())]
+    alone, compile_one = compile_all(texts, objects.target_of(machine), 1), Compiler.compile
+    monkeypatch.setattr("fxlower.executors.native.compile.llvm._LEAST_TEXT_FOR_A_HELPER", 1)
+    monkeypatch.setattr(Compiler, "compile", lambda self, text: compiled_here.append(text) or compile_one(self, text))
+    monkeypatch.setattr(sys, "executable", python)
+    assert compile_all(texts, objects.target_of(machine), 3) == alone
+    assert len(compiled_here) == (1 if os.path.exists(python) else 3)
 
 
 def test_an_unusable_directory_costs_only_time(tmp_path, monkeypatch):

@@ -178,7 +178,7 @@ def test_a_symbolic_size_of_one_broadcasts(executor):
     ("fn", "x"),
     [
         (lambda x: x.masked_fill(x > 0, -1e9), ramp(3).half()),
-        (lambda x: x.clamp(0, 1000), ramp(3, dtype=torch.int8)),
+        (lambda x: x.clamp(1000, 2000), ramp(3, dtype=torch.int8)),
         (lambda x: x.softmax(0), ramp(3, dtype=torch.int64)),
         (lambda x: x.argmax(), ramp(3) > 0),
         (lambda x: x @ x.double(), ramp(3, 3)),

@@ -129,7 +129,7 @@ def test_the_fast_path_of_a_transformer_layer(executor, norm_first, activation):
 
     padding, future = torch.arange(5) >= torch.tensor([[5], [3], [0]]), torch.ones(5, 5, dtype=torch.bool).triu(1)
     with torch.no_grad():
-        compiled = assert_like_eager(fn, torch.randn(3, 5, 8), padding, future, executor=executor)
+        compiled = assert_like_eager(fn, torch.randn(3, 5, 8), padding, future, executor=executor, uses_cache=False)
     assert "_transformer_encoder_layer_fwd" in compiled.graphs[0].lowered.module.code
 
 

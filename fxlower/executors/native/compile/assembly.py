@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fxlower import ops
 from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.compile.dispatcher import Dispatch, HelpTeam, LeadTeam, NoteFloatMode
-from fxlower.executors.native.compile.objects import object_code
+from fxlower.executors.native.compile.objects import object_codes
 from fxlower.executors.native.expr.index import Size
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.control import OpenLoop
@@ -42,9 +42,12 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
         )
         for at, each in enumerate(launches)
     ]
+    codes = object_codes(
+        [*(each.kernel for each in launches), Dispatch(), LeadTeam(), HelpTeam(), NoteFloatMode()], isa
+    )
     calls = [
         KernelCall(
-            object_code(each.kernel, isa),
+            codes[at],
             (*(sizes[each.sizes[size]] for size in each.kernel.sizes), *access.written, *access.read),
             waits,
             each.updates_input,
@@ -63,7 +66,7 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
         )
     most_buffers = max((len(scratch) for _, _, scratch in needs), default=0)
     return NativeArtifact(
-        Entries(*(object_code(routine, isa) for routine in (Dispatch(), LeadTeam(), HelpTeam(), NoteFloatMode()))),
+        Entries(*codes[len(launches) :]),
         tuple(calls),
         sizes=tuple(("abs", dims.formula(dim)) for dim in sizes),
         slot_bytes=tuple(largest(map(dims.formula, each)) for each in arena.slot_bytes),
