@@ -48,7 +48,11 @@ def compiled(contender: str, function: Callable[..., Any], *, fallback: bool = F
 
 
 def in_place(contender: str, model: torch.nn.Module) -> torch.nn.Module:
-    """As a user compiles a model whose methods call it: by `fxlower.compile`, or else by `Module.compile`."""
+    """As a user compiles a model whose methods call it: by `fxlower.compile`, or else by `Module.compile`.
+
+    The result is a copy that shares the weights.
+    """
+    model = copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers())})
     if contender.startswith("fxlower"):
         fxlower.compile(model, **options_of(contender))
     elif contender != "eager":
@@ -61,7 +65,7 @@ def prepare(contender: str, name: str, workload: Workload) -> Runner:
     if peer := (PEERS | NARROW_PEERS).get(contender):
         return peer(name, workload)
     if "in-place" in contender.split("+"):
-        return in_place(contender, copy.copy(workload.model))
+        return in_place(contender, workload.model)
     if "lower" in contender.split("+"):
         program = fxlower.lower(torch.export.export(workload.model, workload.args), **options_of(contender))
         return lambda *args: program(*args)[0]

@@ -50,7 +50,7 @@ SUITES = {
     "dynamic": Suite(inference.run, ["fxlower", "fxlower+dynamic"], [*workloads.MAIN]),
     "latency": Suite(inference.run, [*PEERS, "fxlower", "fxlower+lower"], ["minilm-1x16"]),
     "cliffs": Suite(cliffs.run, ["fxlower", "fxlower+dynamic"], [*operations.KINDS], operations.NAMES),
-    "first-call": Suite(first_call.run, ["aot_eager", *EXECUTORS], ["bert-1x128"]),
+    "first-call": Suite(first_call.run, ["aot_eager", "fxlower", "fxlower+in-place"], ["bert-1x128", "vit-base"]),
     "start": Suite(start.run, ["onnxruntime", "fxlower"], ["bert-1x128"]),
     "stream": Suite(stream.run, ["aot_eager", "fxlower"], ["minilm-1x16"], TEXT_MODELS),
     "scaling": Suite(scaling.run, ["fxlower"], [], ()),

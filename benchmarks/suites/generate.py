@@ -1,6 +1,5 @@
 """`generate()` on a model that is compiled in place: tokens a second, and the time to the first token."""
 
-import copy
 import itertools
 import statistics
 import time
@@ -44,10 +43,6 @@ def greedy(model: Any, prompt: dict[str, Any], count: int) -> torch.Tensor:
     return model.generate(**prompt, do_sample=False, min_new_tokens=count, max_new_tokens=count)[0, -count:]
 
 
-def sharing_weights(model: Any) -> Any:
-    return copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers())})
-
-
 def own_python_share(call: Callable[[], object]) -> float:
     """The median part of a step that is spent in fxlower, outside its native call."""
     spans: dict[type, list[tuple[float, float]]] = {LoadedFunction: [], Launcher: []}
@@ -83,7 +78,7 @@ def time_model(name: str, names: list[str], rounds: int) -> list[dict[str, Any]]
     clones, calls, matching, warm_up = {}, {}, {}, {}
     for contender in names:
         log(f"{name}: warming up {contender}")
-        clone = clones[contender] = contenders.in_place(contender, sharing_weights(model))
+        clone = clones[contender] = contenders.in_place(contender, model)
         calls[f"{contender} all"] = partial(greedy, clone, short, NEW_TOKENS)
         calls[f"{contender} short"] = partial(greedy, clone, short, 1)
         calls[f"{contender} long"] = partial(greedy, clone, long, 1)
