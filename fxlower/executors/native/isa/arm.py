@@ -29,7 +29,7 @@ class Neon(Isa):
 
     def ticks_per_second(self, fn: FunctionBuilder) -> Register:
         """From 24 million to a billion, by the processor."""
-        return fn.define('call i64 asm "mrs $0, cntfrq_el0", "=r"()', "i64")
+        return fn.define('call i64 @llvm.read_volatile_register.i64(metadata !{!"cntfrq_el0"})', "i64")
 
     def float_mode(self, fn: FunctionBuilder) -> Register:
         return fn.call("llvm.aarch64.get.fpcr", "i64", [])
