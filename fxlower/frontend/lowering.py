@@ -23,6 +23,8 @@ Lowering = Callable[..., Any]
 F = TypeVar("F", bound=Lowering)
 
 LOWERINGS: dict[OpOverload, Lowering] = {}
+LOWERINGS_BY_NAME: dict[str, Lowering] = {}
+"""For higher-order ops, and for ops that exist only once another library is imported."""
 
 CORE_DTYPES = {
     torch.bool: DType.BOOL,
@@ -77,6 +79,18 @@ def lowers(*targets: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
     return register
 
 
+def lowers_named(*names: str) -> Callable[[F], F]:
+    """Register a lowering by its op's qualified name, such as `torchvision::nms` or `cond`."""
+
+    def register(lowering: F) -> F:
+        for name in names:
+            if LOWERINGS_BY_NAME.setdefault(name, lowering) is not lowering:
+                raise ValueError(f"{name} has two lowerings")
+        return lowering
+
+    return register
+
+
 def _functional_overloads(packet: OpOverloadPacket) -> list[OpOverload]:
     overloads = (getattr(packet, name) for name in packet.overloads())
     return [overload for overload in overloads if not is_mutating(overload)]
@@ -99,6 +113,14 @@ class Context(ABC):
     @abstractmethod
     def trace(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Lower a function that is written in torch, by tracing it on contiguous fake tensors."""
+
+    @abstractmethod
+    def inline(self, module: torch.fx.GraphModule, *args: Any) -> Any:
+        """Lower the body of a higher-order op into this graph."""
+
+    @abstractmethod
+    def nested(self) -> "Context":
+        """The context of a new subgraph, such as a branch or the body of a loop."""
 
     @abstractmethod
     def call_torch(

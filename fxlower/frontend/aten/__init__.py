@@ -5,6 +5,7 @@ from fxlower.frontend.aten import (  # noqa: F401
     assembly,
     assertions,
     binary,
+    control,
     convolution,
     creation,
     distances,

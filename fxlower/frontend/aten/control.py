@@ -1,21 +1,24 @@
 """Lowers `torch.cond` and `while_loop`, with their bodies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fxlower import ops
-from fxlower.frontend.lowering import Context, Scalar, number_dtype
+from fxlower.frontend.lowering import Context, Scalar, lowers_named, number_dtype
 from fxlower.ir import Dim, DType, Graph, ShapeError, TensorType, dims
 from fxlower.ops import Tensor
 
-Nested = Callable[[torch.fx.GraphModule], tuple[Context, Callable[..., Sequence[Any]]]]
-"""Opens a subgraph: gives its context, and a function that interprets the module in it."""
+
+@lowers_named("invoke_subgraph")
+def region(ctx: Context, body: torch.fx.GraphModule, identifier: object, *operands: Any) -> Any:
+    return ctx.inline(body, *operands)
 
 
-def lower_cond(ctx: Context, nested: Nested, predicate: Any, then: Any, otherwise: Any, operands: Sequence[Any]) -> Any:
-    (then, results), (otherwise, _) = (_subgraph(nested, branch, (), operands) for branch in (then, otherwise))
+@lowers_named("cond")
+def cond(ctx: Context, predicate: Any, then: Any, otherwise: Any, operands: Sequence[Any]) -> Any:
+    (then, results), (otherwise, _) = (_subgraph(ctx, branch, (), operands) for branch in (then, otherwise))
     nodes = then.nodes + otherwise.nodes
     local = frozenset[str]().union(*(node.op.binds for node in nodes if isinstance(node.op, ops.HostOp)))
     new_sizes: list[Dim] = []
@@ -36,10 +39,9 @@ def lower_cond(ctx: Context, nested: Nested, predicate: Any, then: Any, otherwis
     return _emit(ctx, op, [_pack(ctx, predicate).reshape(()).cast(DType.BOOL), *_tensors(operands)], results)
 
 
-def lower_while(
-    ctx: Context, nested: Nested, condition: Any, body: Any, carried: Sequence[Any], others: Sequence[Any]
-) -> Any:
-    (condition, _), (body, _) = (_subgraph(nested, module, carried, others) for module in (condition, body))
+@lowers_named("while_loop")
+def while_loop(ctx: Context, condition: Any, body: Any, carried: Sequence[Any], others: Sequence[Any]) -> Any:
+    (condition, _), (body, _) = (_subgraph(ctx, module, carried, others) for module in (condition, body))
     first = [_pack(ctx, each) for each in carried]
     for before, after in zip(first, body.outputs, strict=True):
         before.type.meet(body.sizes, after.type)
@@ -48,16 +50,18 @@ def lower_while(
 
 
 def _subgraph(
-    nested: Nested, module: torch.fx.GraphModule, varying: Sequence[Any], fixed: Sequence[Any]
+    ctx: Context, module: torch.fx.GraphModule, varying: Sequence[Any], fixed: Sequence[Any]
 ) -> tuple[Graph, Sequence[Any]]:
     """Integers that are `fixed` stay the outer graph's dims; `varying` ones travel as tensors."""
-    inner, interpret = nested(module)
+    inner = ctx.nested()
 
     def enter(outer: Any) -> Any:
         kind = outer.type if isinstance(outer, Tensor) else TensorType(number_dtype(outer), ())
         return _unpack(inner, outer, Tensor(inner.builder, inner.builder.input(kind)))
 
-    results = interpret(*map(enter, varying), *(enter(each) if isinstance(each, Tensor) else each for each in fixed))
+    results = inner.inline(
+        module, *map(enter, varying), *(enter(each) if isinstance(each, Tensor) else each for each in fixed)
+    )
     results = results if isinstance(results, list | tuple) else [results]
     return inner.builder.finish(_pack(inner, each).value for each in results if each is not None), results
 

@@ -10,12 +10,12 @@ from torch.fx.node import map_arg
 
 import fxlower.frontend.aten.prims  # noqa: F401  (registers lowerings, as importing `aten` does)
 from fxlower.frontend import torch_private
-from fxlower.frontend.aten import assembly, control, scalars
+from fxlower.frontend.aten import assembly, scalars
 from fxlower.frontend.aten.decompositions import DECOMPOSITIONS
 from fxlower.frontend.interpret.arrays import to_array
 from fxlower.frontend.interpret.layout import EagerLayout, indexed_storage_copies
 from fxlower.frontend.interpret.origins import op_name, origin_of
-from fxlower.frontend.lowering import LOWERINGS, Context, Scalar, Unsupported
+from fxlower.frontend.lowering import LOWERINGS, LOWERINGS_BY_NAME, Context, Scalar, Unsupported
 from fxlower.frontend.rules.calls import call_like, emit_call, name_of, with_dtype_pinned
 from fxlower.frontend.rules.declarations import Declarations, example_of
 from fxlower.frontend.rules.fakes import Fakes
@@ -26,7 +26,6 @@ from fxlower.ops import Tensor, TensorStaticInfoCast
 
 aten = torch.ops.aten
 
-_CONTROL = {"cond": control.lower_cond, "while_loop": control.lower_while}
 _READ_STRIDES = {
     aten.as_strided.default,
     aten.sym_stride.int,
@@ -43,6 +42,8 @@ class GraphContext(Context):
     def __init__(self, builder: Builder, fakes: Fakes) -> None:
         super().__init__(builder)
         self.fakes = fakes
+        self.declarations = fakes.declarations
+        """Those of the graph that holds the op being lowered."""
         self.operand_examples: dict[Any, Any] = {}
         """What was traced for each operand of the op being lowered."""
         self.read_results: set[int] = set()
@@ -57,11 +58,11 @@ class GraphContext(Context):
 
     def call(self, target: OpOverload, *args: Any, **kwargs: Any) -> Any:
         decomposition = DECOMPOSITIONS.get(target) or (target.decompose if torch_private.is_composite(target) else None)
-        if target in LOWERINGS:
+        if lowering := LOWERINGS.get(target) or LOWERINGS_BY_NAME.get(target.name()):
             try:
                 with self.builder.undone_on_error():
                     positional, keywords = torch_private.positional_arguments(target, args, kwargs)
-                    return LOWERINGS[target](self, *positional, **keywords)
+                    return lowering(self, *positional, **keywords)
             except Unsupported:
                 if decomposition is None:
                     raise
@@ -77,6 +78,19 @@ class GraphContext(Context):
             raise Unsupported("it has no lowering, and torch decomposes it into itself")
         with self.builder.undone_on_error():
             return DecompositionInterpreter(module, self, self.fakes.declarations).run(*inputs)
+
+    def inline(self, module: GraphModule, *args: Any) -> Any:
+        outer = self.declarations
+        try:
+            return Interpreter(module, self, outer.child(self.sizes)).run(*args)
+        finally:
+            self.declarations = outer
+
+    def nested(self) -> "GraphContext":
+        builder = Builder(self.sizes.child())
+        inner = GraphContext(builder, self.fakes.child(builder.sizes))
+        inner.declarations = self.declarations
+        return inner
 
     def call_torch(
         self, target: str, function: Callable[..., Any], args: Sequence[Any], result: TensorType, reason: str
@@ -151,11 +165,10 @@ class Interpreter(torch.fx.Interpreter):
             if target is aten.as_strided_scatter.default:
                 return self._scatter_to_storage(node, args, kwargs)
             return self.ctx.call(target, *args, **kwargs)
-        if lower := _CONTROL.get(torch_private.higher_order_name(target)):
-            return lower(self.ctx, self._nested, *args)
-        if torch_private.higher_order_name(target) == "invoke_subgraph":
-            region, _, *inputs = args
-            return Interpreter(region, self.ctx, self.declarations.child(self.ctx.sizes)).run(*inputs)
+        if lowering := LOWERINGS_BY_NAME.get(torch_private.higher_order_name(target)):
+            self.ctx.declarations, self.ctx.read_results = self.declarations, _read_results(node)
+            with self.ctx.builder.undone_on_error():
+                return lowering(self.ctx, *args, **kwargs)
         if not kwargs and args and all(map(scalars.is_number, pytree.tree_leaves(args))):
             example = example_of(node)
             is_rounded = isinstance(example, torch.SymInt) and not all(map(dims.is_dim, args))
@@ -223,11 +236,6 @@ class Interpreter(torch.fx.Interpreter):
                 *comparison(sides[0], scalars.COMPARISONS[condition.target], sides[1]), message, RuntimeError
             )
         return all(map(dims.is_dim, sides))
-
-    def _nested(self, module: GraphModule) -> tuple[Context, Callable[..., Sequence[Any]]]:
-        builder = Builder(self.ctx.sizes.child())
-        ctx = GraphContext(builder, self.ctx.fakes.child(builder.sizes))
-        return ctx, Interpreter(module, ctx, self.declarations.child(builder.sizes)).run
 
     def _declare(self, result: Any, example: Any) -> Any:
         if isinstance(result, list | tuple) and isinstance(example, list | tuple):
