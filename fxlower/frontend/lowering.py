@@ -119,8 +119,8 @@ class Context(ABC):
         """Lower the body of a higher-order op into this graph."""
 
     @abstractmethod
-    def nested(self) -> "Context":
-        """The context of a new subgraph, such as a branch or the body of a loop."""
+    def nested(self, builder: Builder | None = None) -> "Context":
+        """The context of a new subgraph, such as a branch, or of one that is being built, as `ops.repeat` does."""
 
     @abstractmethod
     def call_torch(

@@ -5,6 +5,7 @@ from fxlower.ops.casts import Bitcast, Cast, Check, TensorStaticInfoCast
 from fxlower.ops.composites import Composite, Gelu, LayerNorm, RmsNorm, RunningExtreme, SegmentSum, Sigmoid, Softmax
 from fxlower.ops.elementwise import FUNCTIONS, Elementwise, Pointwise, Where, broadcast_shapes
 from fxlower.ops.evaluation import evaluate, run
+from fxlower.ops.groups import GroupedMatmul
 from fxlower.ops.heavy import Conv, Matmul, Pool
 from fxlower.ops.host import Cond, Declared, HostOp, Item, Loop, Materialize, Nested, Nonzero, TorchCall
 from fxlower.ops.indexing import Gather, Scatter, Take
@@ -40,6 +41,7 @@ __all__ = [
     "Elementwise",
     "Gather",
     "Gelu",
+    "GroupedMatmul",
     "HostOp",
     "Int4Matmul",
     "IntMatmul",

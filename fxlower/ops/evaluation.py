@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fxlower.ir import Array, Bindings, Builder, CompilerBug, DType, Node, Op, TensorType, dims
+from fxlower.ir import Array, Bindings, Builder, CompilerBug, DType, Graph, Node, Op, TensorType, dims
 from fxlower.ops.composites import Composite
+from fxlower.ops.host import Loop
 
 
 def evaluate(node: Node, operands: Sequence[Array], bindings: Bindings) -> tuple[Array, ...]:
@@ -25,12 +26,22 @@ def evaluate(node: Node, operands: Sequence[Array], bindings: Bindings) -> tuple
 
 
 def run(op: Op, *operands: Array) -> tuple[Array, ...]:
-    """Any pure op whose attributes hold no symbol. A composite is computed by its expansion."""
+    """A pure op or a counted loop, whose attributes hold no symbol. A composite is computed by its expansion."""
+    if isinstance(op, Loop):
+        assert isinstance(op.count, int)
+        carried, others = operands[: len(op.results)], operands[len(op.results) :]
+        for _ in range(op.count):
+            carried = _run_graph(op.body, *carried, *others)
+        return carried
     builder = Builder()
     inputs = [builder.input(TensorType(DType.of(each), each.shape)) for each in operands]
-    if not isinstance(op, Composite):
-        return evaluate(builder.add(op, *inputs), operands, {})
-    results, arrays = op.expansion(builder, inputs), dict(zip(inputs, operands, strict=True))
-    for node in builder.nodes:
+    if isinstance(op, Composite):
+        return _run_graph(builder.finish(op.expansion(builder, inputs)), *operands)
+    return evaluate(builder.add(op, *inputs), operands, {})
+
+
+def _run_graph(graph: Graph, *operands: Array) -> tuple[Array, ...]:
+    arrays = dict(zip(graph.inputs, operands, strict=True))
+    for node in graph.nodes:
         arrays.update(zip(node.outputs, run(node.op, *(arrays[value] for value in node.inputs)), strict=True))
-    return tuple(arrays[value] for value in results)
+    return tuple(arrays[value] for value in graph.outputs)

@@ -13,16 +13,24 @@ TakeBlock = Callable[[Tensor, int], Tensor]
 def repeat(
     count: Dim, carried: Sequence[Tensor], others: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]
 ) -> list[Tensor]:
-    """The carried values after `count` rounds. `step(round, *carried, *others)` gives the next ones."""
-    outer = carried[0].builder
-    operands = [scalar(outer, 0, DType.I64), *carried, *others]
+    """The carried values after `count` rounds. `step(round, *carried, *others)` gives the next ones.
+
+    If it gives more values than that, each is stacked over the rounds, and follows among the results.
+    """
+    outer = (*carried, *others)[0].builder
     inner = Builder(outer.sizes.child())
     inner.origin = outer.origin
-    number, *given = (Tensor(inner, inner.input(each.type)) for each in operands)
-    body = inner.finish(each.value for each in (*step(number, *given), number + 1))
+    first = [scalar(outer, 0, DType.I64), *carried]
+    number, *given = (Tensor(inner, inner.input(each.type)) for each in (*first, *others))
+    results = list(step(number, *given))
+    for at in range(len(carried), len(results)):
+        entry = results[at].unsqueeze(0)
+        first.append(full(outer, [count, *entry.shape[1:]], 0, entry.dtype))
+        results[at] = Tensor(inner, inner.input(first[-1].type)).scatter(0, number.reshape([1] * entry.rank), entry)
+        inner.inputs.insert(1 + at, inner.inputs.pop())
+    body = inner.finish(each.value for each in (*results, number + 1))
     body.outputs.insert(0, body.outputs.pop())  # Counting comes last, so that no reader needs a copy of the count.
-    op = Loop(tuple(each.type for each in operands[: 1 + len(carried)]), body, count=count)
-    return operands[0].apply_for_all(op, *operands[1:])[1:]
+    return first[0].apply_for_all(Loop(tuple(each.type for each in first), body, count=count), *first[1:], *others)[1:]
 
 
 def in_blocks(

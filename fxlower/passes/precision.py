@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fxlower import ops
 from fxlower.ir import DType, Graph, Node, Op, Origin, Value, dims
 from fxlower.ops import Tensor
+from fxlower.ops.groups import group_of_each_row
 from fxlower.ops.quantized import BLOCK, DEEPEST_SUM, quantized_product
 from fxlower.passes.once import Frozen, Rebuilding
 from fxlower.passes.rule import as_matrix, made_by
@@ -19,6 +20,7 @@ FEWEST_CHANNELS = 8
 """A convolution of fewer reads a picture or a sound, and every later layer would inherit its error."""
 INT4_OUTPUTS = range(256, 16384)
 """Other layers get 8 bits. Narrow ones are cheap, and in a decoder these and the vocabulary's lose the most."""
+_LAYERS = ops.Matmul, ops.GroupedMatmul, ops.Conv, ops.Attention
 
 
 class Layer(NamedTuple):
@@ -49,7 +51,7 @@ def narrow(
                 rounding = functools.partial(x.apply, replace(op, may_round=True), *others)
                 is_rounded = precision == "bfloat16" and x.dtype.widened is DType.F32
                 return choose(Layer(node.origin, set()), exact, rounding) if is_rounded else None
-            weight = others[0] if isinstance(op, ops.Conv) else as_matrix(x, others[0])
+            weight = as_matrix(x, others[0]) if isinstance(op, ops.Matmul) else others[0]
             if weight is not None and not new.is_frozen(weight):
                 weight = _before_widening(weight)
             if weight is None or not new.is_frozen(weight) or new.is_frozen(x):
@@ -62,10 +64,12 @@ def narrow(
                 return None
             if isinstance(op, ops.Conv):
                 return choose(layer, exact, lambda: _convolution(op, x, weight, precision))
+            if isinstance(op, ops.GroupedMatmul):
+                return choose(layer, exact, lambda: _grouped_product(x, weight, others[1], precision))
             return choose(layer, exact, lambda: _product(x, weight.swap_axes(0, 1), precision))
 
         for node in graph.nodes:
-            new.builder.origin, is_layer = node.origin, isinstance(node.op, ops.Matmul | ops.Conv | ops.Attention)
+            new.builder.origin, is_layer = node.origin, isinstance(node.op, _LAYERS)
             new.replace(node, narrowed(node, *(new[value] for value in node.inputs)) if is_layer else None)
         return new.finish()
 
@@ -77,6 +81,8 @@ def _why_exact(op: Op, x: Tensor, weight: Tensor, is_trained: bool, is_under_log
     inputs, outputs = weight.shape[:2]
     if isinstance(op, ops.Conv):
         inputs, outputs = dims.product(weight.shape[1:]), weight.shape[0]
+    if isinstance(op, ops.GroupedMatmul):
+        outputs, inputs = weight.shape[1:]
     is_special = isinstance(op, ops.Conv) and (op.transposed or op.groups > 1)
     reasons = {
         "it is neither a parameter nor named `weight`": not is_trained,
@@ -87,7 +93,7 @@ def _why_exact(op: Op, x: Tensor, weight: Tensor, is_trained: bool, is_under_log
         f"it has fewer than {FEWEST_OUTPUTS} outputs": outputs < FEWEST_OUTPUTS,
         f"it reads fewer than {FEWEST_CHANNELS} channels": isinstance(op, ops.Conv)
         and weight.shape[1] < FEWEST_CHANNELS,
-        f"its window has more than {DEEPEST_SUM} elements": isinstance(op, ops.Conv) and inputs > DEEPEST_SUM,
+        f"it sums more than {DEEPEST_SUM} elements": not isinstance(op, ops.Matmul) and inputs > DEEPEST_SUM,
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
 
@@ -124,6 +130,20 @@ def _product(x: Tensor, weight: Tensor, precision: str) -> Tensor:
     if precision == "int4" and outputs in INT4_OUTPUTS:
         return quantized_product(x, ops.Int4Matmul(), codes.apply(ops.Compress()), scales)
     return quantized_product(x, ops.IntMatmul(), codes, scales)
+
+
+def _grouped_product(x: Tensor, weights: Tensor, ends: Tensor, precision: str) -> Tensor:
+    """The weights are [groups, outputs, inputs]."""
+    if precision == "bfloat16":
+        return x.cast(DType.BF16).apply(ops.GroupedMatmul(), weights.cast(DType.BF16), ends)
+    groups, outputs, depth = weights.shape
+    codes, scales = weights.reshape([groups * outputs, depth]).apply_for_all(ops.Quantize())
+    if precision == "int4" and outputs in INT4_OUTPUTS:
+        codes = codes.apply(ops.Compress())
+    rows, row_scales = x.apply_for_all(ops.Quantize())
+    sums = rows.apply(ops.GroupedMatmul(), codes.reshape([groups, outputs, codes.shape[1]]), ends)
+    scales = scales.reshape([groups, outputs]).take(0, group_of_each_row(ends, x.shape[0]))
+    return sums.cast(DType.F32) * scales * row_scales
 
 
 def _convolution(op: ops.Conv, x: Tensor, weight: Tensor, precision: str) -> Tensor:

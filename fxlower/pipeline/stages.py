@@ -9,6 +9,7 @@ from fxlower.executors.protocol import Executor
 from fxlower.ir import Array, Graph, Node, verify
 from fxlower.ir.fingerprint import structure_digest
 from fxlower.ir.interface import Interface
+from fxlower.passes.gathered import grouped_products
 from fxlower.passes.precision import Choose, NoteExact, narrow
 from fxlower.passes.preparation import hoist, independent_parts, with_constants
 from fxlower.pipeline.observer import Observer
@@ -102,7 +103,7 @@ def _specialise(graph: Graph, settings: Settings) -> Graph:
 
 STAGES = [
     Stage("refine", lambda graph, settings: settings.rewritten(graph, passes.REFINE)),
-    Stage("simplify", lambda graph, settings: settings.rewritten(graph, passes.SIMPLIFY)),
+    Stage("simplify", lambda graph, settings: grouped_products(settings.rewritten(graph, passes.SIMPLIFY), {})),
     Stage("precision", _narrow),
     Stage("prepare", _prepare),
     Stage("legalise", lambda graph, settings: settings.rewritten(graph, passes.SIMPLIFY, expanding=True)),

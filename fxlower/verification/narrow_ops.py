@@ -48,6 +48,8 @@ def checker(compiled: Compiled, weights: Frozen) -> Function:
 def _is_narrow(node: Node) -> bool:
     if isinstance(node.op, ops.Matmul | ops.Conv):
         return node.inputs[0].type.dtype is DType.BF16
+    if isinstance(node.op, ops.GroupedMatmul):
+        return node.inputs[0].type.dtype in (DType.BF16, DType.I8)
     if isinstance(node.op, ops.Attention):
         return node.op.may_round
     return isinstance(node.op, ops.Quantize | ops.IntMatmul | ops.Int4Matmul | ops.QuantizedConv)

@@ -25,7 +25,7 @@ FALLBACKS = {
     """,
     "Writes to an input's storage, which Dynamo does not guard": "as_strided_scatter",
     "Has no lowering": """
-        histc histogram* unique* _segment_reduce* nn.functional.embedding nn.functional.embedding_bag
+        histogram* unique* _segment_reduce* nn.functional.embedding nn.functional.embedding_bag
         nn.functional.linear_cross_entropy.chunked* nn.functional.interpolate.inter-area
     """,
 }

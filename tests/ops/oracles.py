@@ -78,6 +78,12 @@ def _segment_sum(x, bounds):
     return torch.stack([x[start:stop].sum(0) for start, stop in itertools.pairwise(edges)])
 
 
+def _grouped_matmul(x, matrices, rows, codes, ends):
+    parts = list(itertools.pairwise([0, *ends[:-1].cummax(0).values.clamp(0, len(x)).tolist(), len(x)]))
+    operands = (x / 8, matrices), *[(rows.int(), codes.int())] * 2
+    return [torch.cat([a[start:stop] @ b[at].T for at, (start, stop) in enumerate(parts)]) for a, b in operands]
+
+
 def _attention_gradients(grad, *operands):
     return torch.func.vjp(partial(F.scaled_dot_product_attention, scale=0.1, enable_gqa=True), *operands)[1](grad)
 
@@ -113,6 +119,7 @@ ORACLES = {
     "quantize": _quantize,
     "int_matmul": lambda a, b: a.int() @ b.int().T,
     "int4_matmul": lambda a, b: a.int() @ b.int().T,  # A group of at most 16 neighbouring values loses nothing.
+    "grouped_matmul": _grouped_matmul,
     "quantized_conv": _quantized_conv,
     "running_extreme": lambda x: [x.cummin(0).values, x.cummax(1).values],
     "segment_sum": _segment_sum,

@@ -39,6 +39,11 @@ def quantized_conv(x, rows):
     return x.map("round").apply(ops.QuantizedConv(*GEOMETRY, (3, 2)), *rows.map("round").apply_for_all(ops.Quantize()))
 
 
+def grouped_matmul(x, matrices, rows, codes, ends):
+    blocks = codes.reshape([76, 64]).apply(ops.Compress()).reshape([4, 19, 36])
+    return [a.apply(ops.GroupedMatmul(), b, ends) for a, b in ((x / 8, matrices), (rows, codes), (rows, blocks))]
+
+
 def attention_gradients(grad, q, k, v):
     result, normalizer = q.apply_for_all(ops.AttentionWithNormalizer(0.1), k, v)
     return grad.apply_for_all(ops.AttentionGradients(0.1), normalizer, (grad * result).reduce("sum", [3]), q, k, v)
@@ -81,6 +86,7 @@ SAMPLES = {
     "quantize": (lambda x: x.map("round").apply_for_all(ops.Quantize()), "f32[n,70]"),
     "int_matmul": (applied(ops.IntMatmul()), "i8[2,n,7]", "i8[19,7]"),
     "int4_matmul": (lambda a, b: a.apply(ops.Int4Matmul(), b.apply(ops.Compress())), "i8[n,128]", "i8[19,128]"),
+    "grouped_matmul": (grouped_matmul, "f32[n,64]", "f32[4,19,64]", "i8[n,64]", "i8[4,19,64]", "i64[4]"),
     "quantized_conv": (quantized_conv, "f32[2,4,n,8]", "f32[19,24]"),
     "running_extreme": (applied(ops.RunningExtreme("min", 0), ops.RunningExtreme("max", 1)), "f32[5,19]"),
     "segment_sum": (applied(ops.SegmentSum()), "f32[n,19]", "i64[4]"),

@@ -54,10 +54,12 @@ class NativeExecutor:
                 node.inputs[1].type.dtype is not DType.U8
                 and len({each.type.dtype.itemsize for each in node.inputs}) == 1
             )
+        if isinstance(op, ops.GroupedMatmul):
+            matrices = node.inputs[1].type
+            return matrices.dtype.is_float or (matrices.is_static and matrices.numel > 0)
         is_special = isinstance(op, ops.Constant | ops.Check | ops.Quantize | ops.Int4Matmul | ops.QuantizedConv)
-        return (
-            is_special or isinstance(op, dialect.PrepackedMatmul) or is_defined(op) or type(op) in own_kernels.registry
-        )
+        is_product = isinstance(op, dialect.PrepackedMatmul | dialect.Grouped)
+        return is_special or is_product or is_defined(op) or type(op) in own_kernels.registry
 
     def passes(self) -> Sequence[Pass]:
         return (

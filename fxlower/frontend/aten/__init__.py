@@ -11,6 +11,7 @@ from fxlower.frontend.aten import (  # noqa: F401
     distances,
     dropout,
     embeddings,
+    experts,
     foreach,
     fused,
     grid_sampling,
@@ -23,8 +24,10 @@ from fxlower.frontend.aten import (  # noqa: F401
     recurrent,
     reductions,
     resampling,
+    scans,
     shuffles,
     sorting,
+    triangular,
     unary,
     views,
 )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fxlower.frontend.aten.arguments import aten
+from fxlower.frontend.aten.recurrent import RECURRENT_LAYERS
 from fxlower.frontend.aten.resampling import SAMPLERS
 from fxlower.frontend.capture.random_fills import RANDOM_FILLS
 from fxlower.frontend.lowering import CORE_DTYPES
@@ -135,25 +136,7 @@ def _multilabel_margin_loss(x: torch.Tensor, target: torch.Tensor, reduction: in
     return _reduced(losses, reduction), is_target.to(x.dtype).reshape(target.shape).contiguous()
 
 
-def _recurrent(target: OpOverload, x: torch.Tensor, *args: Any) -> Any:
-    """torch's definition never drops out between layers, so it is given one at a time."""
-    define = _IN_TORCH[target]
-    packing, (state, weights, biased, layers, chance, train, bidirectional, *batch_first) = (
-        (args[:1], args[1:]) if target is target.overloadpacket.data else ((), args)
-    )
-    if not (train and chance):
-        return define(x, *args)
-    x, finals, share = x.transpose(0, 1) if any(batch_first) else x, [], len(weights) // layers
-    for at in range(layers):
-        start = state.chunk(layers)[at] if torch.is_tensor(state) else [each.chunk(layers)[at] for each in state]
-        settings = [biased, 1, 0.0, train, bidirectional, *[False] * len(batch_first)]
-        x, *final = define(_dropout(x, chance, at > 0), *packing, start, weights[at * share :][:share], *settings)
-        finals.append(final)
-    return x.transpose(0, 1) if any(batch_first) else x, *map(torch.cat, zip(*finals, strict=True))
-
-
-_RECURRENT = [op for rnn in (aten.gru, aten.lstm, aten.rnn_relu, aten.rnn_tanh) for op in (rnn.input, rnn.data)]
-_IN_TORCH = {op: python_definition(op) for op in (*_RECURRENT, aten.istft.default, aten.pad_sequence.default)}
+_IN_TORCH = {op: python_definition(op) for op in (aten.istft.default, aten.pad_sequence.default)}
 _RESAMPLERS = [getattr(aten, name) for name in SAMPLERS]
 for _target in (aten.hardshrink_backward.default, aten.softshrink_backward.default):
     supply_fake_kernel(_target, lambda grad, x, limit: grad * x)
@@ -185,7 +168,7 @@ EAGER_KERNELS: dict[OpOverload, Callable[..., Any] | None] = {
     aten.pad_sequence.default: _pad_sequence,
     aten.softshrink.default: None,
     **RANDOM_FILLS,
-    **{target: partial(_recurrent, target) for target in _RECURRENT},
+    **RECURRENT_LAYERS,
     **{packet.default: None for packet in _RESAMPLERS},
     **{packet.vec: partial(_resample, packet.default) for packet in _RESAMPLERS},
 }

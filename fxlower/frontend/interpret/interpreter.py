@@ -86,8 +86,8 @@ class GraphContext(Context):
         finally:
             self.declarations = outer
 
-    def nested(self) -> "GraphContext":
-        builder = Builder(self.sizes.child())
+    def nested(self, builder: Builder | None = None) -> "GraphContext":
+        builder = builder or Builder(self.sizes.child())
         inner = GraphContext(builder, self.fakes.child(builder.sizes))
         inner.declarations = self.declarations
         return inner

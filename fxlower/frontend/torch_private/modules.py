@@ -98,7 +98,7 @@ def tracing_a_model(*, may_pass_the_process_limit: bool) -> Iterator[None]:
     """
     limit = sys.maxsize if may_pass_the_process_limit else torch._dynamo.config.accumulated_recompile_limit
     with (
-        torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, accumulated_recompile_limit=limit),
+        torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, accumulated_recompile_limit=limit, allow_rnn=True),
         mock.patch.object(ShapeEnv, "create_symbol", _shared_among_siblings(ShapeEnv.create_symbol)),
         mock.patch.object(VariableBuilder, "wrap_symfloat", _constant_until_it_changes(VariableBuilder.wrap_symfloat)),
     ):

@@ -29,6 +29,7 @@ from torch._functorch._aot_autograd.descriptors import (
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
+from torch._higher_order_ops.scan import scan_op
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.traceback import _get_memory_budget_annotation
@@ -292,6 +293,17 @@ def supply_fake_kernel(target: OpOverload, kernel: Callable[..., torch.Tensor]) 
     """For an op that only C++ can type, and so only for static sizes."""
     if torch._C.DispatchKey.Meta not in target.py_kernels:
         target.py_impl(torch._C.DispatchKey.Meta)(kernel)
+
+
+def scan(
+    step: Callable[..., Sequence[torch.Tensor]],
+    first: Sequence[torch.Tensor],
+    sequences: Sequence[torch.Tensor],
+    others: Sequence[torch.Tensor],
+) -> Sequence[torch.Tensor]:
+    """torch's higher-order op, without the Dynamo that its public form calls. `step` may close over no tensor."""
+    results: Sequence[torch.Tensor] = scan_op(step, list(first), list(sequences), tuple(others))
+    return results
 
 
 def python_definition(target: OpOverload) -> Callable[..., Any]:

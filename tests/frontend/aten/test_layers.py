@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.frontend.aten.checks import EXACT, INF, NAN, assert_each_like_eager, ramp
-from tests.support import Compiled, assert_like_eager
+from tests.support import assert_like_eager
 
 
 @pytest.mark.parametrize("hidden", [False, -INF, torch.finfo(torch.float32).min])
@@ -147,15 +147,3 @@ def test_batch_norm_of_a_transposed_input_has_eagers_strides(training):
         return F.batch_norm(x.transpose(1, 2), mean, variance, training=training)
 
     assert_like_eager(fn, torch.randn(2, 5, 3), torch.randn(3), torch.rand(3))
-
-
-@pytest.mark.parametrize("bias", [False, True])
-@torch.no_grad()
-def test_an_lstm_is_unrolled_unless_its_length_varies(bias, executor):
-    lstm = torch.nn.LSTM(5, 7, num_layers=2, bias=bias, bidirectional=True, batch_first=True).eval()
-    x, state = torch.randn(3, 6, 5), (torch.randn(4, 3, 7), torch.randn(4, 3, 7))
-    with torch._dynamo.config.patch(allow_rnn=True):
-        torch.testing.assert_close(Compiled(lambda *args: lstm(*args), executor)(x, state), lstm(x, state))
-        varying = Compiled(lambda *args: lstm(*args), executor, dynamic=True, fallback=True)
-        with pytest.warns(UserWarning, match="its length varies"):
-            torch.testing.assert_close(varying(x, state), lstm(x, state))

@@ -12,11 +12,12 @@ from fxlower.executors.native.dialect.convolutions import (
 from fxlower.executors.native.dialect.demand import only_rows_that_are_read
 from fxlower.executors.native.dialect.layout import choosing_layouts
 from fxlower.executors.native.dialect.reductions import long_reductions
-from fxlower.executors.native.dialect.weights import Format, Prepack, PrepackedMatmul, for_microkernels
+from fxlower.executors.native.dialect.weights import Format, Grouped, Prepack, PrepackedMatmul, for_microkernels
 
 __all__ = [
     "ChannelsLast",
     "Format",
+    "Grouped",
     "Overlap",
     "Prepack",
     "PrepackedMatmul",

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from fxlower.ops.quantized import BIAS, flip_sign_bit
 from fxlower.passes.once import Frozen, IsFrozen, Pass, Rebuilding
 from fxlower.passes.rule import as_matrix, made_by
 
-PRODUCTS = ops.Matmul, ops.IntMatmul, ops.Int4Matmul
+PRODUCTS = ops.Matmul, ops.IntMatmul, ops.Int4Matmul, ops.GroupedMatmul
 _FEWEST_PADDED_ROWS = 32
 _FEWEST_PACKING_ROWS, _FEWEST_PACKED_COLUMNS = 256, 16
 _MOST_UNPACKED_PRODUCTS = 3
@@ -72,6 +72,17 @@ class PrepackedMatmul(Op):
         return TensorType(DType.F32 if x.dtype.is_float else DType.I32, (*x.shape[:-1], self.columns))
 
 
+@dataclass(frozen=True)
+class Grouped(Op):
+    """(x, stack, ends): `GroupedMatmul` with any product. Each entry of the stack is a second operand for that."""
+
+    product: Op
+    is_heavy = True
+
+    def infer(self, sizes: Sizes, x: TensorType, stack: TensorType, ends: TensorType) -> Any:
+        return self.product.infer(sizes, x, stack.with_shape(stack.shape[1:]))
+
+
 def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:
     """Frozen weights are prepacked. Other integer operands get the dtypes and whole words that they need."""
 
@@ -83,8 +94,10 @@ def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:
         for node in graph.nodes:
             new.builder.origin, fitted = node.origin, None
             if isinstance(node.op, PRODUCTS):
-                x, factor = (new[value] for value in node.inputs)
-                if isinstance(node.op, ops.Matmul):
+                x, factor, *ends = (new[value] for value in node.inputs)
+                if ends:
+                    fitted = _of_groups(x, factor, ends[0], format_of, new.is_frozen)
+                elif isinstance(node.op, ops.Matmul):
                     is_reused = uses[node.inputs[1]] > _MOST_UNPACKED_PRODUCTS
                     fitted = _of_floats(x, factor, format_of, new.is_frozen, is_reused=is_reused)
                 else:
@@ -131,14 +144,33 @@ def _of_integers(op: Op, x: Tensor, factor: Tensor, form: Format, is_frozen: IsF
     return product - _bias_times_sums(x) if form.is_biased else product
 
 
+def _of_groups(
+    x: Tensor, matrices: Tensor, ends: Tensor, format_of: Callable[[DType], Format], is_frozen: IsFrozen
+) -> Tensor:
+    is_integer, is_compressed = not x.dtype.is_float, matrices.dtype is DType.U8
+    if not (is_integer or (x.dtype.widened is DType.F32 and is_frozen(matrices) and matrices.numel > 0)):
+        return x.apply(Grouped(ops.Matmul()), matrices.swap_axes(1, 2), ends)
+    form, (groups, columns, _) = format_of(DType.U8 if is_integer else x.dtype), matrices.shape
+    is_biased = is_integer and form.is_biased
+    strips = _strips(flip_sign_bit(matrices) if is_biased and not is_compressed else matrices, form)
+    strips = strips.reshape([groups, strips.shape[0] // groups, *strips.shape[1:]])
+    op = Grouped(PrepackedMatmul(columns, is_compressed))
+    product = in_whole_words(x.cast(form.broadcast), form).apply(op, strips, ends)
+    return product - _bias_times_sums(x) if is_biased else product
+
+
 def prepacked(x: Tensor, weight: Tensor, form: Format, *, is_compressed: bool = False) -> Tensor:
     """x times the transpose of the weight. With [groups, N, K] for that, x is windows."""
-    (*groups, columns, depth), matrix = weight.shape, weight
-    if groups:
-        matrix = weight.pad([(0, 0), (0, -columns % form.lanes), (0, 0)])
-        matrix = matrix.reshape([dims.product(matrix.shape[:2]), depth])
-    op, strips = PrepackedMatmul(columns, is_compressed, bool(groups)), matrix.apply(Prepack(form.lanes, form.depth))
-    return in_whole_words(x.cast(form.broadcast), form).apply(op, strips)
+    op = PrepackedMatmul(weight.shape[-2], is_compressed, of_windows=weight.rank == 3)
+    return in_whole_words(x.cast(form.broadcast), form).apply(op, _strips(weight, form))
+
+
+def _strips(weight: Tensor, form: Format) -> Tensor:
+    """With [groups, N, K] for the weight, each group gets whole strips."""
+    if weight.rank == 3:
+        weight = weight.pad([(0, 0), (0, -weight.shape[1] % form.lanes), (0, 0)])
+        weight = weight.reshape([dims.product(weight.shape[:2]), weight.shape[2]])
+    return weight.apply(Prepack(form.lanes, form.depth))
 
 
 def _in_place(x: Tensor, weight: Tensor, form: Format) -> Tensor:

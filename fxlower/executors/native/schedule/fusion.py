@@ -45,6 +45,7 @@ _FOLDING_OPS = (
     ops.Matmul,
     ops.IntMatmul,
     dialect.ChannelsLast,
+    dialect.Grouped,
     dialect.Overlap,
     dialect.PrepackedMatmul,
 )
@@ -436,6 +437,8 @@ def _template(node: Node) -> convolutions.Template | None:
         return products.int_matmul
     if isinstance(node.op, dialect.PrepackedMatmul):
         return products.prepacked_matmul
+    if isinstance(node.op, dialect.Grouped):
+        return products.grouped
     if isinstance(node.op, dialect.ChannelsLast):
         return convolutions.channels_last_template_for(node)
     if not isinstance(node.op, ops.Matmul):

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from fxlower import ops
 from fxlower.executors.native import dialect
+from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.expr import index as ix
 from fxlower.executors.native.expr.definitions import Indexable
-from fxlower.executors.native.expr.elements import Accumulator
-from fxlower.executors.native.expr.index import ONE, Index, Var
+from fxlower.executors.native.expr.elements import Accumulator, Expr, Load
+from fxlower.executors.native.expr.index import ONE, Index, Point, Var
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.gemm import Factors, Forms, product_kernel
+from fxlower.executors.native.kernels.groups import EachGroup, Groups
+from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.plain_gemm import PlainGemm
 from fxlower.executors.native.kernels.prepacked import PrepackedFactors, prepacked_kernel
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS
@@ -97,6 +102,39 @@ def prepacked_matmul(
     weights, offset = memory.in_place(strips[[ix.ZERO] * 4]), (m * group.extent + g) * column.extent + n
     factors = PrepackedFactors(row, group, column, depth, left, weights, op.is_compressed, is_staged)
     return Contraction(prepacked_kernel, factors, offset, Accumulator(row.index + column.index, out.dtype))
+
+
+@dataclass(frozen=True)
+class _Part(Indexable):
+    """Some consecutive entries along a tensor's first axis, or with one axis less, a single entry."""
+
+    whole: Indexable
+    start: Index
+
+    @staticmethod
+    def of(whole: Indexable, start: Index, *length: Index) -> _Part:
+        return _Part(whole.number, whole.dtype, (*length, *whole.shape[1:]), whole, start)
+
+    def __getitem__(self, point: Sequence[Index]) -> Expr:
+        own: Point = (ix.ZERO, *point[len(point) - len(self.shape) :])[-len(self.whole.shape) :]
+        return self.whole[(own[0] + self.start, *own[1:])]
+
+
+def grouped(
+    op: dialect.Grouped, memory: Memory, out: Indexable, x: Indexable, stack: Indexable, ends: Indexable
+) -> Contraction[tuple[Groups, Contraction[Any]]]:
+    rows = x.shape[0]
+    group, start, length = Var("group", stack.shape[0]), Var("start", rows), Var("length", rows + 1)
+    own_out, own_x = (_Part.of(each, start.step, length.index) for each in (out, x))
+    template: Any = matmul if isinstance(op.product, ops.Matmul) else prepacked_matmul
+    product = template(op.product, memory, own_out, own_x, _Part.of(stack, group.step))
+    groups = Groups(group, start, length, memory.in_place(ends[[group.step]], group))
+    return Contraction(_each_group, (groups, product), product.offset + start.step * out.shape[1], product.accumulator)
+
+
+def _each_group(isa: Isa, operands: tuple[Groups, Contraction[Any]], out: Load, value: Expr) -> Kernel:
+    groups, product = operands
+    return EachGroup(groups, product.build(isa, product.operands, out, value))
 
 
 def _is_regular(strides: list[Index | None], granule: int) -> bool:

@@ -1,0 +1,96 @@
+"""Runs a product's kernel on each group of rows, where only data says how long the groups are.
+
+The number of tasks must not depend on data, since a late thread could find that overwritten. So the groups are laid end
+to end by their costs, and that line is cut into equal tasks. A task does its fraction of each group that it touches.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from fxlower.executors.native.codegen.evaluator import Evaluator
+from fxlower.executors.native.codegen.function import Integer, Register, Variable
+from fxlower.executors.native.expr.elements import Expr, substitute
+from fxlower.executors.native.expr.index import ZERO, Index, Var
+from fxlower.executors.native.kernels import tuning
+from fxlower.executors.native.kernels.kernel import Kernel
+from fxlower.executors.native.kernels.tasks import Block, Worker
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The variables in which the product's kernel knows its group."""
+
+    number: Var
+    start: Var
+    length: Var
+    end: Expr
+    """The group's, as `ops.groups` has it."""
+
+    @contextmanager
+    def each_with_rows(self, ev: Evaluator) -> Iterator[Register]:
+        """Binds the variables, and gives the group's cost."""
+        fn, rows, count = ev.fn, ev.index(self.start.extent), ev.index(self.number.extent)
+        passed = Variable(fn.integer(0))
+        with fn.loop(0, count) as number, ev.bind({self.number: number}):
+            start = passed.get()
+            passed.set(fn.select(number < count - 1, ev(self.end).max(start).min(rows), rows))
+            length = passed.get() - start
+            with fn.when(length > 0), ev.bind({self.start: start, self.length: length}):
+                yield length + tuning.STREAMING_WORK
+
+
+@dataclass(frozen=True)
+class _Fraction(Worker):
+    """Stands for a lone thread, which does only some of the tasks of a kernel that has one phase."""
+
+    part: Block
+    whole: Register
+
+    @property
+    def threads(self) -> Register:
+        return self.whole.fn.integer(1)
+
+    @contextmanager
+    def tasks(self, count: Register, *, step: Integer = 1, work: Register | None = None) -> Iterator[Block]:
+        own = _scaled(self.part, count, self.whole)
+        with count.fn.when(own.length > 0):
+            yield own
+
+
+def _scaled(part: Block, new: Register, old: Register) -> Block:
+    start, stop = (each * new // old for each in (part.start, part.stop))
+    return Block(start, stop - start)
+
+
+@dataclass(frozen=True)
+class EachGroup(Kernel):
+    groups: Groups
+    product: Kernel
+
+    @property
+    def work(self) -> Index:
+        streaming = substitute(self.product.work, self.groups.length, ZERO)
+        return self._with_all_rows(self.product.work) + streaming * self.groups.number.extent
+
+    @property
+    def scratch_bytes(self) -> Sequence[Index]:
+        return [self._with_all_rows(each) for each in self.product.scratch_bytes]
+
+    def _with_all_rows(self, amount: Index) -> Index:
+        return substitute(amount, self.groups.length, self.groups.start.extent)
+
+    def emit_body(self, ev: Evaluator, worker: Worker) -> None:
+        fn, count = ev.fn, worker.threads * tuning.GROUP_TASKS_FOR_EACH_THREAD
+        with worker.tasks(count) as chunk:
+            total, passed = Variable(fn.integer(0)), Variable(fn.integer(0))
+            with self.groups.each_with_rows(ev) as cost:
+                total.set(total.get() + cost)
+            own = _scaled(chunk, total.get(), count)
+            with self.groups.each_with_rows(ev) as cost:
+                part = Block(own.start - passed.get(), own.length).within(Block(fn.integer(0), cost))
+                passed.set(passed.get() + cost)
+                with fn.when(part.length > 0):
+                    self.product.emit_body(ev, _Fraction(worker.state, worker.work, worker.scratch, part, cost))

@@ -1,0 +1,125 @@
+"""Mixtures of experts, in each way that models spell them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers.integrations.moe  # noqa: F401  (defines its op)
+from torch import nn
+
+import fxlower
+from tests.entries import ENTRIES, exported, through
+from tests.support import assert_like_eager
+
+EXPERTS, CHOSEN, WIDTH = 8, 2, 64
+
+
+def sorted_rows(multiply):
+    def experts(x, weights, chosen):
+        groups, order = chosen.flatten().sort(stable=True)
+        ends = torch.histc(groups.float(), EXPERTS, 0, EXPERTS - 1).cumsum(0, dtype=torch.int32)
+        rows = multiply(x[order // CHOSEN], weights.mT, ends)
+        return torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, chosen.shape)
+
+    return experts
+
+
+def gathered(x, weights, chosen):
+    return (weights[chosen.flatten()] @ x.repeat_interleave(CHOSEN, 0)[..., None])[..., 0].unflatten(0, chosen.shape)
+
+
+SPELLINGS = {
+    "grouped": sorted_rows(torch.ops.transformers.grouped_mm_fallback),
+    "gathered": gathered,
+    "einsum": lambda x, weights, chosen: torch.einsum("ti,taoi->tao", x, weights[chosen]),
+}
+
+
+class Mixture(nn.Module):
+    def __init__(self, spelling, outputs=80):
+        super().__init__()
+        self.spelling, self.router = spelling, nn.Linear(WIDTH, EXPERTS)
+        self.weights = nn.Parameter(torch.randn(EXPERTS, outputs, WIDTH) / 8)
+
+    def forward(self, x):
+        shares, chosen = self.router(x).softmax(1).topk(CHOSEN)
+        return (F.silu(SPELLINGS[self.spelling](x, self.weights, chosen)) * shares[..., None]).sum(1)
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@torch.no_grad()
+def test_a_mixture_gives_eagers_answer(spelling, entry, executor):
+    model = Mixture(spelling)
+    run = through(entry, model, torch.randn(5, WIDTH), executor=executor)
+    for tokens in (5, 2, 150):
+        torch.testing.assert_close(run(x := torch.randn(tokens, WIDTH)), model(x))
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_no_spelling_copies_the_weights(spelling):
+    graph = fxlower.explain(Mixture(spelling).requires_grad_(False), torch.randn(5, WIDTH))
+    assert "grouped" in str(graph.graphs[0].steps)
+
+
+@pytest.mark.parametrize(
+    ("precision", "error", "share"), [("bfloat16", 0.01, 0.55), ("int8", 0.03, 0.3), ("int4", 0.2, 0.2)]
+)
+@torch.no_grad()
+def test_experts_are_narrowed(precision, error, share, executor, tmp_path):
+    model = Mixture("grouped", outputs=260)
+    fxlower.lower(exported(model, torch.randn(5, WIDTH)), precision=precision).save(path := tmp_path / "model.fxl")
+    assert path.stat().st_size <= share * model.weights.nbytes + 20_000
+    program = fxlower.load(path, executor=executor)
+    for tokens in (2, 150):
+        want = model(x := torch.randn(tokens, WIDTH))
+        assert 1e-4 < (program.run(x) - want).norm() / want.norm() < error
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@torch.no_grad()
+def test_groups_of_any_length_on_any_threads(dtype, freeze, is_transposed):
+    weights = nn.Parameter((torch.randn(5, 70, 200) if is_transposed else torch.randn(5, 200, 70).mT).to(dtype) / 8)
+    multiply = torch.ops.transformers.grouped_mm_fallback
+    run = through("torch.compile", lambda x, ends: multiply(x, weights, ends), freeze=freeze)
+    for threads, lengths in [(1, [0, 1, 0, 4, 5]), (3, [300, 0, 2, 49, 0]), (2, [0, 0, 0, 0, 17]), (2, [0] * 5)]:
+        torch.set_num_threads(threads)
+        x, ends = torch.randn(sum(lengths) + 3, 70).to(dtype), torch.tensor(lengths).cumsum(0)
+        torch.testing.assert_close(run(x, ends), multiply(x, weights, ends))
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_gradients(spelling, executor):
+    model, x = Mixture(spelling), torch.randn(9, WIDTH, requires_grad=True)
+    got, want = (
+        torch.autograd.grad(run(x).square().sum(), [x, *model.parameters()])
+        for run in (through("torch.compile", model, executor=executor), model)
+    )
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize(
+    "shapes", [((24, 16), (3, 16, 8)), ((3, 8, 16), (16, 24)), ((8, 24), (24, 16)), ((3, 8, 16), (3, 16, 8))]
+)
+def test_each_form_of_grouped_mm(shapes, executor):
+    a, b = (torch.randint(-3, 4, shape).bfloat16() for shape in shapes)
+    ends = None if a.dim() == b.dim() == 3 else torch.tensor([8, 8, 24], dtype=torch.int32)
+    assert_like_eager(lambda a, b: F.grouped_mm(a, b, offs=ends), a, b, executor=executor)
+
+
+@pytest.mark.parametrize("limits", [(0, 0), (-1, 2), (3, 3)])
+def test_histc(limits, executor):
+    x = torch.tensor([-1, 2, 0.5, 7, 1.9999, -3, 0.2])
+    assert_like_eager(lambda x: (x.histc(5, *limits), x[:1].histc(3, *limits), x[:0].histc(2)), x, executor=executor)
+
+
+def test_bincount(executor):
+    def count(x, weights):
+        return x.bincount(), x.bincount(minlength=9), x.bincount(weights)
+
+    x, weights = torch.tensor([3, 0, 3, 5]), torch.randn(4)
+    program = fxlower.lower(exported(torch.fx.symbolic_trace(count), x, weights), executor=executor, fallback=False)
+    torch.testing.assert_close(program.run(x, weights), count(x, weights))
+    with pytest.raises(RuntimeError, match="non-negative"):
+        program.run(-x, weights)
