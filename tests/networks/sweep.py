@@ -2,6 +2,7 @@
 
 import collections
 import faulthandler
+import gc
 import logging
 import re
 import sys
@@ -69,6 +70,7 @@ def main(first, last, *entries):
     torch.set_num_threads(1)
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
+    gc.freeze()  # Or each full collection would walk all of torch.
     calls, wrong = collections.Counter(), 0
     for seed in range(int(first), int(last)):
         for entry in entries or ENTRIES:

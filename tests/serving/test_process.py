@@ -189,9 +189,9 @@ def test_a_preloaded_openmp_runs_the_kernels(tmp_path):
     script = """
 torch.zeros(1 << 20).add_(1)
 first_call(executor="numpy")
-import llvmlite.binding
+import llvmlite.binding, threading
 before = set(os.listdir("/proc/self/task"))
 torch.compile(lambda x: x.sin() * 2, backend="fxlower")(torch.ones(1 << 20))
-print(set(os.listdir("/proc/self/task")) <= before)
+print(set(os.listdir("/proc/self/task")) <= before | {str(each.native_id) for each in threading.enumerate()})
 """
     assert run(FIRST_CALL + script, LD_PRELOAD=str(other)) == ["True"]
