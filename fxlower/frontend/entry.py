@@ -74,11 +74,12 @@ def _guarded_argument(name: str, example: Any, declarations: Declarations) -> Ar
     return Argument(name, declared, memory_order=order if is_permuted else None, is_dense=order is not None)
 
 
-def lower_typed(source: Source, input_types: Sequence[str]) -> Lowered:
+def lower_typed(source: Source, input_types: Sequence[str], has_generator: bool = False) -> Lowered:
     """A graph from anywhere. Each call's inputs are checked, and its results are dense."""
     builder = Builder()
     declarations = Declarations(builder.sizes, reads_devices=False)
     ctx = GraphContext(builder, Fakes(builder.sizes, torch_private.new_fake_mode()))
+    ctx.has_generator = has_generator
     placeholders = source.module.graph.find_nodes(op="placeholder")
     inputs = placeholders[: len(placeholders) - len(source.tensors)]
     tensors = [node for node in inputs if isinstance(example_of(node), torch.Tensor) or "val" not in node.meta]

@@ -99,6 +99,9 @@ def _functional_overloads(packet: OpOverloadPacket) -> list[OpOverload]:
 class Context(ABC):
     """A lowering's handle on the graph being built."""
 
+    has_generator = False
+    """Whether random ops draw from a generator of the program's own, and not from PyTorch's."""
+
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
 

@@ -7,6 +7,10 @@ from typing import Any
 from fxlower.ir.dims import Dim
 from fxlower.ir.types import TensorType
 from fxlower.runtime.artifact import Result, WriteBack
+from fxlower.runtime.dtypes import DType
+
+GENERATOR = TensorType(DType.I64, (2,))
+"""The type of a program's random generator: a seed, and the number of draws since."""
 
 
 class Caller(Enum):
@@ -53,6 +57,8 @@ class Interface:
     write_backs: list[WriteBack] = field(default_factory=list)
     borrowed: set[int] = field(default_factory=set)
     """Outputs that are returned as they are. Every other gets dense memory of its own."""
+    generator: int | None = None
+    """The position of the piece of state from which a program's random ops draw."""
 
     def positions(self, role: Role) -> list[int]:
         """Where the arguments with this role are."""

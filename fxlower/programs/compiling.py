@@ -21,7 +21,7 @@ def for_sessions(
     graph: Graph, interface: Interface, initial: Sequence[Any]
 ) -> tuple[Graph, Interface, list[StatePiece]]:
     """Uses that nothing else writes a session's state. It may gain a last piece, which counts filled rows."""
-    zeroed = [at for at, each in zip(interface.positions(Role.STATE), initial, strict=True) if each is None]
+    zeroed = [at for at, each in zip(interface.positions(Role.STATE), initial, strict=False) if each is None]
     graph, interface, rows = skipping_unfilled_rows(graph, interface, zeroed) or (graph, interface, {})
     pieces = zip(interface.positions(Role.STATE), state_of(interface, initial), strict=True)
     return graph, interface, [piece._replace(rows=tuple(rows.get(at, ()))) for at, piece in pieces]
@@ -29,8 +29,12 @@ def for_sessions(
 
 def state_of(interface: Interface, initial: Sequence[Any]) -> list[StatePiece]:
     """Pieces past the end of `initial` start as zeros."""
-    types, values = (each.type for each in interface.arguments if each.role is Role.STATE), iter(initial)
-    return [StatePiece(each.dtype, each.shape, next(values, None)) for each in types if each]
+    types, values = {at: interface.arguments[at].type for at in interface.positions(Role.STATE)}, iter(initial)
+    return [
+        StatePiece(each.dtype, each.shape, next(values, None), is_generator=at == interface.generator)
+        for at, each in types.items()
+        if each
+    ]
 
 
 def compile_saved(contents: Contents, executor: str, threads: int) -> Blueprint:

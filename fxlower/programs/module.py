@@ -46,6 +46,10 @@ class Module(ABC):
     def fresh_state(self) -> list[Any]:
         return fresh_state(self.state, self.arrays)
 
+    def seedable(self, state: list[Any]) -> tuple[Module, list[Any]]:
+        """The same program with a generator of its own in place of PyTorch's, and this state as that one holds it."""
+        return self, state
+
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The model's own arguments as flat inputs."""
         return self.convention.flatten(args, kwargs)

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ class StatePiece(NamedTuple):
     """An array, None for zeros, or a tensor if the dtype is opaque."""
     rows: tuple[int, ...] = ()
     """For a cache, the stride of its rows and their number. The last piece counts those that may not be zeros."""
+    is_generator: bool = False
+    """It holds the seed and the counter of the program's random ops."""
 
     @property
     def nbytes(self) -> int:
@@ -29,8 +32,18 @@ class StatePiece(NamedTuple):
 
 
 def fresh_state(pieces: Sequence[StatePiece], arrays: Arrays) -> list[Any]:
-    """Tensors with the pieces' initial values."""
-    return _filled(pieces, [each.initial for each in pieces], arrays, lambda piece, array: array)
+    """Tensors with the pieces' initial values. A generator gets a seed from the operating system."""
+    state = _filled(pieces, [each.initial for each in pieces], arrays, lambda piece, array: array)
+    seed_generator(pieces, state, arrays, None)
+    return state
+
+
+def seed_generator(pieces: Sequence[StatePiece], state: Sequence[Any], arrays: Arrays, seed: int | None) -> None:
+    """Restarts the state's generator, if it has one. None stands for a seed from the operating system."""
+    for piece, x in zip(pieces, state, strict=True):
+        if piece.is_generator:
+            key = int.from_bytes(os.urandom(8)) if seed is None else seed % (1 << 64)
+            arrays.to_numpy(x).view(np.uint64)[:] = key, 0
 
 
 def written_parts(pieces: Sequence[StatePiece], state: Sequence[Any], arrays: Arrays) -> list[Any]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fxlower.ir import Array, Builder, Dim, DType, Graph, Origin, TensorType, dims
-from fxlower.ir.interface import Argument, Caller, Interface, Role
+from fxlower.ir.interface import GENERATOR, Argument, Caller, Interface, Role
 from fxlower.ir.intervals import ANY_INTEGER
 from fxlower.runtime.artifact import Result, WriteBack
 from fxlower.runtime.convention import Convention, Tree, paths_of
@@ -41,6 +41,10 @@ def decode(contents: Contents) -> SavedProgram:
         interface.results = [_result(each, graph, symbols) for each in text["results"]]
         interface.write_backs = [_update(each, arguments, graph) for each in text["updates"]]
         require(len({each.argument for each in interface.write_backs}) == len(text["updates"]), "an update repeats")
+        if "generator" in text:
+            piece = item_of(arguments, text["generator"])
+            require(piece.role is Role.STATE and piece.type == GENERATOR, "the generator must be state of two i64")
+            interface.generator = text["generator"]
         convention = _convention(text, len(given), len(interface.results))
         return SavedProgram(graph, interface, convention, state, weights, BOOLEAN.read(text["repack"], {}))
 

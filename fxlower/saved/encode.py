@@ -39,6 +39,8 @@ def encode(program: SavedProgram) -> bytes:
         "graph": writer.graph(program.graph),
         "origins": [[each.node, each.op, each.module, PurePath(each.file).name, each.line] for each in writer.origins],
     }
+    if interface.generator is not None:
+        text["generator"] = interface.generator
     return json.dumps(text, separators=(",", ":"), allow_nan=False).encode()
 
 

@@ -16,7 +16,6 @@ PAGE = Path(__file__).parents[2] / "docs" / "op-support.md"
 
 CORE_ELSEWHERE = {
     "PyTorch answers it, from strides": "as_strided sym_is_contiguous sym_storage_offset sym_stride",
-    "Random, so it stays in PyTorch": "rand randn randperm",
     "Complex, so it stays in PyTorch": "_fft_c2r _fft_r2c",
     "Mutates, so capture rewrites it": "resize_ atan2.out",
 }
@@ -33,7 +32,8 @@ eager refuses, such as `softmax` of integers, also runs in PyTorch, which raises
 
 A few uses of listed ops stay in PyTorch too: 16-bit `linspace`, `logspace` and `grid_sample`; uint8 interpolation
 other than nearest; `as_strided_scatter` into an input or into part of a tensor; `view(dtype)` to bool; `logcumsumexp`
-along a dynamic axis; and a window size, stride or step that varies between calls.
+along a dynamic axis; and a window size, stride or step that varies between calls. Random ops are compiled
+only in [a program with a generator of its own](programs.md#random-numbers).
 
 ## Core ATen
 

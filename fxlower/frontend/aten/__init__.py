@@ -21,6 +21,7 @@ from fxlower.frontend.aten import (  # noqa: F401
     norms,
     pooling,
     quantized,
+    random,
     recurrent,
     reductions,
     resampling,

@@ -22,7 +22,7 @@ from fxlower.ir import Dim, DType, dims
 from fxlower.ops import Operand, Tensor
 
 
-def _chosen_dtype(default: DType, options: dict[str, Any]) -> DType:
+def chosen_dtype(default: DType, options: dict[str, Any]) -> DType:
     """Reads a factory's keywords. Memory format is no matter here: strides are restored at the graph's edge."""
     if torch.device(options.get("device") or "cpu").type != "cpu" or options.get("pin_memory"):
         raise Unsupported("its result is not in ordinary CPU memory")
@@ -33,17 +33,17 @@ def _chosen_dtype(default: DType, options: dict[str, Any]) -> DType:
 
 @lowers(aten._to_copy.default)
 def to_copy(ctx: Context, x: Operand, **options: Any) -> Tensor:
-    return convert(ctx, x, _chosen_dtype(result_type(x), options))
+    return convert(ctx, x, chosen_dtype(result_type(x), options))
 
 
 @lowers(aten.full.default)
 def full(ctx: Context, shape: Sequence[Dim], value: Operand, **options: Any) -> Tensor:
-    return convert_checked(ctx, value, _chosen_dtype(result_type(value), options)).broadcast(shape)
+    return convert_checked(ctx, value, chosen_dtype(result_type(value), options)).broadcast(shape)
 
 
 @lowers(aten.new_full.default)
 def new_full(ctx: Context, x: Tensor, shape: Sequence[Dim], value: Operand, **options: Any) -> Tensor:
-    return convert_checked(ctx, value, _chosen_dtype(x.dtype, options)).broadcast(shape)
+    return convert_checked(ctx, value, chosen_dtype(x.dtype, options)).broadcast(shape)
 
 
 @lowers(aten.full_like.default, aten.fill.Scalar, aten.fill.Tensor)
@@ -55,12 +55,12 @@ def full_like(ctx: Context, x: Tensor, value: Operand, **options: Any) -> Tensor
 
 @lowers(aten.scalar_tensor.default)
 def scalar_tensor(ctx: Context, value: Operand, **options: Any) -> Tensor:
-    dtype = _chosen_dtype(default_float(), options)
+    dtype = chosen_dtype(default_float(), options)
     return convert(ctx, value, dtype) if dtype.is_half else convert_checked(ctx, value, dtype)
 
 
 def _filled(value: int, ctx: Context, shape: Sequence[Dim], strides: object = None, **options: Any) -> Tensor:
-    return ctx.full(shape, value, _chosen_dtype(default_float(), options))
+    return ctx.full(shape, value, chosen_dtype(default_float(), options))
 
 
 def _new_filled(
@@ -86,7 +86,7 @@ def arange_from_zero(ctx: Context, end: Dim, **options: Any) -> Tensor:
 
 @lowers(aten.arange.start, aten.arange.start_step)
 def arange(ctx: Context, start: Dim, end: Dim, step: Dim = 1, **options: Any) -> Tensor:
-    dtype = accept(_chosen_dtype(result_type(0, start, end, step), options), ARITHMETIC)
+    dtype = accept(chosen_dtype(result_type(0, start, end, step), options), ARITHMETIC)
     if dtype.is_integer and not all(map(dims.is_dim, (start, end, step))):
         raise Unsupported("an integer range has fractional bounds")
     if step == 0:
@@ -122,7 +122,7 @@ def _evenly_spaced(ctx: Context, start: Operand, end: Operand, count: Dim, worki
 
 @lowers(aten.linspace)
 def linspace(ctx: Context, start: Operand, end: Operand, count: Dim, **options: Any) -> Tensor:
-    dtype = accept(_chosen_dtype(default_float(), options), ARITHMETIC)
+    dtype = accept(chosen_dtype(default_float(), options), ARITHMETIC)
     if dtype.is_half:
         raise Unsupported("eager's rounding of 16-bit steps depends on the vector width")
     start, end = (convert_checked(ctx, bound, dtype) for bound in (start, end))
@@ -131,7 +131,7 @@ def linspace(ctx: Context, start: Operand, end: Operand, count: Dim, **options: 
 
 @lowers(aten.logspace)
 def logspace(ctx: Context, start: Operand, end: Operand, count: Dim, base: float, **options: Any) -> Tensor:
-    dtype = accept(_chosen_dtype(default_float(), options), (DType.F32, DType.F64))
+    dtype = accept(chosen_dtype(default_float(), options), (DType.F32, DType.F64))
     start, end = (convert_checked(ctx, bound, dtype) for bound in (start, end))
     return convert(ctx, base, DType.F64).map("pow", _evenly_spaced(ctx, start, end, count, DType.F64)).cast(dtype)
 
@@ -139,4 +139,4 @@ def logspace(ctx: Context, start: Operand, end: Operand, count: Dim, base: float
 @lowers(aten.eye.default, aten.eye.m)
 def eye(ctx: Context, rows: Dim, columns: "Dim | None" = None, **options: Any) -> Tensor:
     on_diagonal = ctx.iota(rows).unsqueeze(1).eq(ctx.iota(rows if columns is None else columns))
-    return on_diagonal.cast(_chosen_dtype(default_float(), options))
+    return on_diagonal.cast(chosen_dtype(default_float(), options))

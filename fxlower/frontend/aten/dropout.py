@@ -1,10 +1,14 @@
-"""Dropout. PyTorch draws the mask, so that seeds match; the draw reads no data, so it need not split a compiled run."""
+"""Dropout. Unless a program has its own generator, PyTorch draws the mask, so that seeds match.
+
+That draw reads no data, so it need not split a compiled run.
+"""
 
 import torch
 
 from fxlower.frontend.aten.arguments import aten, static_float
 from fxlower.frontend.aten.assembly import inverse_permutation
-from fxlower.frontend.lowering import Context, Unsupported, lowers
+from fxlower.frontend.aten.random import DRAWS_IN_TORCH, between, trials
+from fxlower.frontend.lowering import Context, lowers
 from fxlower.frontend.rules.promotion import accept, convert
 from fxlower.frontend.torch_private import real_tensors
 from fxlower.ir import DType, TensorType
@@ -25,6 +29,13 @@ def _drawing_order(ctx: Context, x: Tensor) -> list[int]:
     return sorted(range(x.rank), key=lambda axis: -strides[axis])
 
 
+def _eagers_mask(ctx: Context, x: Tensor, keep: float) -> Tensor:
+    order = _drawing_order(ctx, x)
+    drawn = TensorType(DType.BOOL, tuple(x.shape[axis] for axis in order))
+    mask = ctx.call_torch("aten.bernoulli.p", _draw, [list(drawn.shape), keep], drawn, DRAWS_IN_TORCH)
+    return mask.transpose(inverse_permutation(order))
+
+
 @lowers(aten.native_dropout.default)
 def dropout(ctx: Context, x: Tensor, chance: Operand, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
@@ -34,11 +45,7 @@ def dropout(ctx: Context, x: Tensor, chance: Operand, train: bool | None) -> tup
         raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {chance}")
     if keep == 0:
         return (x.widened() * 0).cast(dtype), ctx.full(x.shape, False, DType.BOOL)
-    order = _drawing_order(ctx, x)
-    drawn = TensorType(DType.BOOL, tuple(x.shape[axis] for axis in order))
-    reason = "it draws from PyTorch's random generator"
-    mask = ctx.call_torch("aten.bernoulli.p", _draw, [list(drawn.shape), keep], drawn, reason)
-    mask = mask.transpose(inverse_permutation(order))
+    mask = trials(ctx, x.shape, keep) if ctx.has_generator else _eagers_mask(ctx, x, keep)
     return _masked(x, mask, 1 / ctx.scalar(keep, dtype.widened)), mask
 
 
@@ -57,5 +64,7 @@ def randomized_relu(
     ctx: Context, x: Tensor, noise: Tensor, lower: Operand, upper: Operand, training: bool, generator: object
 ) -> tuple[Tensor, Tensor]:
     if training:
-        raise Unsupported("it draws from PyTorch's random generator")
+        wide = x.widened()
+        noise = (wide <= 0).where(between(ctx, x.shape, x.dtype, lower, upper, generator), 1)
+        return (wide * noise.widened()).cast(x.dtype), noise
     return ctx.call(aten.leaky_relu.default, x, (static_float(lower) + static_float(upper)) / 2), noise

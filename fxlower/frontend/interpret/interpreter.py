@@ -12,6 +12,7 @@ import fxlower.frontend.aten.prims  # noqa: F401  (registers lowerings, as impor
 from fxlower.frontend import torch_private
 from fxlower.frontend.aten import assembly, scalars
 from fxlower.frontend.aten.decompositions import DECOMPOSITIONS
+from fxlower.frontend.aten.random import DRAWS_IN_TORCH
 from fxlower.frontend.interpret.arrays import to_array
 from fxlower.frontend.interpret.layout import EagerLayout, indexed_storage_copies
 from fxlower.frontend.interpret.origins import op_name, origin_of
@@ -67,7 +68,7 @@ class GraphContext(Context):
                 if decomposition is None:
                     raise
         if torch_private.is_random(target) and not torch_private.is_composite(target):
-            raise Unsupported("it draws from PyTorch's random generator")
+            raise Unsupported(DRAWS_IN_TORCH)
         if decomposition is None:
             raise Unsupported("it has no lowering")
         return self.trace(decomposition, *args, **kwargs)
@@ -89,7 +90,7 @@ class GraphContext(Context):
     def nested(self, builder: Builder | None = None) -> "GraphContext":
         builder = builder or Builder(self.sizes.child())
         inner = GraphContext(builder, self.fakes.child(builder.sizes))
-        inner.declarations = self.declarations
+        inner.declarations, inner.has_generator = self.declarations, self.has_generator
         return inner
 
     def call_torch(
