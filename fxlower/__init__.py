@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from fxlower.diagnostics.report import Report
     from fxlower.dynamo.models import compile
     from fxlower.dynamo.statistics import Stats, stats
+    from fxlower.frontend.capture.examples import resizable
     from fxlower.programs.loaded import load
-    from fxlower.programs.lowered import lower
+    from fxlower.programs.lowering import lower
     from fxlower.programs.program import Program
     from fxlower.saved.container import ProgramFileError
     from fxlower.verification.reference import VerificationError
@@ -33,6 +34,7 @@ __all__ = [
     "load",
     "lower",
     "refresh",
+    "resizable",
     "stats",
 ]
 
@@ -48,8 +50,9 @@ _HOMES = {
     "explain": "diagnostics.explain",
     "export": "diagnostics.export",
     "load": "programs.loaded",
-    "lower": "programs.lowered",
+    "lower": "programs.lowering",
     "refresh": "adapter.watch",
+    "resizable": "frontend.capture.examples",
     "stats": "dynamo.statistics",
 }
 

@@ -8,12 +8,15 @@ from pathlib import Path
 from fxlower.executors.native import executor as native
 from fxlower.executors.native import isa
 from fxlower.host import HOST
+from fxlower.ir import dims
 from fxlower.ir.interface import Role
+from fxlower.programs import packed
 from fxlower.programs.loaded import is_cached, load, naming
 from fxlower.runtime import cache
 from fxlower.runtime.convention import paths_of
 from fxlower.saved import container
 from fxlower.saved.decode import decode
+from fxlower.saved.model import SavedFunction
 from fxlower.saved.opened import OpenedFile
 
 _PACKAGES = ("fxlower", "torch", "numpy", "onnxruntime", "onnxscript", "llvmlite")
@@ -26,13 +29,14 @@ def main() -> None:
     parser.add_argument("file", nargs="?", type=Path, help="a saved program, whose signature to print")
     parser.add_argument("--compile", action="store_true", help="compile it into the cache, for a quick start later")
     parser.add_argument("--verify-weights", action="store_true", help="compare its weights with their checksum")
-    parser.add_argument("--clear-cache", action="store_true", help="delete the compiled code first")
+    parser.add_argument("--clear-cache", action="store_true", help="delete compiled code and packed weights first")
     parser.add_argument("--self-test", action="store_true", help="check the native executor against numpy")
     arguments = parser.parse_args()
     if not arguments.file and (arguments.compile or arguments.verify_weights):
         parser.error("--compile and --verify-weights need a file")
     if arguments.clear_cache:
         cache.clear()
+        packed.trim(0)
     if arguments.self_test:
         parser.exit(*_self_test())
     try:
@@ -79,6 +83,7 @@ def _machine() -> Rows:
         ("cpu", cpu),
         ("auto executor", executor),
         _cache(),
+        ("packed weights", f"{cache.directory(packed.FOLDER)} ({packed.size() / 2**20:.1f} MiB)"),
     ]
 
 
@@ -91,20 +96,29 @@ def _program(path: Path, verify_weights: bool) -> Rows:
         contents = OpenedFile(path).contents
         if verify_weights:
             contents.verify_tensors()
-        graph, interface, convention, _, weights, _ = decode(contents)
+        program = decode(contents.text, container.types_of(contents.tensors))
     rows: Rows = [("format", contents.version)]
+    for name, function in program.functions.items():
+        rows += [("function", _spelled(name, []))] * (len(program.functions) > 1) + _signature(function)
+    functions = program.functions.values()
+    held = {each.name: each.type for one in functions for each in one.interface.arguments if each.role is Role.STATE}
+    sizes = {
+        "state": [dims.evaluate(each.numel, program.sizes) * each.dtype.itemsize for each in held.values() if each],
+        "weights": [contents.tensors[name].nbytes for name in {name for each in functions for name in each.weights}],
+    }
+    rows += [("size", f"{_spelled(name, [])} = {size}") for name, size in program.sizes.items()]
+    return rows + [(name, f"{len(each)} tensors, {sum(each) / 2**20:.1f} MiB") for name, each in sizes.items()]
+
+
+def _signature(function: SavedFunction) -> Rows:
+    (graph, interface, convention, *_), rows = function, Rows()
     for (name, *keys), argument in zip(paths_of(convention.parameters), interface.arguments, strict=False):
         value = argument.type or (repr(argument.constant) if argument.dim is None else argument.dim)
         rows.append(("input", f"{_spelled(name, keys)}: {value}"))
     for place, (kind, payload) in zip(paths_of(convention.returns), interface.results, strict=True):
         value = graph.outputs[payload].type if kind in ("tensor", "number") else repr(payload)
         rows.append(("output", f"{_spelled('result', list(place))}: {value}"))
-    held = [each.type for each in interface.arguments if each.role is Role.STATE and each.type]
-    sizes = {
-        "state": [each.numel * each.dtype.itemsize for each in held],
-        "weights": [contents.tensors[name].nbytes for name in set(weights)],
-    }
-    return rows + [(name, f"{len(each)} tensors, {sum(each) / 2**20:.1f} MiB") for name, each in sizes.items()]
+    return rows
 
 
 def _spelled(name: str, keys: list[object]) -> str:

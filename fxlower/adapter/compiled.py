@@ -69,8 +69,13 @@ class Compiled:
         return [at for at, each in types.items() if each and each.is_static and each.dtype is not DType.OPAQUE]
 
     def function(self) -> Function:
+        """If the graph is batched, the function's one result is a `Call` for `run_together`."""
+
         def for_layouts(layouts: Layouts) -> Function:
-            build = partial(self.build, layouts=layouts)
+            def build(weights: Frozen) -> Function:
+                loaded = self.build(weights, layouts)
+                return (lambda args: [loaded.begin(args)]) if interface.is_batched else loaded
+
             return FrozenFunctions(self.frozen_positions, build) if self.frozen_positions else build(Frozen())
 
         interface = self.lowered.interface
@@ -109,6 +114,7 @@ class Compiled:
         if not self.options.is_exact:
             positions = self.lowered.interface.input_positions
             named = ((slot, weights[positions[slot]], arguments[positions[slot]].name) for slot in arrays)
+            settings.narrows_tables = not self.lowered.interface.is_captured
             settings.trained = [slot for slot, x, name in named if is_trained(x, name)]
         if self.options.keep_exact:
             settings.choose = all_but(self.options.keep_exact, layer_names(self.lowered, weights, self.find_root()))
@@ -143,7 +149,7 @@ def compile_graph(
     with observer.stage("interpret"):
         lowered = lower()
     if not options.is_exact:
-        require_matches(options.keep_exact, lowered, find_root())
+        require_matches(options.keep_exact, [lowered], find_root())
     if observer.dump:
         observer.dump("aten.py", lowered.module.print_readable(print_output=False))
     graph = observer.graph_after("interpret", lowered.graph)

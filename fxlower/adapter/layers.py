@@ -47,13 +47,20 @@ def all_but(patterns: Sequence[str], name_of: NameOf) -> Choose:
     return choose
 
 
-def require_matches(patterns: Sequence[str], lowered: Lowered, root: torch.nn.Module | None) -> None:
+def matching_patterns(patterns: Sequence[str], lowered: Lowered) -> tuple[str, ...]:
+    """Those that name a module of this graph."""
+    paths = _paths_in([lowered]) if patterns else ()
+    return tuple(pattern for pattern in patterns if any(_matches(path, pattern) for path in paths))
+
+
+def _paths_in(graphs: Sequence[Lowered]) -> set[str]:
+    return {path for each in graphs for node in each.graph.walk() for path in _with_parents(node.origin.module)}
+
+
+def require_matches(patterns: Sequence[str], graphs: Sequence[Lowered], root: torch.nn.Module | None) -> None:
     if not patterns:
         return
-    if root is not None:
-        paths = {path for path, _ in root.named_modules(remove_duplicate=False)}
-    else:
-        paths = {path for node in lowered.graph.walk() for path in _with_parents(node.origin.module)}
+    paths = _paths_in(graphs) if root is None else {path for path, _ in root.named_modules(remove_duplicate=False)}
     for pattern in patterns:
         if not any(_matches(path, pattern) for path in paths):
             near = sorted(path for path in paths if fnmatchcase(path, f"*{glob.escape(pattern)}*"))[:3]

@@ -10,7 +10,7 @@ import torch
 from fxlower import ops
 from fxlower.adapter.layers import all_but, is_trained, require_matches
 from fxlower.executors.protocol import Executor
-from fxlower.frontend import Lowered, lower_typed, source_of, torch_private
+from fxlower.frontend import RECURRENT_LAYERS, Lowered, lower_typed, source_of, torch_private
 from fxlower.frontend.interpret.arrays import to_array
 from fxlower.ir import Graph, Node
 from fxlower.options import Options
@@ -51,7 +51,7 @@ def export(
     kwargs = dict(kwargs or {})
     if not (path := Path(path)).parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
-    with torch.no_grad():
+    with torch.no_grad(), torch_private.python_kernels_replaced(RECURRENT_LAYERS):
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     source = source_of(program)
     inputs = source.module.graph.find_nodes(op="placeholder")[: -len(source.tensors) or None]
@@ -117,7 +117,7 @@ def _with_weights_inside(lowered: Lowered, held: Sequence[torch.Tensor], options
     settings = Settings(executor, Observer(), weights, options.precision, is_standalone=True)
     if not options.is_exact:
         settings.trained = [at for at, x in enumerate(held, count) if is_trained(x, lowered.graph.inputs[at].name)]
-        require_matches(options.keep_exact, lowered, None)
+        require_matches(options.keep_exact, [lowered], None)
         settings.choose = all_but(options.keep_exact, lambda layer: layer.origin.module)
     return run_stages(lowered.graph, settings)
 

@@ -1,6 +1,6 @@
 """The executor that defines every op: it evaluates the graph node by node."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import ClassVar
 
 from fxlower.executors.protocol import Dump
@@ -24,7 +24,7 @@ class NumpyExecutor:
     def passes(self) -> Sequence[Pass]:
         return ()
 
-    def compile(self, graph: Graph, dump: Dump | None) -> Code:
+    def compile(self, graph: Graph, dump: Dump | None, shared: Collection[int] | None = None) -> Code:
         return _Interpreted(graph)
 
 

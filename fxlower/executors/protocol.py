@@ -1,6 +1,6 @@
 """What the pipeline asks of an executor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol, TypeAlias
 
 from fxlower.ir import Graph, Node
@@ -37,5 +37,8 @@ class Executor(Protocol):
     def passes(self) -> Sequence[Pass]:
         """What `compile` expects to have been run, in order."""
 
-    def compile(self, graph: Graph, dump: Dump | None) -> Code:
-        """An output may be any value: an input, a constant, or one that is listed twice."""
+    def compile(self, graph: Graph, dump: Dump | None, shared: Collection[int] | None = None) -> Code:
+        """An output may be any value: an input, a constant, or one that is listed twice.
+
+        With `shared`, the code will serve batches of requests, which have those inputs in common.
+        """

@@ -86,7 +86,8 @@ def lower_typed(source: Source, input_types: Sequence[str], has_generator: bool 
     if input_types and len(input_types) != len(tensors):
         raise ValueError(f"the graph takes {len(tensors)} tensor(s), but {len(input_types)} type(s) were given")
     given = {node: parse_type(text, builder.sizes) for node, text in zip(tensors, input_types, strict=False)}
-    examples = [*map(example_of, inputs), *source.tensors]
+    held = (example_of(node) if _is_resizable(node) else x for node, x in source.held.items())
+    examples = [*map(example_of, inputs), *held]
     for node, declared in given.items():
         if isinstance(example := example_of(node), torch.Tensor) and declared.ranked and declared.rank == example.dim():
             declarations.type_of(example, declared.shape.__getitem__)
@@ -94,12 +95,19 @@ def lower_typed(source: Source, input_types: Sequence[str], has_generator: bool 
         Argument(node.name, given[node]) if node in given else _declared_argument(node, example, source, declarations)
         for node, example in zip(placeholders, examples, strict=True)
     ]
-    interface = Interface(_with_roles(arguments, placeholders, range(len(inputs), len(placeholders))), Caller.USER)
+    arguments = _with_roles(arguments, placeholders, range(len(inputs), len(placeholders)))
+    for at, name in enumerate(source.state, len(inputs)):
+        arguments[at] = dataclasses.replace(arguments[at], name=name, role=Role.STATE)
+    interface = Interface(arguments, Caller.USER)
     with torch_private.python_kernels_replaced(EAGER_KERNELS):
         lowered = OuterInterpreter(source.module, ctx, declarations, interface).lower(examples)
     # Last, so that a contradiction is reported at the node that meets it.
     require_assumptions(ctx, declarations, arguments, examples, pins_sizes=source.is_exported)
     return lowered
+
+
+def _is_resizable(held: Node) -> bool:
+    return _is_plain(example := example_of(held)) and any(isinstance(each, torch.SymInt) for each in example.shape)
 
 
 def _declared_argument(node: Node, example: Any, source: Source, declarations: Declarations) -> Argument:
@@ -111,9 +119,9 @@ def _declared_argument(node: Node, example: Any, source: Source, declarations: D
         return declarations.sizes.fresh(from_input=True) if known is None else known
 
     if isinstance(example, torch.Tensor):
-        return Argument(node.name, declarations.type_of(example, lambda axis: named(example.shape[axis])))
+        return Argument(input_name(node), declarations.type_of(example, lambda axis: named(example.shape[axis])))
     if isinstance(example, torch.SymInt) or type(example) is int:
-        return Argument(node.name, dim=declarations.dim_or(example, lambda: named(example)))
+        return Argument(input_name(node), dim=declarations.dim_or(example, lambda: named(example)))
     if example is None and "val" not in node.meta:
         raise ValueError(f"input {node.name!r} declares no type: give one, such as 'f32[batch,384]'")
-    return Argument(node.name, constant=example)
+    return Argument(input_name(node), constant=example)

@@ -29,6 +29,9 @@ class Posix(Host):
     def new_pages(self, size: int, *, are_huge: bool = False) -> mmap.mmap:
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
 
+    def release_pages(self, mapping: mmap.mmap) -> None:
+        mapping.madvise(mmap.MADV_DONTNEED)
+
     def is_private(self, path: Path, status: os.stat_result) -> bool:
         return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 

@@ -89,6 +89,9 @@ class Host:
         """Zeros that a forked child does not share. Huge pages are quicker to stream, but are committed whole."""
         return mmap.mmap(-1, size)
 
+    def release_pages(self, mapping: mmap.mmap) -> None:
+        """A mapped file stops counting as this process's memory, until it is read again."""
+
     def is_private(self, path: Path, status: os.stat_result) -> bool:
         """Whether only this user can have written the file."""
         return False

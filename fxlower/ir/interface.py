@@ -59,6 +59,8 @@ class Interface:
     """Outputs that are returned as they are. Every other gets dense memory of its own."""
     generator: int | None = None
     """The position of the piece of state from which a program's random ops draw."""
+    is_batched: bool = False
+    """Its code serves many requests at once, each with its own inputs and state."""
 
     def positions(self, role: Role) -> list[int]:
         """Where the arguments with this role are."""

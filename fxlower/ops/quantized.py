@@ -6,6 +6,7 @@ A code stands for code * step + offset - 128, which is always an i8.
 """
 
 import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -165,6 +166,13 @@ def quantized_product(x: Tensor, multiply: Composite, weight: Tensor, scales: Te
     """Rows of floats times the transpose of a matrix that is quantised already."""
     rows, row_scales = x.apply_for_all(Quantize())
     return rows.apply(multiply, weight).cast(DType.F32) * scales.reshape([scales.numel]) * row_scales
+
+
+def dequantized(codes: Tensor, scales: Tensor, depth: int) -> Tensor:
+    """The rows of that depth from which `Quantize` made these, but for its rounding."""
+    blocks = codes.cast(DType.F32).reshape((dims.floor_div(codes.numel, BLOCK), BLOCK))
+    rows = (blocks @ constant(codes.builder, _HADAMARD)).reshape(codes.shape)
+    return rows.slice(rows.rank - 1, 0, depth) * (scales / math.sqrt(BLOCK))
 
 
 def flip_sign_bit(x: Tensor) -> Tensor:

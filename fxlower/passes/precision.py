@@ -9,7 +9,7 @@ from fxlower import ops
 from fxlower.ir import DType, Graph, Node, Op, Origin, Value, dims
 from fxlower.ops import Tensor
 from fxlower.ops.groups import group_of_each_row
-from fxlower.ops.quantized import BLOCK, DEEPEST_SUM, quantized_product
+from fxlower.ops.quantized import BLOCK, DEEPEST_SUM, dequantized, quantized_product
 from fxlower.passes.once import Frozen, Rebuilding
 from fxlower.passes.rule import as_matrix, made_by
 
@@ -18,9 +18,11 @@ FEWEST_OUTPUTS = 16
 """A smaller layer, such as a classifier's head or a router, would gain nothing."""
 FEWEST_CHANNELS = 8
 """A convolution of fewer reads a picture or a sound, and every later layer would inherit its error."""
+FEWEST_TABLE_ROWS = 4096
+"""A smaller embedding, such as one of positions, would gain little."""
 INT4_OUTPUTS = range(256, 16384)
 """Other layers get 8 bits. Narrow ones are cheap, and in a decoder these and the vocabulary's lose the most."""
-_LAYERS = ops.Matmul, ops.GroupedMatmul, ops.Conv, ops.Attention
+_LAYERS = ops.Matmul, ops.GroupedMatmul, ops.Conv, ops.Attention, ops.Take
 
 
 class Layer(NamedTuple):
@@ -38,9 +40,16 @@ NoteExact = Callable[[Set[int], str], None]
 
 
 def narrow(
-    graph: Graph, frozen: Frozen, trained: Collection[int], precision: str, choose: Choose, note_exact: NoteExact
+    graph: Graph,
+    frozen: Frozen,
+    trained: Collection[int],
+    precision: str,
+    choose: Choose,
+    note_exact: NoteExact,
+    *,
+    with_tables: bool,
 ) -> Graph:
-    """`trained` has the inputs that are a layer's weights."""
+    """`trained` has the inputs that are a layer's weights. Narrowing embeddings gains only where they will be saved."""
 
     def run(graph: Graph, frozen: Frozen) -> Graph:
         new, under_logarithms = Rebuilding(graph, frozen, run), _under_logarithms(graph)
@@ -51,6 +60,11 @@ def narrow(
                 rounding = functools.partial(x.apply, replace(op, may_round=True), *others)
                 is_rounded = precision == "bfloat16" and x.dtype.widened is DType.F32
                 return choose(Layer(node.origin, set()), exact, rounding) if is_rounded else None
+            if isinstance(op, ops.Take):
+                is_table = with_tables and op.axis == 0 and new.is_frozen(x) and _is_large_table(x)
+                if not is_table or new.is_frozen(others[0]) or new.sources(x).isdisjoint(trained):
+                    return None
+                return choose(Layer(node.origin, new.sources(x)), exact, lambda: _rows(x, others[0], precision))
             weight = as_matrix(x, others[0]) if isinstance(op, ops.Matmul) else others[0]
             if weight is not None and not new.is_frozen(weight):
                 weight = _before_widening(weight)
@@ -130,6 +144,19 @@ def _product(x: Tensor, weight: Tensor, precision: str) -> Tensor:
     if precision == "int4" and outputs in INT4_OUTPUTS:
         return quantized_product(x, ops.Int4Matmul(), codes.apply(ops.Compress()), scales)
     return quantized_product(x, ops.IntMatmul(), codes, scales)
+
+
+def _is_large_table(x: Tensor) -> bool:
+    is_matrix = x.rank == 2 and x.dtype.widened is DType.F32
+    return is_matrix and x.shape[0] >= FEWEST_TABLE_ROWS and x.shape[1] >= FEWEST_INPUTS
+
+
+def _rows(table: Tensor, indices: Tensor, precision: str) -> Tensor:
+    """The table is narrowed just as a layer with the same weight is, so a tied one is held once."""
+    if precision == "bfloat16":
+        return table.cast(DType.BF16).take(0, indices).cast(table.dtype)
+    codes, scales = (each.take(0, indices) for each in table.apply_for_all(ops.Quantize()))
+    return dequantized(codes, scales, table.shape[1]).cast(table.dtype)
 
 
 def _grouped_product(x: Tensor, weights: Tensor, ends: Tensor, precision: str) -> Tensor:

@@ -61,14 +61,23 @@ class Skipping(NamedTuple):
     """For each argument that is a cache."""
 
 
-def skipping_unfilled_rows(graph: Graph, interface: Interface, zeroed: Collection[int]) -> Skipping | None:
-    """`zeroed` are the arguments that start as zeros. The count is a new last piece of state, which starts as 0 too."""
+def skipping_unfilled_rows(graph: Graph, interface: Interface, zeroed: Collection[int], name: str) -> Skipping | None:
+    """`zeroed` are the arguments that start as zeros. The count is a new last piece of state, which starts as 0 too.
+
+    Rows are also counted along an axis whose size a session chooses, so that a copy of the session can leave them out.
+    """
     caches = _Caches(graph, interface, zeroed)
-    if not (attentions := dict(caches.attentions())):
+    attentions = dict(caches.attentions())
+    read = dict.fromkeys((each.argument, each.rows) for pair in attentions.values() for each in pair)
+    for at in sorted(caches.writes.keys() - {at for at, _ in read}):
+        shape = graph.inputs[interface.input_positions.index(at)].type.shape
+        axes = (axis for axis, dim in enumerate(shape) if not isinstance(dim, int))
+        if (axis := next(axes, None)) is not None:
+            read[at, Rows(dims.product(shape[axis + 1 :]), shape[axis])] = None
+    if not read:
         return None
     place = interface.positions(Role.STATE)[-1] + 1
     rewriter = _Rewriter(graph, sum(at < place for at in interface.input_positions))
-    read = dict.fromkeys((each.argument, each.rows) for pair in attentions.values() for each in pair)
     filled = rewriter.filled_rows([(*write, rows) for at, rows in read for write in caches.writes[at]])
     limits = {mask: rewriter.limit(filled, mask) for mask in dict.fromkeys(node.inputs[3] for node in attentions)}
     for node in graph.nodes:
@@ -77,7 +86,7 @@ def skipping_unfilled_rows(graph: Graph, interface: Interface, zeroed: Collectio
         else:
             rewriter.copy(node)
     rewritten = rewriter.builder.finish([*(rewriter.new[each] for each in graph.outputs), filled.value])
-    count = Argument("filled rows", _COUNT, is_dense=True, role=Role.STATE)
+    count = Argument(name, _COUNT, is_dense=True, role=Role.STATE)
     interface = dataclasses.replace(
         interface,
         arguments=[*interface.arguments[:place], count, *interface.arguments[place:]],

@@ -30,6 +30,8 @@ class Settings:
     """Which layers get that precision."""
     trained: Collection[int] = ()
     """The frozen inputs that are a layer's weights, and no table or filter bank."""
+    narrows_tables: bool = False
+    """Whether embeddings get that precision too."""
     note_exact: NoteExact = lambda weights, reason: None
     threads: int = 1
     """For preparing weights."""
@@ -57,7 +59,8 @@ def _narrow(graph: Graph, settings: Settings) -> Graph:
     if settings.precision == "exact":
         return graph
     frozen = {at: {at} for at in settings.weights}
-    return _merged(narrow(graph, frozen, settings.trained, settings.precision, settings.choose, settings.note_exact))
+    how = settings.trained, settings.precision, settings.choose, settings.note_exact
+    return _merged(narrow(graph, frozen, *how, with_tables=settings.narrows_tables))
 
 
 def _merged(graph: Graph) -> Graph:
@@ -74,11 +77,11 @@ def _prepare(graph: Graph, settings: Settings) -> Graph:
 
 def detach_weights(graph: Graph, settings: Settings) -> tuple[Graph, list[Array]]:
     """A graph that reads the arrays, as its last inputs, in place of the frozen weights."""
-    graph, preparation = _split(graph, settings, settings.weights.keys())
+    graph, preparation = split_off_preparation(graph, settings, settings.weights.keys())
     return graph, prepare(preparation, settings.weights, settings.threads)
 
 
-def _split(graph: Graph, settings: Settings, replaced: Collection[int]) -> tuple[Graph, Preparation]:
+def split_off_preparation(graph: Graph, settings: Settings, replaced: Collection[int]) -> tuple[Graph, Preparation]:
     """What each call must do, and what is done once. Unless the graph is standalone, `replaced` weights are copied."""
     frozen = tuple(settings.weights)
     graph, once = hoist(graph, frozen, replaced, everywhere=settings.is_standalone)
@@ -87,7 +90,8 @@ def _split(graph: Graph, settings: Settings, replaced: Collection[int]) -> tuple
     derivations, recipes = [], dict[str, Plan]()
     for part, inputs, outputs in independent_parts(once):
         recipe = structure_digest(part, settings.executor.name, settings.executor.target, settings.is_standalone)
-        derivations.append(Derivation(recipe, tuple(frozen[at] for at in inputs), outputs))
+        types = tuple((each.type.dtype, each.type.shape) for each in part.outputs)
+        derivations.append(Derivation(recipe, tuple(frozen[at] for at in inputs), outputs, types))
         if recipe not in recipes:
             part = run_stages(part, Settings(settings.executor), SPECIFIC)
             borrowed = [at for at, value in enumerate(part.outputs) if value.node is None and settings.is_standalone]
@@ -140,5 +144,5 @@ def generate(
     with settings.observer.stage("generate"):
         if not executor.wants_constant_weights and (settings.weights or any(n.op.is_preparation for n in graph.nodes)):
             replaced = [at for at, x in settings.weights.items() if settings.is_standalone or not x.flags.c_contiguous]
-            graph, preparation = _split(graph, settings, replaced)
+            graph, preparation = split_off_preparation(graph, settings, replaced)
         return plan_function(graph, interface, executor, settings.observer.dump, starts_step, spanned, preparation)

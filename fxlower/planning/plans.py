@@ -42,6 +42,8 @@ def plan_function(
         if not shares_memory and (found := _destination(graph, arguments[at], inputs[at], memories.get(at), output))
     }
     planner = Planner(executor, steady, set(graph.inputs[len(inputs) + len(spanned) :]))
+    if interface.is_batched:
+        planner.shared = {*planner.bound, *(value for at, value in inputs.items() if arguments[at].role is Role.WEIGHT)}
     graph, updated = planner.bufferise(graph, destinations)
     plan = planner.plan(graph, dump, {*interface.borrowed, *updated}, starts_step, is_bufferised=True)
     slots = {value: slot for slot, value in enumerate([*inputs.values(), *memories.values()])}
@@ -73,6 +75,8 @@ class Planner:
     steady: Collection[Value] = ()
     """Inputs that the caller vouches to be dense."""
     bound: Collection[Value] = ()
+    shared: Collection[Value] | None = None
+    """If the plan serves batches, the inputs that all requests have in common."""
     foreign: list[Foreign] = field(default_factory=list)
 
     def bufferise(self, graph: Graph, destinations: Mapping[int, Destination]) -> Bufferised:
@@ -120,8 +124,9 @@ class Planner:
     def _run(self, run: Run, dump: Dump | None) -> artifact.Step:
         nodes = run.graph.nodes
         main = next((node for node in nodes if node.op.is_heavy), nodes[-1] if nodes else None)
+        shared = [at for at, value in enumerate(run.reads) if value in (self.shared or ())]
         return artifact.RunCode(
-            run.executor.compile(run.graph, dump),
+            run.executor.compile(run.graph, dump, shared or None),
             run.executor.has_own_threads,
             tuple(map(_allocation, run.writes)),
             tuple(map(run.reads.index, run.updated.values())),

@@ -6,28 +6,34 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from fxlower.executors.choice import cache_target
 from fxlower.options import Options
+from fxlower.pipeline.collector import collector_paused
 from fxlower.pipeline.progress import showing
 from fxlower.programs.blueprint import Blueprint
-from fxlower.programs.module import Module
+from fxlower.programs.module import Code, Convert, Module
+from fxlower.programs.packed import PackedWeights
 from fxlower.programs.program import Program
+from fxlower.programs.state import State
 from fxlower.runtime import cache
 from fxlower.runtime.arrays import Arrays, may_repeat_elements
-from fxlower.runtime.function import LoadedFunction
-from fxlower.runtime.preparation import Weights
-from fxlower.saved.container import Contents, ProgramFileError
+from fxlower.runtime.dtypes import Array
+from fxlower.runtime.function import Call, LoadedFunction
+from fxlower.saved.container import ATTACHMENT, Contents, Draft, ProgramFileError, types_of
 from fxlower.saved.opened import OpenedFile
 
 if TYPE_CHECKING:
     from fxlower.ir import Graph
     from fxlower.ir.interface import Interface
+    from fxlower.saved.model import SavedProgram
+
+T = TypeVar("T")
 
 
 class _LoadOptions(NamedTuple):
@@ -37,43 +43,121 @@ class _LoadOptions(NamedTuple):
 
 
 class LoadedModule(Module):
-    """It runs on numpy arrays, and reads its weights from the mapped file."""
+    """It runs on numpy arrays, and maps its weights from its file or from the cache."""
 
     def __init__(self, file: OpenedFile, options: _LoadOptions) -> None:
-        self._file, self._options, self.arrays, tensors = file, options, Arrays(options.threads), file.contents.tensors
-        blueprint = _blueprint(file.contents, options.executor, self.arrays.threads())
-        self.convention, self.inputs = blueprint.convention, blueprint.inputs
-        self.state = [each._replace(initial=tensors.get(each.initial)) for each in blueprint.state]
-        weights = Weights({at: tensors[name] for at, name in blueprint.weights.items()})
-        self._function = LoadedFunction(blueprint.artifact, self.arrays, weights=weights)
+        self._file, self._options, self.arrays = file, options, Arrays(options.threads)
+        compiler, tensors = _Compiler(file, options.executor, self.arrays.threads()), file.contents.tensors
+        self.sizes, blueprints = compiler.blueprints()
+        may_store = options.verify_weights is not False
+        packed = PackedWeights(file.contents, [*blueprints.values()], self.arrays.threads(), may_store=may_store)
+        self.functions = {name: _LoadedCode(name, each, compiler, packed) for name, each in blueprints.items()}
+        self.attachments = {
+            name.removeprefix(ATTACHMENT): x.tobytes() for name, x in tensors.items() if name.startswith(ATTACHMENT)
+        }
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopened, (self._file.path, *_checksums(self._file.contents), *self._options)
 
-    def fresh_state(self) -> list[Any]:
+    def fresh_state(self, sizes: Mapping[str, int]) -> State:
         self._file.require_unchanged()
-        return super().fresh_state()
+        return super().fresh_state(sizes)
+
+    def draft(self, more: Mapping[str, Array]) -> Draft:
+        self._file.require_unchanged()
+        if not more:
+            return self._file.contents.draft()
+        self._file.verify_once()
+        return self._file.contents.draft().with_tensors(more)
+
+
+class _Compiler(NamedTuple):
+    """Finds a file's code in the cache, or else compiles it."""
+
+    file: OpenedFile
+    executor: str
+    threads: int
+
+    def blueprints(self) -> tuple[dict[str, int], dict[str, Blueprint]]:
+        """The sizes that a session may choose, and the functions."""
+
+        def compiled() -> tuple[dict[str, int], dict[str, Blueprint]]:
+            program = self.decoded()
+            return program.sizes, {name: self._compiled(program, name, False) for name in program.functions}
+
+        return self._remembered("", compiled, lambda made: made[1].values())
+
+    def batched(self, name: str) -> Blueprint:
+        return self._remembered(
+            f"batched {name}", lambda: self._compiled(self.decoded(), name, True), lambda one: [one]
+        )
+
+    def decoded(self) -> SavedProgram:
+        from fxlower.saved.decode import decode
+
+        self.file.require_unchanged()
+        return decode(self.file.contents.text, types_of(self.file.contents.tensors))
+
+    def _compiled(self, program: SavedProgram, name: str, is_batched: bool) -> Blueprint:
+        from fxlower.programs.compiling import compile_saved
+
+        return compile_saved(program, name, self.file.contents.tensors, *self[1:], is_batched=is_batched)
+
+    def _remembered(self, part: str, make: Callable[[], T], blueprints: Callable[[T], Iterable[Blueprint]]) -> T:
+        def shown() -> T:
+            with showing("read"), collector_paused():
+                return make()
+
+        if (key := _cache_key(self.file.contents, self.executor, part)) is None:
+            return shown()
+        return cache.remembered(key, shown, lambda made: all(each.artifact.is_plain_data for each in blueprints(made)))
+
+
+class _LoadedCode(Code):
+    def __init__(self, name: str, blueprint: Blueprint, compiler: _Compiler, packed: PackedWeights) -> None:
+        self._name, self._compiler, self._packed, tensors = name, compiler, packed, compiler.file.contents.tensors
+        self.convention, self.inputs, self._function = blueprint.convention, blueprint.inputs, self._loaded(blueprint)
+        self.state = {name: each._replace(initial=tensors.get(each.initial)) for name, each in blueprint.state.items()}
+
+    def _loaded(self, blueprint: Blueprint) -> LoadedFunction:
+        return LoadedFunction(blueprint.artifact, Arrays(self._compiler.threads), weights=self._packed.of(blueprint))
+
+    @functools.cached_property
+    def _batched(self) -> LoadedFunction:
+        """Only the native executor gains from code of its own, and the others would copy the weights for it."""
+        is_native = cache_target(self._compiler.executor) is not None
+        return self._loaded(self._compiler.batched(self._name)) if is_native else self._function
 
     def call(self, inputs: list[Any], state: Sequence[Any]) -> list[Any]:
-        self._file.require_unchanged()
+        arrays, convert = self._entered(inputs)
+        return convert(self._function([*arrays, *state]))
+
+    def begin(self, inputs: list[Any], state: Sequence[Any]) -> tuple[Call, Convert]:
+        arrays, convert = self._entered(inputs)
+        return self._batched.begin([*arrays, *state]), convert
+
+    def _entered(self, inputs: list[Any]) -> tuple[list[Any], Convert]:
+        self._compiler.file.require_unchanged()
         torch, (names, tensors, written) = sys.modules.get("torch"), self.inputs
         if torch is None or not any(isinstance(inputs[at], torch.Tensor) for at in tensors):
-            return self._call_on_arrays(inputs, state)
+            return self._checked(inputs), list
         from fxlower.adapter import exchange
 
-        arrays = list(inputs)  # The tensors must outlive them.
+        arrays = list(inputs)
         for at in tensors:
             arrays[at] = exchange.array_of(inputs[at], names[at], is_written=at in written)
-        return list(map(exchange.tensor_of_result, self._call_on_arrays(arrays, state)))
 
-    def _call_on_arrays(self, inputs: list[Any], state: Sequence[Any]) -> list[Any]:
+        def convert(results: list[Any], outliving_their_arrays: object = inputs) -> list[Any]:
+            return list(map(exchange.tensor_of_result, results))
+
+        return self._checked(arrays), convert
+
+    def _checked(self, inputs: list[Any]) -> list[Any]:
         names, tensors, written = self.inputs
         for at in tensors:
-            if type(inputs[at]) is not np.ndarray:
-                if not isinstance(inputs[at], np.memmap | np.generic):
-                    kind = type(inputs[at]).__name__
-                    raise TypeError(f"input {names[at]!r} must be a tensor or a plain numpy array, not {kind}")
-                inputs[at] = np.asarray(inputs[at])
+            if type(x := self.inputs.converted(at, inputs[at])) not in (np.ndarray, np.memmap):
+                raise TypeError(f"input {names[at]!r} must be a tensor or a plain numpy array, not {type(x).__name__}")
+            inputs[at] = np.asarray(x)
         for at in written:
             if not inputs[at].flags.writeable:
                 raise ValueError(f"input {names[at]!r} is updated in place, so it must be writeable")
@@ -81,16 +165,10 @@ class LoadedModule(Module):
                 raise ValueError(f"input {names[at]!r} is updated in place, so its elements cannot overlap")
             if any(np.shares_memory(inputs[at], inputs[other]) for other in tensors if other != at):
                 raise ValueError(f"input {names[at]!r} is updated in place, so it cannot share memory with another")
-        return self._function([*inputs, *state])
-
-    def contents(self) -> Contents:
-        self._file.require_unchanged()
-        return self._file.contents
+        return inputs
 
     def source(self) -> tuple[Graph, Interface]:
-        from fxlower.saved.decode import decode
-
-        return decode(self.contents())[:2]
+        return self._compiler.decoded().functions[self._name][:2]
 
 
 def load(
@@ -109,7 +187,8 @@ def load(
     if threads is not None and (type(threads) is not int or threads < 1):
         raise ValueError(f"threads={threads!r} is not valid: use a positive integer")
     with naming(path):
-        return Program(_module_of(OpenedFile(Path(path)), _LoadOptions(executor, threads, verify_weights)))
+        module = _module_of(OpenedFile(Path(path)), _LoadOptions(executor, threads, verify_weights))
+    return Program(module, module.fresh_state(module.sizes))
 
 
 def _module_of(file: OpenedFile, options: _LoadOptions) -> LoadedModule:
@@ -147,17 +226,6 @@ def is_cached(contents: Contents) -> bool:
     return key is not None and cache.load(key) is not None
 
 
-def _cache_key(contents: Contents, executor: str) -> str | None:
+def _cache_key(contents: Contents, executor: str, part: str = "") -> str | None:
     target = cache_target(executor)
-    return target and cache.key(target, contents.checksum)
-
-
-def _blueprint(contents: Contents, executor: str, threads: int) -> Blueprint:
-    def compiled() -> Blueprint:
-        from fxlower.programs.compiling import compile_saved
-
-        with showing("read"):
-            return compile_saved(contents, executor, threads)
-
-    key = _cache_key(contents, executor)
-    return cache.remembered(key, compiled, lambda blueprint: blueprint.artifact.is_plain_data) if key else compiled()
+    return target and cache.key(target, contents.checksum, part)

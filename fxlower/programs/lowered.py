@@ -1,98 +1,136 @@
-"""`fxlower.lower`: a shape checker and a compiler for graphs that did not come from Dynamo."""
+"""A program that `fxlower.lower` made. It runs on torch tensors, and reads the model's own weights."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
-from torch.export import ExportedProgram
-from torch.fx import GraphModule
 
 from fxlower.adapter import exchange
-from fxlower.adapter.compiled import Compiled, compile_graph
+from fxlower.adapter.compiled import Compiled
 from fxlower.adapter.tensors import TENSORS
 from fxlower.adapter.vetting import require_memory
-from fxlower.frontend import Lowered, lower_typed, source_of, torch_private
-from fxlower.frontend.aten.random import DRAWS_IN_TORCH
+from fxlower.frontend import torch_private
 from fxlower.frontend.capture.sources import Source
 from fxlower.frontend.interpret.arrays import borrowed_array, to_array
 from fxlower.frontend.lowering import CORE_DTYPES
-from fxlower.ir import Graph
+from fxlower.ir import Array, DType, Graph
 from fxlower.ir.fingerprint import fingerprint
-from fxlower.ir.interface import Interface, Role
-from fxlower.options import Options
-from fxlower.pipeline.collector import collector_paused
-from fxlower.pipeline.progress import showing
-from fxlower.programs.compiling import for_sessions, state_of
-from fxlower.programs.module import Inputs, Module
+from fxlower.ir.interface import Interface
+from fxlower.programs.compiling import for_sessions, state_of, written_state
+from fxlower.programs.inputs import Inputs
+from fxlower.programs.module import Code, Convert, Module
 from fxlower.programs.program import Program
-from fxlower.programs.saving import contents_of
-from fxlower.programs.seeding import with_generator
-from fxlower.programs.state import fresh_state
-from fxlower.saved.container import Contents
+from fxlower.programs.saving import Saving, draft_of
+from fxlower.programs.state import State
+from fxlower.runtime.function import Call, Function
+from fxlower.saved.container import Draft
 from fxlower.verification import function_of
 
 _ALL_ROWS = 1 << 62
 
 
-class LoweredModule(Module):
-    """It runs on torch tensors, and reads the model's own weights."""
+class Part(NamedTuple):
+    """One function of the program."""
 
+    source: Source
+    compiled: Compiled
+    seeded: Callable[[], Compiled] | None = None
+    """If `compiled` draws from PyTorch's generator, this gives the same graph with a generator of its own."""
+
+    @property
+    def standalone(self) -> "Part":
+        return Part(self.source, self.seeded()) if self.seeded else self
+
+
+class LoweredModule(Module):
     arrays = TENSORS
 
-    def __init__(
-        self, compiled: Compiled, source: Source, initial: Sequence[Any], seeded: Lowered | None = None
-    ) -> None:
-        """If `compiled` draws from PyTorch's generator, `seeded` is the same graph with a generator of its own."""
-        interface, self._compiled, self.convention = compiled.lowered.interface, compiled, source.convention
-        count, self.inputs, self._source, self._seeded = len(initial), Inputs.of(interface), source, seeded
-        self._models_state, self._weights = source.tensors[:count], source.tensors[count:]
-        self._initial, self.state = initial, state_of(interface, initial)
-        if count and not compiled.options.verify:
-            graph, interface, self.state = for_sessions(compiled.graph, interface, self._initial)
-            lowered = dataclasses.replace(compiled.lowered, interface=interface)
-            digest = compiled.fingerprint and fingerprint(graph, interface)
-            compiled = dataclasses.replace(compiled, refine=lambda: graph, lowered=lowered, fingerprint=digest)
-        self._function = function_of(compiled)
+    def __init__(self, parts: Mapping[str, Part], original: "LoweredModule | None" = None) -> None:
+        """`original` is the module that this one stands in for, once it has been seeded."""
+        self._parts, self._original, sources = parts, original, [each.source for each in parts.values()]
+        self._models_state = {name: x for each in sources for name, x in zip(each.state, each.tensors, strict=False)}
+        self._initial: Mapping[str, Any] = (
+            original._initial if original else {name: _initial_value(x) for name, x in self._models_state.items()}
+        )
+        self.sizes = {name: size for each in sources for name, size in each.sizes.items()}
+        interfaces = {name: each.compiled.lowered.interface for name, each in parts.items()}
+        self.functions = {
+            name: _LoweredCode(name, part, self._initial, written_state(interfaces[n] for n in parts if n != name))
+            for name, part in parts.items()
+        }
+
+    @property
+    def family(self) -> object:
+        return self._original or self
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a program from fxlower.lower cannot be pickled: save it, and pickle what fxlower.load gives")
 
     def on_the_models_state(self) -> Program:
-        return Program(self, self._completed(self._models_state), self._reset_the_model)
+        return Program(self, self._completed(self._models_state, self.sizes), self._reset_the_model)
 
-    def _completed(self, state: list[Any]) -> list[Any]:
-        """The model's pieces of a state, and then this module's. Anyone may have written those, so all rows count."""
-        count = len(self._models_state)
-        own = [each._replace(initial=None if each.is_generator else _ALL_ROWS) for each in self.state[count:]]
-        return state[:count] + fresh_state(own, self.arrays)
+    def _completed(self, tensors: Mapping[str, Any], sizes: Mapping[str, int]) -> State:
+        """A state with the model's pieces from `tensors`. Anyone may have written those, so all their rows count."""
+        counters = {each.filled.counter for each in self.state.values() if each.filled}
+        pieces = self.state | {name: self.state[name]._replace(initial=_ALL_ROWS) for name in counters}
+        return State(pieces, sizes, self.arrays, {name: tensors[name] for name in self._models_state})
 
-    def seedable(self, state: list[Any]) -> tuple[Module, list[Any]]:
-        if self._seeded is None:
+    def seedable(self, state: State) -> tuple[Module, State]:
+        if not any(each.seeded for each in self._parts.values()):
             return self, state
-        if self._compiled.options.verify:
+        if any(each.compiled.options.verify for each in self._parts.values()):
             raise ValueError("verify=True compares with eager, which draws from PyTorch: use torch.manual_seed")
-        return self._twin, self._twin._completed(state)
+        return self._twin, self._twin._completed(state.tensors, state.sizes)
 
     @functools.cached_property
     def _twin(self) -> "LoweredModule":
-        return LoweredModule(self._standalone, self._source, self._initial)
-
-    @functools.cached_property
-    def _standalone(self) -> Compiled:
-        """The graph with a generator of its own, if it draws."""
-        seeded = self._seeded
-        return self._compiled if seeded is None else compile_graph(lambda: seeded, self._compiled.options)
+        return LoweredModule({name: each.standalone for name, each in self._parts.items()}, self)
 
     @torch.inference_mode()  # The only mode in which every tensor may be written.
     def _reset_the_model(self) -> None:
-        for x, initial in zip(self._models_state, self._initial, strict=True):
-            if initial is None:
+        for name, x in self._models_state.items():
+            if self._initial[name] is None:
                 x.zero_()
             else:
-                x.copy_(exchange.tensor_of_result(initial))
+                x.copy_(exchange.tensor_of_result(self._initial[name]))
+
+    def draft(self, more: Mapping[str, Array]) -> Draft:
+        functions = {
+            name: Saving(each.standalone.compiled, each.source.convention, each.source.weights)
+            for name, each in self._parts.items()
+        }
+        return draft_of(functions, self._initial, self.sizes).with_tensors(more)
+
+
+class _LoweredCode(Code):
+    """It generates its code when it is first called, since a program that is only saved needs none."""
+
+    def __init__(self, name: str, part: Part, initial: Mapping[str, Any], written_by_others: set[str]) -> None:
+        compiled, interface = part.compiled, part.compiled.lowered.interface
+        self._source, self._weights = (compiled.graph, interface), part.source.weights
+        self.convention, self.inputs, self.state = (
+            part.source.convention,
+            Inputs.of(interface),
+            state_of(interface, initial),
+        )
+        if self.state and not compiled.options.verify:
+            graph, interface, self.state = for_sessions(name, *self._source, initial, written_by_others)
+            compiled = _with_graph(compiled, graph, interface)
+        self._compiled = compiled
+
+    @functools.cached_property
+    def _function(self) -> Function:
+        return function_of(self._compiled)
+
+    @functools.cached_property
+    def _batched(self) -> Function:
+        if self._compiled.options.verify:
+            raise ValueError("verify=True compares one call at a time with eager: use `run`")
+        interface = dataclasses.replace(self._compiled.lowered.interface, is_batched=True)
+        return _with_graph(self._compiled, self._compiled.graph, interface).function()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -100,20 +138,37 @@ class LoweredModule(Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def call(self, inputs: list[Any], state: Sequence[Any]) -> list[Any]:
-        names, tensors, written = self.inputs
-        arrays = [at for at in tensors if isinstance(inputs[at], np.ndarray | np.generic)]
-        for at in arrays:
-            inputs[at] = exchange.tensor_of(inputs[at], names[at], is_written=at in written)
+        convert = self._enter(inputs)
         with torch.no_grad():
-            results = self._function([*inputs, *state, *self._weights])
-        return list(map(exchange.array_of_result, results)) if 0 < len(arrays) == len(tensors) else results
+            return convert(self._function([*inputs, *state, *self._weights]))
 
-    def contents(self) -> Contents:
-        generator = [None] * (self._standalone.lowered.interface.generator is not None)
-        return contents_of(self._standalone, self.convention, [*self._initial, *generator], self._weights)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def begin(self, inputs: list[Any], state: Sequence[Any]) -> tuple[Call, Convert]:
+        convert = self._enter(inputs)
+        with torch.no_grad():
+            args = [x.detach() if isinstance(x, torch.Tensor) and x.requires_grad else x for x in inputs]
+            return self._batched([*args, *state, *self._weights])[0], convert
+
+    def _enter(self, inputs: list[Any]) -> Convert:
+        """Turns the inputs into tensors of the right dtypes."""
+        (names, dtypes, written), has_tensors = self.inputs, False
+        for at, dtype in dtypes.items():
+            if isinstance(x := inputs[at], torch.Tensor):
+                has_tensors = True
+                if CORE_DTYPES.get(x.dtype, dtype) is dtype or at in written or dtype is DType.OPAQUE:
+                    continue
+                x = exchange.array_of(x, names[at], is_written=False).copy()
+            inputs[at] = exchange.tensor_of(self.inputs.converted(at, x), names[at], is_written=at in written)
+        return list if has_tensors or not dtypes else lambda results: list(map(exchange.array_of_result, results))
 
     def source(self) -> tuple[Graph, Interface]:
-        return self._compiled.graph, self._compiled.lowered.interface
+        return self._source
+
+
+def _with_graph(compiled: Compiled, graph: Graph, interface: Interface) -> Compiled:
+    lowered = dataclasses.replace(compiled.lowered, interface=interface)
+    digest = compiled.fingerprint and fingerprint(graph, interface)
+    return dataclasses.replace(compiled, refine=lambda: graph, lowered=lowered, fingerprint=digest)
 
 
 def _initial_value(x: torch.Tensor) -> Any:
@@ -122,18 +177,3 @@ def _initial_value(x: torch.Tensor) -> Any:
         with torch.inference_mode(False):
             return x.detach().clone()
     return to_array(x) if borrowed_array(require_memory(x)).ravel("K").view(np.uint8).any() else None
-
-
-def lower(graph: GraphModule | ExportedProgram, *input_types: str, **options: object) -> Program:
-    """Compile an aten-level graph for inputs of the given types, such as `"f32[batch,384]"`, or else for its own."""
-    with showing("decompose"), collector_paused():
-        chosen, source = Options.parse(options), source_of(graph)
-
-        def lowered(has_generator: bool) -> Lowered:
-            return with_generator(lower_typed(source, input_types, has_generator))
-
-        compiled = compile_graph(lambda: lowered(not (chosen.fallback or chosen.verify)), chosen)
-        draws = any(each.reason.endswith(DRAWS_IN_TORCH) for each in compiled.fallbacks)
-        state = source.tensors[: len(source.tensors) - len(compiled.lowered.interface.positions(Role.WEIGHT))]
-        module = LoweredModule(compiled, source, list(map(_initial_value, state)), lowered(True) if draws else None)
-        return module.on_the_models_state()

@@ -1,7 +1,9 @@
-"""From a compiled graph and its weights to the contents of a file."""
+"""From compiled graphs and their weights to the contents of a file. One narrowed weight exists at a time."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -14,18 +16,67 @@ from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.ir import Array, DType, Graph
 from fxlower.ir.interface import Interface, Role
 from fxlower.passes.preparation import without_large_constants
-from fxlower.pipeline.stages import NARROWING, detach_weights, run_stages
+from fxlower.pipeline.stages import NARROWING, run_stages, split_off_preparation
 from fxlower.runtime.convention import Convention
-from fxlower.saved import container
+from fxlower.runtime.preparation import Preparer
+from fxlower.saved.container import ArrayType, Draft
 from fxlower.saved.decode import decode
 from fxlower.saved.encode import encode
-from fxlower.saved.model import SavedProgram
+from fxlower.saved.model import SavedFunction, SavedProgram
 
 
-def contents_of(
-    compiled: Compiled, convention: Convention, initial: Sequence[Array | None], tensors: Sequence[torch.Tensor]
-) -> container.Contents:
-    """`initial` has the first values of the state, with None for zeros, and `tensors` are the weights."""
+class Saving(NamedTuple):
+    """A function that is to be saved."""
+
+    compiled: Compiled
+    convention: Convention
+    weights: Sequence[torch.Tensor]
+
+
+def draft_of(functions: Mapping[str, Saving], initial: Mapping[str, Array | None], sizes: Mapping[str, int]) -> Draft:
+    """`initial` has the first values of the state, with None for zeros."""
+    tensors = _Tensors()
+    saved = {name: _function(*each, initial, tensors) for name, each in functions.items()}
+    try:
+        decode(text := encode(SavedProgram(saved, dict(sizes))), tensors.types)
+    except ValueError as error:
+        raise ValueError(f"cannot save the program, since it does not fit the format: {error}") from error
+    return Draft(text, tensors.types, tensors.computed())
+
+
+class _Tensors:
+    """The file's. What two functions or two tied layers make of the same memory is stored once."""
+
+    def __init__(self) -> None:
+        self.types: dict[str, ArrayType] = {}
+        self._made: dict[Hashable, tuple[list[str], Callable[[], list[Array]]]] = {}
+
+    def add(self, key: Hashable, types: Sequence[ArrayType], compute: Callable[[], list[Array]]) -> list[str]:
+        if key not in self._made:
+            names = [f"tensor{len(self.types) + at}" for at in range(len(types))]
+            self.types.update(zip(names, types, strict=True))
+            self._made[key] = names, compute
+        return self._made[key][0]
+
+    def add_array(self, array: Array) -> str:
+        return self.add(_identity(array), [(DType.of(array), array.shape)], lambda: [array])[0]
+
+    def computed(self) -> Iterator[tuple[str, Array]]:
+        for names, compute in self._made.values():
+            yield from zip(names, compute(), strict=True)
+
+
+def _identity(array: Array) -> Hashable:
+    return array.ctypes.data, array.dtype, array.shape, array.strides
+
+
+def _function(
+    compiled: Compiled,
+    convention: Convention,
+    tensors: Sequence[torch.Tensor],
+    initial: Mapping[str, Array | None],
+    stored: _Tensors,
+) -> SavedFunction:
     interface, options = compiled.lowered.interface, compiled.options
     _require_no_torch(compiled.graph, interface)
     weights = Frozen(dict(zip(interface.positions(Role.WEIGHT), map(torch_private.resolved, tensors), strict=True)))
@@ -35,33 +86,23 @@ def contents_of(
             raise ValueError(f"cannot save the program: its weight {interface.arguments[at].name!r} has changed type")
         require_memory(x)
     settings = dataclasses.replace(compiled.settings(weights), is_standalone=True)
-    graph, arrays = detach_weights(run_stages(compiled.graph, settings, NARROWING), settings)
+    arrays = settings.weights
+    graph, preparation = split_off_preparation(run_stages(compiled.graph, settings, NARROWING), settings, arrays.keys())
     graph, constants = without_large_constants(graph)
-
-    names: dict[object, str] = {}
-    named: dict[str, Array] = {}
-
-    def stored(array: Array) -> str:
-        """A tied weight is stored once."""
-        name = names.setdefault((array.ctypes.data, array.dtype, array.shape, array.strides), f"tensor{len(names)}")
-        named[name] = array
-        return name
-
-    program = SavedProgram(
+    preparer, names = Preparer(preparation, arrays, settings.threads), dict[int, str]()
+    for each in preparation.derivations:
+        key = each.recipe, *(_identity(arrays[at]) for at in each.inputs)
+        names.update(zip(each.outputs, stored.add(key, each.types, functools.partial(preparer, each)), strict=True))
+    firsts = (initial.get(interface.arguments[at].name) for at in interface.positions(Role.STATE))
+    arguments = [each for each in interface.arguments if each.role is not Role.WEIGHT]
+    return SavedFunction(
         graph,
-        dataclasses.replace(
-            interface, arguments=[each for each in interface.arguments if each.role is not Role.WEIGHT]
-        ),
+        dataclasses.replace(interface, arguments=arguments),
         convention,
-        [None if each is None else stored(each) for each in initial],
-        [stored(each) for each in (*arrays, *constants)],
+        [None if each is None else stored.add_array(each) for each in firsts],
+        [*(names[at] for at in range(len(names))), *map(stored.add_array, constants)],
         repacks=options.freeze or not options.is_exact,
     )
-    try:
-        decode(contents := container.contents_of(encode(program), named))
-    except ValueError as error:
-        raise ValueError(f"cannot save the program, since it does not fit the format: {error}") from error
-    return contents
 
 
 def _require_no_torch(graph: Graph, interface: Interface) -> None:

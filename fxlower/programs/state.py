@@ -1,84 +1,101 @@
 """The state of a session, such as a KV cache."""
 
+from __future__ import annotations
+
 import copy
 import itertools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fxlower.host import HOST
+from fxlower.runtime import formulas
 from fxlower.runtime.arrays import Arrays
 from fxlower.runtime.dtypes import Array, DType
+from fxlower.runtime.formulas import Formula
 
 _ALIGNMENT = 64
 
 
+class Filled(NamedTuple):
+    """How to tell which rows of a cache may not be zeros."""
+
+    stride: Formula
+    capacity: Formula
+    counter: str
+    """The piece that holds their number."""
+
+
 class StatePiece(NamedTuple):
     dtype: DType
-    shape: tuple[int, ...]
+    shape: tuple[Formula, ...]
     initial: Any
     """An array, None for zeros, or a tensor if the dtype is opaque."""
-    rows: tuple[int, ...] = ()
-    """For a cache, the stride of its rows and their number. The last piece counts those that may not be zeros."""
+    filled: Filled | None = None
     is_generator: bool = False
     """It holds the seed and the counter of the program's random ops."""
 
-    @property
-    def nbytes(self) -> int:
-        return 0 if self.dtype is DType.OPAQUE else math.prod(self.shape) * self.dtype.itemsize
 
+class State:
+    """A tensor for each piece. Zeros take no memory until they are written."""
 
-def fresh_state(pieces: Sequence[StatePiece], arrays: Arrays) -> list[Any]:
-    """Tensors with the pieces' initial values. A generator gets a seed from the operating system."""
-    state = _filled(pieces, [each.initial for each in pieces], arrays, lambda piece, array: array)
-    seed_generator(pieces, state, arrays, None)
-    return state
+    def __init__(
+        self,
+        pieces: Mapping[str, StatePiece],
+        sizes: Mapping[str, int],
+        arrays: Arrays,
+        given: Mapping[str, Any] | None = None,
+    ) -> None:
+        """The pieces that are not `given` start with their initial values."""
+        self.pieces, self.sizes, self._arrays, self.tensors = pieces, sizes, arrays, dict(given or {})
+        new = {name: each for name, each in pieces.items() if name not in self.tensors}
+        self.tensors |= {name: copy.deepcopy(new.pop(name).initial) for name in list(new) if self._is_opaque(name)}
+        shapes = [formulas.evaluator(each.shape)(sizes) for each in new.values()]
+        lengths = [math.prod(shape) * each.dtype.itemsize for shape, each in zip(shapes, new.values(), strict=True)]
+        *starts, end = itertools.accumulate((each + -each % _ALIGNMENT for each in lengths), initial=0)
+        try:
+            pages = HOST.new_pages(end + 1) if new else None
+        except (OSError, OverflowError) as error:
+            raise MemoryError(f"cannot reserve {end} bytes for a session's state") from error
+        for (name, piece), shape, start in zip(new.items(), shapes, starts, strict=True):
+            array = np.ndarray(shape, piece.dtype.numpy, pages, start)
+            if piece.initial is not None:
+                array[...] = piece.initial
+            self.tensors[name] = arrays.lasting(array)
+        self.seed(None)
 
-
-def seed_generator(pieces: Sequence[StatePiece], state: Sequence[Any], arrays: Arrays, seed: int | None) -> None:
-    """Restarts the state's generator, if it has one. None stands for a seed from the operating system."""
-    for piece, x in zip(pieces, state, strict=True):
-        if piece.is_generator:
+    def seed(self, seed: int | None) -> None:
+        """Restarts the generator, if there is one. None stands for a seed from the operating system."""
+        for name in (name for name, each in self.pieces.items() if each.is_generator):
             key = int.from_bytes(os.urandom(8)) if seed is None else seed % (1 << 64)
-            arrays.to_numpy(x).view(np.uint64)[:] = key, 0
+            self._arrays.to_numpy(self.tensors[name]).view(np.uint64)[:] = key, 0
 
+    def written_parts(self) -> dict[str, Any]:
+        """Views that hold all the elements which may differ from zero."""
+        return {
+            name: x if self._is_opaque(name) else self._first_rows(name, self.tensors)
+            for name, x in self.tensors.items()
+        }
 
-def written_parts(pieces: Sequence[StatePiece], state: Sequence[Any], arrays: Arrays) -> list[Any]:
-    """Views that hold all of a state's elements which may differ from zero."""
-    return [
-        x if piece.dtype is DType.OPAQUE else _first_rows(piece, arrays.to_numpy(x), state)
-        for piece, x in zip(pieces, state, strict=True)
-    ]
+    def restore(self, parts: Mapping[str, Any]) -> None:
+        """Gives a fresh state the values of the one whose `written_parts` these are."""
+        for name, part in parts.items():
+            if self._is_opaque(name):
+                self.tensors[name] = copy.deepcopy(part)
+            else:
+                self._first_rows(name, parts)[...] = part
 
+    def _is_opaque(self, name: str) -> bool:
+        return self.pieces[name].dtype is DType.OPAQUE
 
-def state_from(pieces: Sequence[StatePiece], parts: Sequence[Any], arrays: Arrays) -> list[Any]:
-    """A copy of the state whose `written_parts` these are."""
-    return _filled(pieces, parts, arrays, lambda piece, array: _first_rows(piece, array, parts))
-
-
-def _first_rows(piece: StatePiece, array: Array, state: Sequence[Any]) -> Array:
-    if not piece.rows or array.size % math.prod(piece.rows):
-        return array
-    stride, capacity = piece.rows
-    return array.reshape(-1, capacity, stride)[:, : int(state[-1])]
-
-
-def _filled(
-    pieces: Sequence[StatePiece], values: Sequence[Any], arrays: Arrays, part: Callable[[StatePiece, Array], Array]
-) -> list[Any]:
-    """Zeros, which take no memory until they are written, with each value in a `part` of its piece."""
-    *starts, end = itertools.accumulate((each.nbytes + -each.nbytes % _ALIGNMENT for each in pieces), initial=0)
-    pages = HOST.new_pages(end + 1) if pieces else None
-
-    def tensor(piece: StatePiece, value: Any, start: int) -> Any:
-        if piece.dtype is DType.OPAQUE:
-            return copy.deepcopy(value)
-        array = np.ndarray(piece.shape, piece.dtype.numpy, pages, start)
-        if value is not None:
-            part(piece, array)[...] = value
-        return arrays.lasting(array)
-
-    return list(map(tensor, pieces, values, starts))
+    def _first_rows(self, name: str, counters: Mapping[str, Any]) -> Array:
+        array, filled = self._arrays.to_numpy(self.tensors[name]), self.pieces[name].filled
+        if filled is None or not array.size:
+            return array
+        stride, capacity = formulas.evaluator(filled[:2])(self.sizes)
+        if array.size % (stride * capacity):
+            return array
+        return array.reshape(-1, capacity, stride)[:, : int(counters[filled.counter])]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
 
 from fxlower.runtime.dtypes import DType
 from fxlower.runtime.errors import Failure
@@ -20,6 +20,22 @@ class Executable(Protocol):
 
         Safe to call from several threads at once. Raises only what a `check` node says, or MemoryError.
         """
+
+
+class Request(NamedTuple):
+    """What one call of an `Executable` takes."""
+
+    sizes: Bindings
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+
+
+@runtime_checkable
+class Batching(Protocol):
+    """An executable that can serve several requests at once."""
+
+    def together(self, requests: Sequence[Request], threads: int) -> list[Exception | None]:
+        """For each request, what a call of its own would have raised."""
 
 
 class Code(Protocol):
@@ -146,6 +162,8 @@ class Derivation(NamedTuple):
     """The graph's inputs that it reads."""
     outputs: tuple[int, ...]
     """Where its results go among the plan's bound inputs."""
+    types: tuple[tuple[DType, tuple[int, ...]], ...]
+    """Its results' dtypes and shapes."""
 
 
 class Preparation(NamedTuple):

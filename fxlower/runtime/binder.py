@@ -1,5 +1,7 @@
 """Reads the size symbols off a call's arguments, and checks the arguments against their types."""
 
+import bisect
+import contextlib
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -7,10 +9,12 @@ from typing import Any
 
 from fxlower.runtime import formulas
 from fxlower.runtime.arrays import Arrays
-from fxlower.runtime.artifact import ExpectedTensor, Signature, SymbolSource
+from fxlower.runtime.artifact import ExpectedTensor, Signature, SizeCondition, SymbolSource
 from fxlower.runtime.dtypes import DType
-from fxlower.runtime.errors import ShapeError
+from fxlower.runtime.errors import Failure, ShapeError
 from fxlower.runtime.formulas import Bindings
+
+_FARTHEST_MINIMUM = 4096
 
 
 class Binder:
@@ -41,6 +45,39 @@ class Binder:
         if not is_usual:
             self._are_usual_weights = self._arrays.same_kind_as(args[self._given :])
         return sizes
+
+
+def size_error(signature: Signature, condition: SizeCondition, sizes: Bindings) -> Exception | None:
+    """Names the inputs whose sizes break a condition, and the nearest size that would keep it."""
+    names = {at: name for at, name, *_ in signature.tensors} | {at: name for at, name, *_ in signature.values}
+    involved = formulas.symbols(condition.left) | formulas.symbols(condition.right)
+    sides, compare = formulas.evaluator((condition.left, condition.right)), formulas.RELATIONS[condition.relation]
+
+    def described(source: SymbolSource) -> str:
+        symbol, at, axis, offset, scale = source
+
+        def holds(value: int) -> bool:
+            with contextlib.suppress(ZeroDivisionError):
+                return compare(*sides({**sizes, symbol: value}))
+            return False
+
+        given, limit = sizes[symbol], ""
+        if given > 1 and holds(1):
+            most = bisect.bisect(range(1, given), False, key=lambda value: not holds(value))
+            limit = f" (at most {most * scale + offset})" * (not holds(given + 1) and not holds(2 * given))
+        elif least := next((each for each in range(given + 1, given + _FARTHEST_MINIMUM) if holds(each)), None):
+            limit = f" (at least {least * scale + offset})" * holds(least + 1)
+        size = given * scale + offset
+        if at >= signature.given:
+            return f"the session's {symbol} is {given}{limit}"
+        what = {"value": f"is {size}", "elements": f"has {size} elements"}.get(
+            str(axis), f"has {size} along axis {axis}"
+        )
+        return f"input {names[at]!r} {what}{limit}"
+
+    found = [described(each) for each in signature.sources if each.symbol in involved and each.argument in names]
+    error, message = condition.failure
+    return Failure(error, f"{', and '.join(found)}: {message}").exception() if found else None
 
 
 def _reader(source: SymbolSource) -> Callable[[Sequence[Any]], int]:

@@ -11,7 +11,7 @@ import logging
 import os
 import pickle
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
@@ -32,12 +32,12 @@ _log = logging.getLogger(__name__)
 _refused: set[Path] = set()
 
 
-def directory() -> Path | None:
+def directory(kind: str = "kernels") -> Path | None:
     """None for a user who has no home directory, unless the variable names another."""
     if chosen := os.environ.get("FXLOWER_CACHE_DIR"):
-        return Path(chosen) / "kernels"
+        return Path(chosen) / kind
     has_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~") != "~"
-    return platformdirs.user_cache_path("fxlower") / "kernels" if has_home else None
+    return platformdirs.user_cache_path("fxlower") / kind if has_home else None
 
 
 def key(*parts: str) -> str:
@@ -47,11 +47,11 @@ def key(*parts: str) -> str:
 
 def size() -> int:
     """Bytes held."""
-    return sum(status.st_size for _, status in _entries())
+    return sum(status.st_size for _, status in entries())
 
 
 def clear() -> None:
-    for path, _ in _entries():
+    for path, _ in entries():
         path.unlink(missing_ok=True)
 
 
@@ -113,10 +113,15 @@ def remembered(key: str, make: Callable[[], T], may_keep: Callable[[T], bool]) -
 
 def trim() -> None:
     """Drop the least recently used entries until the rest fit the limit."""
+    drop_beyond(LIMIT_BYTES, sorted(entries(), key=lambda entry: -entry[1].st_mtime_ns))
+
+
+def drop_beyond(limit: int, ranked: Iterable[tuple[Path, os.stat_result]]) -> None:
+    """Keeps the first entries, up to so many bytes."""
     held = 0
-    for path, status in sorted(_entries(), key=lambda entry: -entry[1].st_mtime_ns):
+    for path, status in ranked:
         held += status.st_size
-        if held > LIMIT_BYTES:
+        if held > limit:
             with contextlib.suppress(OSError):
                 path.unlink()
 
@@ -132,13 +137,13 @@ def _say_refused(folder: Path, reason: str) -> None:
         )
 
 
-def _entries() -> list[tuple[Path, os.stat_result]]:
-    entries = []
+def entries(kind: str = "kernels", pattern: str = "*" + _SUFFIX) -> list[tuple[Path, os.stat_result]]:
+    found = []
     with contextlib.suppress(OSError):
-        for path in folder.glob("*" + _SUFFIX) if (folder := directory()) else ():
+        for path in folder.glob(pattern) if (folder := directory(kind)) else ():
             with contextlib.suppress(FileNotFoundError):  # Another process may be trimming.
-                entries.append((path, path.stat()))
-    return entries
+                found.append((path, path.stat()))
+    return found
 
 
 def _digest(key: str, code: bytes) -> bytes:

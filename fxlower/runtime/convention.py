@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+DEFAULT_FUNCTION = "forward"
+"""The name of a program's function, if it was not given one."""
+
 Tree: TypeAlias = "tuple[Tree, ...] | list[Tree] | dict[Any, Tree] | None"
 """A structure of containers, with None for each leaf."""
 

@@ -3,6 +3,7 @@
 import ast
 import collections
 import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ Formula: TypeAlias = int | str | tuple[Any, ...]
 Bindings: TypeAlias = Mapping[str, int]
 """The run-time value of each symbol, by name."""
 
+RELATIONS: dict[str, Callable[[int, int], bool]] = {"==": operator.eq, ">=": operator.ge, "!=": operator.ne}
 _OPERATORS: dict[str, ast.operator] = {"add": ast.Add(), "mul": ast.Mult(), "floordiv": ast.FloorDiv()}
 _FUNCTIONS = {"min": min, "max": max, "abs": abs}
 _ANYWHERE: dict[str, Any] = {"lineno": 1, "col_offset": 0}
@@ -22,6 +24,12 @@ def largest(formulas: Iterable[Formula]) -> Formula:
     known = max([0, *(each for each in distinct if isinstance(each, int))])
     others = [each for each in distinct if not isinstance(each, int)]
     return ("max", known, *others) if others else known
+
+
+def symbols(formula: Formula) -> set[str]:
+    if isinstance(formula, tuple):
+        return set[str]().union(*map(symbols, formula[1:]))
+    return {formula} if isinstance(formula, str) else set()
 
 
 def total(formulas: Sequence[Formula]) -> Formula:

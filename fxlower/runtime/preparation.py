@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,13 +26,19 @@ class Weights(dict[int, Array]):
         return compute()
 
 
+class Preparer:
+    """Computes the results of one derivation at a time."""
+
+    def __init__(self, preparation: Preparation, weights: Mapping[int, Array], threads: int) -> None:
+        surroundings, self._weights = Surroundings(_Pooled(threads), ()), weights
+        self._loaded = functools.cache(lambda recipe: LoadedPlan(preparation.recipes[recipe], surroundings))
+
+    def __call__(self, derivation: Derivation) -> list[Array]:
+        return self._loaded(derivation.recipe)([self._weights[at] for at in derivation.inputs], {})
+
+
 def prepare(preparation: Preparation, weights: Weights, threads: int) -> list[Array]:
-    surroundings, bound = Surroundings(_Pooled(threads), ()), dict[int, Array]()
-    loaded = functools.cache(lambda recipe: LoadedPlan(preparation.recipes[recipe], surroundings))
-
-    def compute(derivation: Derivation) -> list[Array]:
-        return loaded(derivation.recipe)([weights[at] for at in derivation.inputs], {})
-
+    compute, bound = Preparer(preparation, weights, threads), dict[int, Array]()
     for each in preparation.derivations:
         bound.update(zip(each.outputs, weights.derived(each, functools.partial(compute, each)), strict=True))
     return [bound[at] for at in range(len(bound))]

@@ -12,18 +12,19 @@ from fxlower.host import openmp
 from fxlower.runtime import artifact, formulas
 from fxlower.runtime.arrays import Arrays
 from fxlower.runtime.bulk import picker
+from fxlower.runtime.outcomes import outcomes_of, with_the_rest
 
 SymbolValues = dict[str, int]
 Perform = Callable[[list[Any], SymbolValues], Sequence[Any]]
 Foreign = Callable[[Sequence[Any], Sequence[int]], Sequence[Any]]
 """Takes operands and integers."""
 
-_RELATIONS = {"==": operator.eq, ">=": operator.ge, "!=": operator.ne}
-
 
 class Surroundings(NamedTuple):
     arrays: Arrays
     foreign: Sequence[Foreign]
+    explain: Callable[[artifact.SizeCondition, SymbolValues], Exception | None] = lambda condition, sizes: None
+    """The error for a condition that does not hold, in terms of the caller's inputs."""
 
 
 class LoadedPlan:
@@ -45,29 +46,52 @@ class LoadedPlan:
         self.undos = [step.writes[0] for step in reversed(plan.steps) if isinstance(step, artifact.OnFailure)]
 
     def __call__(self, inputs: Sequence[Any], sizes: SymbolValues) -> list[Any]:
-        slots = [*inputs, *self._blank]
+        slots, record = [*inputs, *self._blank], self._recorder()
         try:
-            self._perform(slots, sizes)
+            for step, read, perform in self.steps:
+                if record:
+                    with record(step.name):
+                        results = perform(read(slots), sizes)
+                else:
+                    results = perform(read(slots), sizes)
+                _keep(step, results, slots, sizes)
         except BaseException:
-            for undo in filter(None, (slots[at] for at in self.undos)):
-                undo()
+            self._undo(slots)
             raise
         return self._outputs(slots)
 
-    def _perform(self, slots: list[Any], sizes: SymbolValues) -> None:
-        record = self._recorder()
-        for step, read, perform in self.steps:
-            if record:
-                with record(step.name):
-                    results = perform(read(slots), sizes)
-            else:
-                results = perform(read(slots), sizes)
-            for name, at, axis in step.binds:
-                sizes[name] = results[at].shape[axis]
-            for slot, result in zip(step.writes, results, strict=True):
-                slots[slot] = result
-            for slot in step.spent:
-                slots[slot] = None
+    def together(self, calls: Sequence[tuple[Sequence[Any], SymbolValues]]) -> list[list[Any] | Exception]:
+        """Takes the calls through each step together. One that fails is undone, and gives its error."""
+        going = {at: ([*inputs, *self._blank], sizes) for at, (inputs, sizes) in enumerate(calls)}
+        errors: dict[int, Exception] = {}
+        try:
+            for step, read, perform in self.steps:
+                given = [(read(slots), sizes) for slots, sizes in going.values()]
+                outcomes = perform.together(given) if isinstance(perform, _Run) else outcomes_of(perform, given)
+                for at, outcome in zip(list(going), outcomes, strict=True):
+                    if isinstance(outcome, Exception):
+                        errors[at] = outcome
+                        self._undo(going.pop(at)[0])
+                    else:
+                        _keep(step, outcome, *going[at])
+        except BaseException:
+            for slots, _ in going.values():
+                self._undo(slots)
+            raise
+        return [errors.get(at) or self._outputs(going[at][0]) for at in range(len(calls))]
+
+    def _undo(self, slots: list[Any]) -> None:
+        for undo in filter(None, (slots[at] for at in self.undos)):
+            undo()
+
+
+def _keep(step: artifact.Step, results: Sequence[Any], slots: list[Any], sizes: SymbolValues) -> None:
+    for name, at, axis in step.binds:
+        sizes[name] = results[at].shape[axis]
+    for slot, result in zip(step.writes, results, strict=True):
+        slots[slot] = result
+    for slot in step.spent:
+        slots[slot] = None
 
 
 @singledispatch
@@ -78,7 +102,7 @@ def _load(step: artifact.Step, surroundings: Surroundings) -> Perform:
 @_load.register
 def _(step: artifact.CheckSizes, surroundings: Surroundings) -> Perform:
     lefts, relations, rights, _ = zip(*step.conditions, strict=True)
-    tests, evaluate = [_RELATIONS[each] for each in relations], formulas.evaluator_of_each([lefts, rights])
+    tests, evaluate = [formulas.RELATIONS[each] for each in relations], formulas.evaluator_of_each([lefts, rights])
 
     def perform(operands: list[Any], sizes: SymbolValues) -> Sequence[Any]:
         try:
@@ -89,7 +113,8 @@ def _(step: artifact.CheckSizes, surroundings: Surroundings) -> Perform:
         for condition, holds in zip(step.conditions, tests, strict=True):
             left, right = formulas.evaluator((condition.left, condition.right))(sizes)
             if not holds(left, right):
-                raise condition.failure.exception(f", but got {left} and {right}")
+                plain = condition.failure.exception(f", but got {left} and {right}")
+                raise surroundings.explain(condition, sizes) or plain
         return ()
 
     return perform
@@ -101,6 +126,7 @@ class _Run:
     def __init__(self, step: artifact.RunCode, surroundings: Surroundings, bound: Sequence[Any]) -> None:
         arrays = self._arrays = surroundings.arrays
         self._step, self._executable = step, step.code.load()
+        self._batching = self._executable if isinstance(self._executable, artifact.Batching) else None
         self._promises = [(each, formulas.evaluator(each.shape)) for each in step.promises]
         self._bound = list(map(arrays.dense, bound))
         self._bound_addresses = list(map(arrays.address, self._bound))
@@ -113,6 +139,24 @@ class _Run:
         self._dtypes = [arrays.dtype(each.dtype) for each in step.allocations]
 
     def __call__(self, inputs: list[Any], sizes: SymbolValues) -> Sequence[Any]:
+        (request, outputs), threads = self._prepare(inputs, sizes), self._arrays.threads()
+        if threads > 1 and self._step.has_own_threads:
+            openmp.rest()
+        self._executable(*request, threads)
+        return outputs
+
+    def together(self, calls: Sequence[tuple[list[Any], SymbolValues]]) -> list[Sequence[Any] | Exception]:
+        if (executable := self._batching) is None:
+            return outcomes_of(self, calls)
+
+        def run(prepared: list[tuple[artifact.Request, Sequence[Any]]]) -> list[Sequence[Any] | Exception]:
+            failures = executable.together([request for request, _ in prepared], self._arrays.threads())
+            return [failure or outputs for failure, (_, outputs) in zip(failures, prepared, strict=True)]
+
+        return with_the_rest(run, outcomes_of(self._prepare, calls))
+
+    def _prepare(self, inputs: list[Any], sizes: SymbolValues) -> tuple[artifact.Request, Sequence[Any]]:
+        """Also gives the outputs. `inputs` comes to hold the dense copies, which keeps them alive."""
         arrays = self._arrays
         for promise, shape in self._promises:
             self._hold_to(promise, shape(sizes), inputs[promise.operand])
@@ -127,11 +171,7 @@ class _Run:
             for tensor in self._steady(inputs):
                 arrays.require_memory(tensor)
             self._known_addresses = steady
-        threads = arrays.threads()
-        if threads > 1 and self._step.has_own_threads:
-            openmp.rest()
-        self._executable(sizes, addresses + self._bound_addresses, written[: len(self._dtypes)], threads)
-        return outputs
+        return artifact.Request(sizes, addresses + self._bound_addresses, written[: len(self._dtypes)]), outputs
 
     def _hold_to(self, promise: artifact.Promise, shape: tuple[int, ...], x: Any) -> None:
         """An executor reads raw memory, so a custom op's fake implementation is not taken at its word."""

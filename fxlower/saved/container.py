@@ -5,6 +5,7 @@ The safetensors package copies what it reads and aligns to only 8 bytes, so it c
 
 import contextlib
 import hashlib
+import itertools
 import json
 import math
 import mmap
@@ -12,16 +13,19 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
 
+from fxlower.host import HOST
 from fxlower.runtime.dtypes import Array, DType
 
 VERSION = 3
+ATTACHMENT = "attachment/"
+"""How the names start of the tensors that hold a user's own bytes."""
 MOST_HEADER_BYTES = 16 << 20
 MOST_TEXT_BYTES = 32 << 20
 
@@ -35,6 +39,30 @@ class ProgramFileError(ValueError):
     """A file is not a saved program that this release can load."""
 
 
+ArrayType = tuple[DType, tuple[int, ...]]
+
+
+class Draft(NamedTuple):
+    """What is to be written. Its tensors come one at a time, so they need not all be in memory."""
+
+    text: bytes
+    types: Mapping[str, ArrayType]
+    tensors: Iterable[tuple[str, Array]]
+    """In any order."""
+    tensors_checksum: str | None = None
+    """Given for a copy of a file, so that damage to the original stays visible."""
+    version: int = VERSION
+
+    @staticmethod
+    def of(text: bytes, tensors: Mapping[str, Array]) -> "Draft":
+        return Draft(text, types_of(tensors), tensors.items())
+
+    def with_tensors(self, more: Mapping[str, Array]) -> "Draft":
+        """They replace any of the same names."""
+        kept = (each for each in self.tensors if each[0] not in more)
+        return Draft(self.text, {**self.types, **types_of(more)}, itertools.chain(kept, more.items()))
+
+
 class Contents(NamedTuple):
     text: bytes
     tensors: Mapping[str, Array]
@@ -42,40 +70,72 @@ class Contents(NamedTuple):
     """Of the text, and of each tensor's name and type."""
     tensors_checksum: str
     """Of the tensors' elements, as the file states it."""
-    version: int = VERSION
+    version: int
+    mapping: mmap.mmap
 
     def verify_tensors(self) -> None:
-        if _digest(self.tensors, self.version) != self.tensors_checksum:
+        pieces = map(_bytes_of, (array for _, array in self._one_by_one()))
+        digest = _combined(map(xxhash.xxh3_128_digest, pieces)) if self.version >= 3 else _sha256(pieces)
+        if digest != self.tensors_checksum:
             raise ProgramFileError("its weights were altered: they do not match their checksum")
 
+    def draft(self) -> Draft:
+        return Draft(self.text, types_of(self.tensors), self._one_by_one(), self.tensors_checksum, self.version)
 
-def contents_of(text: bytes, tensors: Mapping[str, Array]) -> Contents:
-    return Contents(text, tensors, _checksum(text, tensors), _digest(tensors, VERSION))
+    def release(self) -> None:
+        """What has been read of the file stops counting as this process's memory."""
+        HOST.release_pages(self.mapping)
+
+    def _one_by_one(self) -> Iterator[tuple[str, Array]]:
+        for name in sorted(self.tensors):
+            yield name, self.tensors[name]
+            self.release()
 
 
-def write(path: Path, contents: Contents) -> None:
-    """Whoever opens `path` meanwhile finds the old file or the new one, whole."""
-    tensors = {_TEXT: np.frombuffer(contents.text, np.uint8), **contents.tensors}
+def types_of(tensors: Mapping[str, Array]) -> dict[str, ArrayType]:
+    return {name: (DType.of(array), array.shape) for name, array in tensors.items()}
+
+
+def write(path: Path, draft: Draft, mode: int = 0o666) -> None:
+    """Whoever opens `path` meanwhile finds the old file or the new one, whole. A new file gets the `mode`."""
+    types = {_TEXT: (DType.U8, (len(draft.text),)), **draft.types}
+    lengths = {name: math.prod(shape) * dtype.itemsize for name, (dtype, shape) in types.items()}
     # The format allows no gaps. In this order each tensor starts at a multiple of what divides its own size.
-    names = sorted(tensors, key=lambda name: -math.gcd(tensors[name].nbytes, _ALIGNMENT))
-    metadata = {"format": _FORMAT, "version": str(contents.version), "checksum": contents.checksum}
-    table: dict[str, Any] = {_METADATA: metadata | {"tensors_checksum": contents.tensors_checksum}}
-    end = 0
-    for name in names:
-        array = tensors[name]
-        start, end = end, end + array.nbytes
-        table[name] = {"dtype": DType.of(array).name, "shape": array.shape, "data_offsets": [start, end]}
-    header = json.dumps(table, separators=(",", ":")).encode()
-    header += b" " * (-(_LENGTH_BYTES + len(header)) % _ALIGNMENT)
-    _require_within_limits(len(header), len(contents.text))
+    names = sorted(types, key=lambda name: -math.gcd(lengths[name], _ALIGNMENT))
+    starts = dict(zip(names, itertools.accumulate(map(lengths.__getitem__, names), initial=0), strict=False))
+    table = {
+        name: {"dtype": types[name][0].name, "shape": types[name][1], "data_offsets": [start, start + lengths[name]]}
+        for name, start in starts.items()
+    }
 
+    def header(digests: Iterable[bytes]) -> bytes:
+        metadata = {"format": _FORMAT, "version": str(draft.version), "checksum": _checksum(draft.text, draft.types)}
+        metadata["tensors_checksum"] = draft.tensors_checksum or _combined(digests)
+        text = json.dumps({_METADATA: metadata, **table}, separators=(",", ":")).encode()
+        text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)
+        _require_within_limits(len(text), len(draft.text))
+        return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+    first, digests = len(header(())), dict[str, bytes]()
+    with _replacing(path, mode) as file:
+        for name, array in itertools.chain([(_TEXT, np.frombuffer(draft.text, np.uint8))], draft.tensors):
+            assert (DType.of(array), array.shape) == types[name]
+            file.seek(first + starts[name])
+            file.write(content := _bytes_of(array))
+            digests[name] = xxhash.xxh3_128_digest(content)
+            del array, content  # Before the next is made.
+        file.seek(0)
+        file.write(header(digests[name] for name in sorted(draft.types)))
+
+
+@contextlib.contextmanager
+def _replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
     draft = path.with_name(f".{secrets.token_hex(8)}.draft")
     try:
-        with draft.open("xb") as file:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             with contextlib.suppress(FileNotFoundError):
                 shutil.copymode(path, draft)
-            file.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
-            file.writelines(_bytes_of(tensors[name]) for name in names)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -92,7 +152,8 @@ def read(file: BinaryIO) -> Contents:
         raise ProgramFileError("it is not a saved program: it does not start as one")
     if size < _LENGTH_BYTES + length:
         raise ProgramFileError(f"it is truncated: it ends after {size} bytes, within its header")
-    mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapped = np.frombuffer(mapping, np.uint8)
     table = parse_json(mapped[_LENGTH_BYTES:][:length].tobytes(), "header")
     metadata = _metadata(table.pop(_METADATA, None))
     tensors = _tensors(table, mapped[_LENGTH_BYTES + length :])
@@ -100,11 +161,10 @@ def read(file: BinaryIO) -> Contents:
         raise ProgramFileError("it is damaged: it has no graph")
     _require_within_limits(length, tensors[_TEXT].nbytes)
     text = tensors.pop(_TEXT).tobytes()
-    if _checksum(text, tensors) != metadata.get("checksum"):
+    if _checksum(text, types_of(tensors)) != metadata.get("checksum"):
         raise ProgramFileError("its graph was altered: it does not match its checksum")
-    return Contents(
-        text, tensors, metadata["checksum"], str(metadata.get("tensors_checksum")), int(metadata["version"])
-    )
+    checksums = metadata["checksum"], str(metadata.get("tensors_checksum"))
+    return Contents(text, tensors, *checksums, int(metadata["version"]), mapping)
 
 
 def parse_json(text: bytes, part: str) -> dict[str, Any]:
@@ -158,16 +218,20 @@ def _require_within_limits(header_bytes: int, text_bytes: int) -> None:
             raise ProgramFileError(f"its {part} has {size} bytes, and the limit is {limit}")
 
 
-def _checksum(text: bytes, tensors: Mapping[str, Array]) -> str:
-    types = [[name, DType.of(tensors[name]).name, tensors[name].shape] for name in sorted(tensors)]
-    return hashlib.sha256(text + json.dumps(types, separators=(",", ":")).encode()).hexdigest()
+def _checksum(text: bytes, types: Mapping[str, ArrayType]) -> str:
+    listed = [[name, types[name][0].name, types[name][1]] for name in sorted(types)]
+    return _sha256([text, json.dumps(listed, separators=(",", ":")).encode()])
 
 
-def _digest(tensors: Mapping[str, Array], version: int) -> str:
-    digest = hashlib.sha256() if version < 3 else xxhash.xxh3_128()
-    for name in sorted(tensors):
-        digest.update(_bytes_of(tensors[name]))
+def _sha256(pieces: Iterable[bytes | memoryview]) -> str:
+    digest = hashlib.sha256()
+    for each in pieces:
+        digest.update(each)
     return digest.hexdigest()
+
+
+def _combined(digests: Iterable[bytes]) -> str:
+    return xxhash.xxh3_128_hexdigest(b"".join(digests))
 
 
 def _bytes_of(array: Array) -> memoryview:

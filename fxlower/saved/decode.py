@@ -4,35 +4,53 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fxlower.ir import Array, Builder, Dim, DType, Graph, Origin, TensorType, dims
+from fxlower.ir import Builder, Dim, Graph, Origin, TensorType, dims
 from fxlower.ir.interface import GENERATOR, Argument, Caller, Interface, Role
 from fxlower.ir.intervals import ANY_INTEGER
 from fxlower.runtime.artifact import Result, WriteBack
-from fxlower.runtime.convention import Convention, Tree, paths_of
-from fxlower.saved.container import Contents, parse_json
+from fxlower.runtime.convention import DEFAULT_FUNCTION, Convention, Tree, paths_of
+from fxlower.saved.container import ArrayType, parse_json
 from fxlower.saved.fields import BOOLEAN, LITERAL, SIZE, TEXT, TYPE, Symbols, integer, of_type, require
 from fxlower.saved.graph_reader import CautiousSizes, GraphReader, item_of, reading, require_bounded
-from fxlower.saved.model import SavedProgram
+from fxlower.saved.model import SavedFunction, SavedProgram
 
+MOST_FUNCTIONS = 64
+MOST_SIZE = 1 << 40
 MOST_SYMBOLS = 1024
 MOST_TREE_DEPTH = 32
 
 
-def decode(contents: Contents) -> SavedProgram:
-    """Raises ProgramFileError. Whatever it returns is safe to compile and run."""
-    text, builder = parse_json(contents.text, "graph"), Builder(CautiousSizes())
+def decode(content: bytes, types: Mapping[str, ArrayType]) -> SavedProgram:
+    """`types` are the file's tensors'. Raises ProgramFileError. Whatever it returns is safe to compile and run."""
+    text, tensors = parse_json(content, "graph"), {name: TensorType(*each) for name, each in types.items()}
+    with reading("its functions"):
+        texts = of_type(dict, text.get("functions", {DEFAULT_FUNCTION: text}))  # Before version 3 there is one.
+        require(0 < len(texts) <= MOST_FUNCTIONS, f"there must be from 1 to {MOST_FUNCTIONS}")
+        sizes = {name: integer(1, MOST_SIZE).read(each, {}) for name, each in text.get("sizes", {}).items()}
+    functions = {name: _function(each, tensors, sizes) for name, each in texts.items()}
+    with reading("its state"):
+        pieces: dict[str, object] = {}
+        for function in functions.values():
+            held = [each for each in function.interface.arguments if each.role is Role.STATE]
+            require(len({each.name for each in held}) == len(held), "a name repeats")
+            for each, first in zip(held, function.state, strict=True):
+                is_same = pieces.setdefault(each.name, (each.type, first)) == (each.type, first)
+                require(is_same, f"functions disagree about {each.name!r:.80}")
+    return SavedProgram(functions, sizes)
+
+
+def _function(text: Any, tensors: Mapping[str, TensorType], sizes: Mapping[str, int]) -> SavedFunction:
+    builder = Builder(CautiousSizes())
     with reading("its signature"):
         symbols = _symbols(text["symbols"], builder)
         given = [_argument(each, symbols) for each in text["arguments"]]
         held = [replace(_argument(each, symbols), role=Role.STATE, is_dense=True) for each in text["state"]]
         arguments = given + held
         _declare_inputs(builder, arguments, [TYPE.read(each, symbols) for each in text["input_types"]], symbols)
-        state = [
-            _state(each, found["tensor"], contents.tensors) for each, found in zip(held, text["state"], strict=True)
-        ]
+        state = [_state(each, found["tensor"], tensors, sizes) for each, found in zip(held, text["state"], strict=True)]
         weights = [TEXT.read(name, {}) for name in text["weights"]]
         for name in weights:
-            builder.input(_type_of(contents.tensors[name]), name)
+            builder.input(tensors[name], name)
         reader = GraphReader(list(map(_origin, text["origins"])))
     graph = reader.graph(text.get("graph"), builder, symbols)
     with reading("its signature"):
@@ -46,7 +64,7 @@ def decode(contents: Contents) -> SavedProgram:
             require(piece.role is Role.STATE and piece.type == GENERATOR, "the generator must be state of two i64")
             interface.generator = text["generator"]
         convention = _convention(text, len(given), len(interface.results))
-        return SavedProgram(graph, interface, convention, state, weights, BOOLEAN.read(text["repack"], {}))
+        return SavedFunction(graph, interface, convention, state, weights, BOOLEAN.read(text["repack"], {}))
 
 
 def _symbols(names: Any, builder: Builder) -> dict[str, Dim]:
@@ -83,15 +101,12 @@ def _declare_inputs(
         require_bounded(builder.input(type, name).type, builder.sizes)
 
 
-def _state(argument: Argument, name: Any, tensors: Mapping[str, Array]) -> str | None:
+def _state(argument: Argument, name: Any, tensors: Mapping[str, TensorType], sizes: Mapping[str, int]) -> str | None:
     type = argument.type
-    require(type is not None and type.is_static and type.ranked, "state must have a known shape")
-    require(name is None or _type_of(tensors[name]) == type, f"the state {argument.name!r:.80} is not of its type")
+    is_known = type and type.ranked and all(isinstance(dim, int) or dims.show(dim) in sizes for dim in type.shape)
+    require(bool(is_known), "state must have a known shape")
+    require(name is None or tensors[name] == type, f"the state {argument.name!r:.80} is not of its type")
     return None if name is None else str(name)
-
-
-def _type_of(array: Array) -> TensorType:
-    return TensorType(DType.of(array), array.shape)
 
 
 def _origin(found: Any) -> Origin:

@@ -10,38 +10,43 @@ from fxlower.ir.interface import Argument, Role
 from fxlower.runtime.artifact import Result
 from fxlower.runtime.convention import Tree
 from fxlower.saved.fields import ERROR, LITERAL, SIZE, TYPE
-from fxlower.saved.model import SavedProgram
+from fxlower.saved.model import SavedFunction, SavedProgram
 from fxlower.saved.op_table import HOST_OPS, PLAIN_OPS
 
 _NAMES = {each.kind: name for name, each in PLAIN_OPS.items()} | {kind: name for name, kind in HOST_OPS.items()}
 
 
 def encode(program: SavedProgram) -> bytes:
-    interface, convention, writer = program.interface, program.convention, _GraphWriter()
+    text = {"functions": {name: _function(each) for name, each in program.functions.items()}, "sizes": program.sizes}
+    return json.dumps(text, separators=(",", ":"), allow_nan=False).encode()
+
+
+def _function(function: SavedFunction) -> dict[str, Any]:
+    interface, convention, writer = function.interface, function.convention, _GraphWriter()
     count = len(interface.positions(Role.INPUT))
     sizes = (dim for each in interface.arguments for dim in (each.type.shape if each.type else [each.dim or 0]))
-    inputs = program.graph.inputs[: len(interface.input_positions)]
+    inputs = function.graph.inputs[: len(interface.input_positions)]
     text = {
         "symbols": sorted(dims.symbols(*sizes)),
         "arguments": list(map(_argument, interface.arguments[:count])),
         "state": [
             _argument(each) | {"tensor": name}
-            for each, name in zip(interface.arguments[count:], program.state, strict=True)
+            for each, name in zip(interface.arguments[count:], function.state, strict=True)
         ],
-        "weights": program.weights,
-        "repack": program.repacks,
+        "weights": function.weights,
+        "repack": function.repacks,
         "parameters": [[name, _tree(tree)] for name, tree in convention.parameters.items()],
         "positional": convention.positional,
         "returns": _tree(convention.returns),
         "results": list(map(_result, interface.results)),
         "updates": [[each.argument, each.output] for each in interface.write_backs],
         "input_types": [TYPE.write(value.type) for value in inputs],
-        "graph": writer.graph(program.graph),
+        "graph": writer.graph(function.graph),
         "origins": [[each.node, each.op, each.module, PurePath(each.file).name, each.line] for each in writer.origins],
     }
     if interface.generator is not None:
         text["generator"] = interface.generator
-    return json.dumps(text, separators=(",", ":"), allow_nan=False).encode()
+    return text
 
 
 def _argument(argument: Argument) -> dict[str, Any]:

@@ -7,14 +7,20 @@ from fxlower.ir.interface import Interface
 from fxlower.runtime.convention import Convention
 
 
-class SavedProgram(NamedTuple):
+class SavedFunction(NamedTuple):
     graph: Graph
     """Its inputs are the tensors among the caller's arguments, then the state, and then the weights."""
     interface: Interface
-    """Its arguments are the caller's, and then the state."""
+    """Its arguments are the caller's, and then the state. Functions share the pieces whose names are equal."""
     convention: Convention
     state: list[str | None]
     """The tensor that each piece starts as. None stands for zeros."""
     weights: list[str]
     repacks: bool
     """Whether a loader should copy weights into the layouts that kernels read fastest."""
+
+
+class SavedProgram(NamedTuple):
+    functions: dict[str, SavedFunction]
+    sizes: dict[str, int]
+    """The symbols in the state's shapes, with the values that a session has unless it chooses others."""

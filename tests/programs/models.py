@@ -94,3 +94,45 @@ class ThirdMedley(nn.Module):
         x = self.table(tokens) * tokens.shape[0] ** -0.5
         x[1:3] = x[3:5] * scales[0]
         return (self.mix(x, x),)
+
+
+class Decoder(nn.Module):
+    """One layer of attention, over a cache that is read up to a position."""
+
+    def __init__(self, capacity=16, width=64):
+        super().__init__()
+        self.table, self.norm, self.mix = nn.Embedding(9, width), nn.RMSNorm(width), nn.Linear(width, 3 * width)
+        self.up, self.head = nn.Linear(width, 2 * width), nn.Linear(width, 20)
+        for name in ("keys", "values"):
+            cache = fxlower.resizable(torch.zeros(1, 4, capacity, width // 4), capacity=2)
+            self.register_buffer(name, cache, persistent=False)
+
+    @staticmethod
+    def like(model, capacity):
+        (twin := Decoder(capacity)).load_state_dict(model.state_dict())
+        return twin
+
+    def forward(self, tokens, position, heard=0):
+        x, places = self.table(tokens) + heard, torch.arange(tokens.shape[0]) + position
+        q, k, v = self.mix(self.norm(x)).view(1, -1, 12, x.shape[1] // 4).transpose(1, 2).chunk(3, 1)
+        stop = position + tokens.shape[0]
+        k, v = (
+            cache.index_copy_(2, places, new).narrow(2, 0, stop) for cache, new in ((self.keys, k), (self.values, v))
+        )
+        seen = nn.functional.scaled_dot_product_attention(q, k, v, torch.arange(stop) <= places[:, None])
+        gate, up = self.up(self.norm(x := x + seen[0].transpose(0, 1).flatten(1))).chunk(2, -1)
+        return self.head((x + nn.functional.silu(gate) * up)[-1:])
+
+
+class Transcriber(nn.Module):
+    """`listen` leaves in the state what `write` reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder, self.heard = nn.Linear(64, 64), Decoder(), torch.zeros(64)
+
+    def listen(self, sound):
+        self.heard.copy_(self.encoder(sound).mean(0))
+
+    def write(self, tokens, position):
+        return self.decoder(tokens, position, self.heard)

@@ -59,7 +59,7 @@ def test_a_damaged_weight_is_refused_unless_the_check_is_declined(tmp_path):
 
 def written(text, folder, tensors=None):
     """With a checksum that fits, as anyone can make one."""
-    container.write(folder / "model.fxl", container.contents_of(json.dumps(text).encode(), tensors or {}))
+    container.write(folder / "model.fxl", container.Draft.of(json.dumps(text).encode(), tensors or {}))
     return folder / "model.fxl"
 
 

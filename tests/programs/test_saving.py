@@ -19,7 +19,7 @@ from fxlower.executors.native import executor as native
 from fxlower.executors.native import isa
 from fxlower.executors.native.isa.x86 import HASWELL
 from fxlower.executors.native.loader import processor
-from fxlower.ir import Op
+from fxlower.ir import DType, Op
 from fxlower.saved import container
 from fxlower.saved.op_table import HOST_OPS, PLAIN_OPS
 from fxlower.saved.opened import OpenedFile
@@ -140,10 +140,10 @@ def test_the_file_is_safetensors_and_names_no_folder(tmp_path):
 def test_offsets_past_4_gib(tmp_path):
     """A sparse file, whose only written rows lie beyond what 32 bits can count."""
     rows, path = (1 << 22) + 8, tmp_path / "model.fxl"
-    small = lowered(nn.Embedding(777, 256), torch.arange(2))._module.contents()
+    small = lowered(nn.Embedding(777, 256), torch.arange(2))._module.draft({})
     text = small.text.replace(b'"data":"CQMAAAAAAAA="', b'"data":"CABAAAAAAAA="')
     assert text != small.text, "the bound on the indices was not found"
-    checksum = container._checksum(text, {"tensor0": np.broadcast_to(np.float32(0), (rows, 256))})
+    checksum = container._checksum(text, {"tensor0": (DType.F32, (rows, 256))})
     end = rows * 1024
     table = {
         "__metadata__": {"format": "fxlower", "version": "1", "checksum": checksum},

@@ -1,6 +1,6 @@
 """The executor protocol, on generated code."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from fxlower import ops
 from fxlower.executors.native import dialect, isa
@@ -78,7 +78,8 @@ class NativeExecutor:
         micro = for_weights(self.isa, stored)
         return dialect.Format(self.isa.lanes, micro.depth, micro.broadcast, micro.packed)
 
-    def compile(self, graph: Graph, dump: Dump | None) -> NativeArtifact:
+    def compile(self, graph: Graph, dump: Dump | None, shared: Collection[int] | None = None) -> NativeArtifact:
+        graph = graph if shared is None else dialect.batched(graph, shared)
         scheduled = small_work_first(schedule(graph, self.isa))
         if dump is not None:
             dump("schedule.txt", format_schedule(scheduled))

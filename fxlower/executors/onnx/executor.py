@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -37,7 +37,7 @@ class OnnxExecutor:
     def passes(self) -> Sequence[Pass]:
         return ()
 
-    def compile(self, graph: Graph, dump: Dump | None) -> Code:
+    def compile(self, graph: Graph, dump: Dump | None, shared: Collection[int] | None = None) -> Code:
         return OnnxExecutable(graph, dump)
 
 

@@ -1,8 +1,9 @@
 """Brings a GraphModule or an ExportedProgram to one form: functional, with its weights as its last inputs."""
 
 import collections
+import itertools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -15,7 +16,7 @@ from fxlower.frontend.capture.eager_kernels import EAGER_KERNELS
 from fxlower.frontend.capture.hazards import Unfaithful, require_faithful
 from fxlower.frontend.capture.writes import keep_layouts_of_destinations
 from fxlower.frontend.interpret.layout import is_written, view_base, view_root
-from fxlower.frontend.interpret.origins import origin_of
+from fxlower.frontend.interpret.origins import input_name, origin_of
 from fxlower.runtime.convention import Convention, Tree
 
 aten = torch.ops.aten
@@ -34,13 +35,61 @@ class Source:
     size_names: dict[str, str] = field(default_factory=dict)
     """Names to use for torch's symbols."""
     is_exported: bool = False
+    state: list[str] = field(default_factory=list)
+    """The names of the first tensors, which some function of its program writes. `share_state` finds them."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The sizes of state that a session may choose, with their traced values."""
+
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        return self.tensors[len(self.state) :]
+
+    @property
+    def held(self) -> dict[Node, torch.Tensor]:
+        """The placeholder of each of the model's own tensors."""
+        placeholders = self.module.graph.find_nodes(op="placeholder")
+        return dict(zip(placeholders[len(placeholders) - len(self.tensors) :], self.tensors, strict=True))
 
 
-def source_of(graph: GraphModule | ExportedProgram) -> Source:
+def share_state(sources: Sequence[Source]) -> None:
+    """Makes each tensor that any of the functions writes a piece of state in all that read it, under one name."""
+    names: dict[object, str] = {}
+    for node, x in (each for source in sources for each in source.held.items()):
+        if is_written(node) and _place_of(x) not in names:
+            spellings = (input_name(node) + "'" * count for count in itertools.count())
+            names[_place_of(x)] = next(each for each in spellings if each not in names.values())
+    storages = {place[0] for place in names if isinstance(place, tuple)}
+    for source in sources:
+        held = source.held
+        for node, x in list(held.items()):
+            if _place_of(x) in names and not node.users:
+                source.module.graph.erase_node(node)
+                del held[node]
+            elif (
+                len(sources) > 1
+                and isinstance(place := _place_of(x), tuple)
+                and place[0] in storages
+                and place not in names
+            ):
+                raise ValueError(f"{input_name(node)} shares memory with a tensor that a function updates in place")
+        state = {node for node, x in held.items() if _place_of(x) in names}
+        source.tensors = move_last(source.module.graph, held, state.__contains__)
+        source.state = [names[_place_of(x)] for x in source.tensors if _place_of(x) in names]
+
+
+def _place_of(x: torch.Tensor) -> object:
+    """Equal for two names of one tensor."""
+    if not torch_private.is_plain(x) or not x.numel():
+        return id(x)
+    return x.untyped_storage().data_ptr(), x.storage_offset(), x.shape, x.stride(), x.dtype
+
+
+def source_of(graph: object) -> Source:
     if isinstance(graph, ExportedProgram):
         return _from_exported(graph)
     if not isinstance(graph, GraphModule):
-        raise TypeError(f"expected a torch.fx.GraphModule or an ExportedProgram, not {type(graph).__name__}")
+        kinds = "a torch.fx.GraphModule or an ExportedProgram, or else a model with `examples`"
+        raise TypeError(f"expected {kinds}, not {type(graph).__name__}")
     module = _editable_copy(graph)
     attributes = {
         node: operator.attrgetter(str(node.target))(module) for node in module.graph.find_nodes(op="get_attr")
@@ -48,7 +97,7 @@ def source_of(graph: GraphModule | ExportedProgram) -> Source:
     weights = {node: tensor for node, tensor in attributes.items() if isinstance(tensor, torch.Tensor)}
     parameters: dict[str, Tree] = {node.name: None for node in module.graph.find_nodes(op="placeholder")}
     convention = Convention(parameters, len(parameters), torch_private.structure_of(module.graph.output_node().args[0]))
-    held = _move_last(module.graph, {n: t for n, t in weights.items() if not _is_literal(n)})
+    held = move_last(module.graph, {n: t for n, t in weights.items() if not _is_literal(n)})
     _make_functional(module.graph)
     return Source(module, held, convention)
 
@@ -96,7 +145,7 @@ def _from_exported(program: ExportedProgram) -> Source:
         with graph.inserting_before(min(node.users)):
             node.replace_all_uses_with(graph.get_attr(node.name))
         graph.erase_node(node)
-    return Source(module, _move_last(graph, weights), convention, is_exported=True)
+    return Source(module, move_last(graph, weights), convention, is_exported=True)
 
 
 def _sharing_memory(held: Mapping[str, object]) -> list[list[str]]:
@@ -113,9 +162,11 @@ def _editable_copy(module: GraphModule) -> GraphModule:
     return GraphModule(module, graph)
 
 
-def _move_last(graph: torch.fx.Graph, weights: dict[Node, torch.Tensor]) -> list[torch.Tensor]:
-    """Makes them the last inputs, with those that are written first."""
-    weights = {node: weights[node] for node in sorted(weights, key=lambda node: not is_written(node))}
+def move_last(
+    graph: torch.fx.Graph, weights: dict[Node, torch.Tensor], is_state: Callable[[Node], bool] = is_written
+) -> list[torch.Tensor]:
+    """Makes them the last inputs, with the state first."""
+    weights = {node: weights[node] for node in sorted(weights, key=lambda node: not is_state(node))}
     first_step = next(node for node in graph.nodes if node.op != "placeholder" and node not in weights)
     for node in weights:
         with graph.inserting_before(first_step):

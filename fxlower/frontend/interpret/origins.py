@@ -34,7 +34,11 @@ def name_inputs(module: torch.fx.GraphModule, sources: Sequence[str]) -> None:
     """AOTAutograd calls its inputs `arg0_1` and so on; note what the user calls them."""
     for node in module.graph.find_nodes(op="placeholder"):
         if (position := torch_private.position_in_dynamo_graph(node)) is not None:
-            node.meta[_INPUT_NAME] = _dotted(sources[position]).removeprefix("self.").removeprefix("kwargs.")
+            name_input(node, _dotted(sources[position]).removeprefix("self.").removeprefix("kwargs."))
+
+
+def name_input(placeholder: torch.fx.Node, name: str) -> None:
+    placeholder.meta[_INPUT_NAME] = name
 
 
 def input_name(placeholder: torch.fx.Node) -> str:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._export.non_strict_utils import _flatten_dynamic_shapes
 from torch._ops import OpOverload
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
-from torch.export.dynamic_shapes import _combine_args
+from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 from torch.export.graph_signature import ExportGraphSignature, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
@@ -41,6 +41,12 @@ def axis_specs(
         for name in order
         for spec in _flatten_dynamic_shapes({name: named[name]}, {name: specs[name]})
     ]
+
+
+def dynamic_shapes_of(args: tuple[Any, ...], specs: Iterable[Any]) -> Any:
+    """The form in which export takes a spec for each leaf of the arguments."""
+    remaining = iter(specs)
+    return _tree_map_with_path(lambda path, leaf: next(remaining), args)
 
 
 def with_state_as_buffers(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:

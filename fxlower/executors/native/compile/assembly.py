@@ -29,7 +29,17 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
     arena = plan_arena(schedule, {*given, *constants})
     sizes = {dim: at for at, dim in enumerate(dict.fromkeys(dim for each in launches for dim in each.sizes.values()))}
     places = {value: len(sizes) + slot for value, slot in arena.slot_of.items()}
-    places |= {value: at for at, value in enumerate([*constants, *given], len(sizes) + len(arena.slot_bytes))}
+    joins = {each.written[0]: each.nodes[-1] for each in launches if each.joins}
+    totals = {value.type.shape[0]: node.inputs[0].type.shape[0] for value, node in joins.items()}
+    joined = {
+        value: (slot, dims.formula(value.type.numel * value.type.dtype.itemsize))
+        for value, slot in arena.slot_of.items()
+        if value.type.rank == 2 and value.type.shape[0] in totals
+    }
+    parts = {each: at for at, each in enumerate(dict.fromkeys(joined.values()), len(sizes) + len(arena.slot_bytes))}
+    first_constant = len(sizes) + len(arena.slot_bytes) + len(parts)
+    places |= {value: at for at, value in enumerate([*constants, *given], first_constant)}
+    addresses = places | {value: parts[each] for value, each in joined.items()}
 
     other_ends = {here: there for ends in schedule.loops() for here, there in (ends, ends[::-1])}
     accesses = [
@@ -48,13 +58,14 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
     calls = [
         KernelCall(
             codes[at],
-            (*(sizes[each.sizes[size]] for size in each.kernel.sizes), *access.written, *access.read),
+            (*(sizes[each.sizes[size]] for size in each.kernel.sizes), *(addresses[value] for value in each.buffers)),
             waits,
             each.updates_input,
             Failure.of(each.check.error, each.check.message) if each.check else None,
             other_ends.get(at),
+            not each.joins and not joined.keys().isdisjoint(each.written),
         )
-        for at, (each, access, waits) in enumerate(zip(launches, accesses, barriers(accesses), strict=True))
+        for at, (each, waits) in enumerate(zip(launches, barriers(accesses), strict=True))
     ]
     needs = list(map(_needs_of, launches))
     works = [work for work, _, _ in needs]
@@ -74,6 +85,8 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
         scratch_bytes=tuple(largest(each[at] for _, _, each in needs if at < len(each)) for at in range(most_buffers)),
         shared_bytes=largest(shared for _, shared, _ in needs),
         spare_work=total([-tuning.LEAST_WORK_TO_WAKE, *works]),
+        joined=tuple(parts),
+        totals=tuple((dims.show(symbol), dims.formula(rows)) for symbol, rows in totals.items()),
     )
 
 

@@ -40,13 +40,14 @@ class Dispatch(Routine):
             with fn.when((flags & layout.WAITS).ne(0)):
                 Barrier().call(fn, state.table)
             # Every thread decides alike, since it has waited for the earlier checks and ignores the later ones.
-            has_failed = (table + layout.FAILED_TIME).atomic_load().compare("ult", count.get())
+            section = table + (launch + layout.SECTION).load()
+            has_failed = (section + layout.FAILED_TIME).atomic_load().compare("ult", count.get())
             is_check, is_update = ((flags & flag).ne(0) for flag in (layout.IS_CHECK, layout.UPDATES_INPUT))
             with fn.when(fn.select(is_check, number.eq(0) & ~has_failed, ~(is_update & has_failed))):
                 fn.call(code.address.name, "void", [state.table, launch + layout.ARGUMENTS])
                 with fn.when(is_check & state.failed.load().ne(0)):
-                    (table + layout.FAILED_TIME).store(count.get())
-                    (table + layout.FAILED_LAUNCH).store(cursor.get())
+                    (section + layout.FAILED_TIME).store(count.get())
+                    (section + layout.FAILED_LAUNCH).store(cursor.get())
             with fn.when(is_check):  # It counts as one task.
                 state.phase_stop.store(state.phase_stop.load() + 1)
                 with fn.when(number.eq(0)):

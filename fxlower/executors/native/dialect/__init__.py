@@ -1,6 +1,7 @@
 """The native executor's own ops, and the one-shot passes that put a graph in the form that it is fastest on."""
 
 from fxlower.executors.native.dialect.attention import attention_in_blocks
+from fxlower.executors.native.dialect.batching import Join, Split, batched
 from fxlower.executors.native.dialect.channels_last import ChannelsLast, Unfold, has_narrow_groups
 from fxlower.executors.native.dialect.convolutions import (
     Overlap,
@@ -18,11 +19,14 @@ __all__ = [
     "ChannelsLast",
     "Format",
     "Grouped",
+    "Join",
     "Overlap",
     "Prepack",
     "PrepackedMatmul",
+    "Split",
     "Unfold",
     "attention_in_blocks",
+    "batched",
     "choosing_layouts",
     "few_filters",
     "folded_scales",

@@ -67,6 +67,11 @@ def is_defined(op: Op) -> bool:
 
 
 @define.register
+def _(op: dialect.Join | dialect.Split, out: Indexable, point: Point, x: Indexable) -> Expr:
+    return x[point]
+
+
+@define.register
 def _(op: ops.Iota, out: Indexable, point: Point) -> Expr:
     return Position(point[0])
 

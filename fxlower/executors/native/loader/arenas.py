@@ -16,6 +16,11 @@ _STAGGER = 5 * _ALIGNMENT
 """Between buffers, so that those whose sizes are powers of two do not all start in the same cache sets."""
 
 
+def padded(length: int) -> int:
+    """From a buffer's start to the next one's."""
+    return length // _ALIGNMENT * _ALIGNMENT + _STAGGER
+
+
 class Arena:
     """Memory that goes back to the system with this object."""
 
@@ -46,7 +51,7 @@ class ArenaPool:
 
     def place(self, lengths: Sequence[int]) -> list[int]:
         """Where each of these buffers starts in an arena, and then the arena's size."""
-        return list(itertools.accumulate((each // _ALIGNMENT * _ALIGNMENT + _STAGGER for each in lengths), initial=0))
+        return list(itertools.accumulate(map(padded, lengths), initial=0))
 
     def borrow(self, size: int) -> Arena:
         try:

@@ -35,13 +35,15 @@ class Entries(NamedTuple):
 class KernelCall(NamedTuple):
     code: ObjectCode
     arguments: tuple[int, ...]
-    """Places among the sizes, the slots, the constants, the inputs and the outputs, in that order."""
+    """Places among the sizes, slots, joined values, constants, inputs and outputs, in that order."""
     waits: bool
     updates_input: bool
     failure: Failure | None
     """What a check raises."""
     other_end: int | None = None
     """For an end of a loop, the position of the other among the calls."""
+    is_shared: bool = False
+    """In a batch it runs once, on all requests' rows."""
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,15 @@ class NativeArtifact:
     """Like the scratch buffers, this is for each thread."""
     spare_work: Formula
     """Positive if there is enough to be worth more threads than the caller's."""
+    joined: tuple[tuple[int, Formula], ...] = ()
+    """For values whose rows lie end to end over a batch: the slot, and the bytes of one request's rows."""
+    totals: tuple[tuple[str, Formula], ...] = ()
+    """The symbols that count a batch's rows, each with one request's share."""
 
     is_plain_data: ClassVar[bool] = True
 
     def load(self) -> artifact.Executable:
+        from fxlower.executors.native.loader.batches import BatchExecutable
         from fxlower.executors.native.loader.executable import NativeExecutable
 
-        return NativeExecutable(self)
+        return BatchExecutable(self) if self.totals else NativeExecutable(self)

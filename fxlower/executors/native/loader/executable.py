@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,10 +11,15 @@ import numpy as np
 from fxlower.executors.native.loader import table as layout
 from fxlower.executors.native.loader.arenas import ArenaPool
 from fxlower.executors.native.loader.artifact import NativeArtifact
+from fxlower.executors.native.loader.launches import Launches
 from fxlower.executors.native.loader.linker import link
 from fxlower.executors.native.loader.teams import Launcher
 from fxlower.runtime import formulas
 from fxlower.runtime.formulas import Bindings
+
+NO_FAILURE = -1, 0
+"""How a section starts."""
+_SECTION = layout.HEADER_WORDS
 
 
 class _Arrangement(NamedTuple):
@@ -33,21 +37,7 @@ class NativeExecutable:
     def __init__(self, artifact: NativeArtifact, arenas: ArenaPool | None = None) -> None:
         self._artifact, self._arenas = artifact, arenas or ArenaPool.shared()
         self._launch, self._code = Launcher(artifact.entries), [link(call.code) for call in artifact.calls]
-        self._program = array("q")
-        starts = list(
-            itertools.accumulate((layout.ARGUMENTS + len(each.arguments) for each in artifact.calls), initial=0)
-        )
-        self._failures = {
-            start: call.failure for start, call in zip(starts, artifact.calls, strict=False) if call.failure
-        }
-        for call, code, following in zip(artifact.calls, self._code, starts[1:], strict=True):
-            flags = layout.WAITS * call.waits | layout.IS_CHECK * bool(call.failure)
-            flags |= layout.UPDATES_INPUT * call.updates_input
-            self._program.extend(
-                [code.address, flags, following, 0 if call.other_end is None else starts[call.other_end + 1]]
-            )
-            self._program.extend(layout.HEADER_WORDS + at for at in call.arguments)
-        self._program.append(0)
+        self._launches = Launches(artifact.calls, [each.address for each in self._code], [_SECTION], _SECTION)
         self._constants = [np.ascontiguousarray(each) for each in artifact.constants]
         self._constant_addresses = [each.ctypes.data for each in self._constants]
         self._evaluate = formulas.evaluator_of_each(
@@ -71,8 +61,8 @@ class NativeExecutable:
         table += known[3]
         self._launch(table.buffer_info()[0], arrangement.threads)
         self._arenas.give_back(arena)
-        if table[layout.FAILED_TIME] >= 0:
-            raise self._failures[table[layout.FAILED_LAUNCH]].exception()
+        if failure := self._launches.failure(table, _SECTION):
+            raise failure
 
     def _arrange(self, sizes: Bindings, offered: int) -> _Arrangement:
         magnitudes, slots, scratch, (shared, spare_work) = self._evaluate(sizes)
@@ -82,17 +72,18 @@ class NativeExecutable:
 
     def _table_ends(self, arrangement: _Arrangement, base: int) -> tuple[array[int], array[int]]:
         """What comes before the addresses of the inputs and outputs, and what comes after."""
-        slots, buffers = len(self._artifact.slot_bytes), len(self._artifact.scratch_bytes)
+        slots = len(self._artifact.slot_bytes)
         addresses = [base + start for start in arrangement.starts]
-        head = array(
-            "q", [*[0] * layout.HEADER_WORDS, *arrangement.magnitudes, *addresses[:slots], *self._constant_addresses]
-        )
-        head[layout.FAILED_TIME] = head[layout.FLOAT_MODE] = -1
-        head[layout.PROGRAM] = self._program.buffer_info()[0]
-        head[layout.THREADS], head[layout.SHARED] = arrangement.threads, addresses[slots]
+        head, tail = self._frame(self._launches, arrangement.threads, addresses[slots:])
+        head.extend([*NO_FAILURE, *arrangement.magnitudes, *addresses[:slots], *self._constant_addresses])
+        return head, tail
+
+    def _frame(self, launches: Launches, threads: int, addresses: Sequence[int]) -> tuple[array[int], array[int]]:
+        """A table's header and its threads' parts. The addresses are the shared memory's, and the scratch buffers'."""
+        buffers, head, tail = len(self._artifact.scratch_bytes), array("q", [0] * layout.HEADER_WORDS), array("q")
+        head[layout.FLOAT_MODE], head[layout.PROGRAM] = -1, launches.words.buffer_info()[0]
+        head[layout.THREADS], head[layout.SHARED] = threads, addresses[0]
         head[layout.THREAD_WORDS] = layout.SCRATCH + buffers
-        tail = array("q")
-        for thread in range(arrangement.threads):
-            first = slots + 1 + thread * buffers
+        for first in (1 + thread * buffers for thread in range(threads)):
             tail.extend([*[0] * layout.SCRATCH, *addresses[first : first + buffers]])
         return head, tail

@@ -1,6 +1,7 @@
 """What the loader and the generated code agree on.
 
-A call fills a *table* of 64-bit words: the header below, the kernels' arguments, and then a part for each thread.
+A call fills a *table* of 64-bit words: the header below, a *section* with the kernels' arguments, and then a part for
+each thread. A batch has a section for each request, and one more for the launches that serve them all.
 The *program* is fixed: for each launch the words from `CODE` on, and then its arguments' places in the table.
 A zero ends it.
 """
@@ -11,11 +12,13 @@ LINE_WORDS = 8
 JOINED, DONE = 0, LINE_WORDS
 """Counters: of the threads that have begun, and of the tasks that are finished."""
 FLOAT_MODE, PROGRAM, THREADS, SHARED, THREAD_PARTS, THREAD_WORDS = range(2 * LINE_WORDS, 2 * LINE_WORDS + 6)
-FAILED_TIME, FAILED_LAUNCH, HEADER_WORDS = range(THREAD_WORDS + 1, THREAD_WORDS + 4)
-"""For the first check that failed: how many launches were made before it, and where it is in the program."""
+HEADER_WORDS = THREAD_WORDS + 1
 
-CODE, FLAGS, NEXT, JUMP, ARGUMENTS = range(5)
-"""In a launch: its code's address, its flags, and where the program goes on, as usual and after a jump."""
+FAILED_TIME, FAILED_LAUNCH, SIZES = range(3)
+"""In a section. For its first check that failed: how many launches came before it, and where it is in the program."""
+
+CODE, FLAGS, NEXT, JUMP, SECTION, ARGUMENTS = range(6)
+"""In a launch: its code's address, its flags, where the program goes on, as usual and after a jump, and its section."""
 
 CLAIMED, SCRATCH = LINE_WORDS, 2 * LINE_WORDS
 """In a thread's part: the counter of its share of the tasks, and then the addresses of its scratch buffers."""

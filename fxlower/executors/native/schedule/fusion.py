@@ -35,7 +35,8 @@ from fxlower.executors.native.schedule.templates import Contraction, Sketch
 from fxlower.ir import Array, Dim, DType, Graph, Node, Value, dims
 from fxlower.ops.heavy import Windowed
 
-_VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.AsStrided, dialect.Unfold)
+_VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.AsStrided, dialect.Unfold, dialect.Split)
+_ALWAYS_STORED = (ops.Snapshot, ops.Update, dialect.Join)
 _ROW_OPS = (ops.Softmax, ops.LayerNorm, ops.RmsNorm)
 _FOLDING_OPS = (
     ops.Reduce,
@@ -94,7 +95,8 @@ class _Scheduler:
         self._tensors: dict[Value, Indexable] = {}
         self._costs: dict[Value, float] = {}
         self._uses: dict[Value, dict[tuple[_Group, Read], _Use]] = defaultdict(dict)
-        self._stored = {node.output for node in graph.nodes if isinstance(node.op, ops.Snapshot | ops.Update)}
+        self._stored = {node.output for node in graph.nodes if isinstance(node.op, _ALWAYS_STORED)}
+        self._stored.update(node.inputs[0] for node in graph.nodes if isinstance(node.op, dialect.Split))
         self._memories: dict[Value, Value] = {}
         """For each result of an update, the input or snapshot whose memory it is."""
         self._groups: list[_Group] = []
@@ -197,7 +199,9 @@ class _Scheduler:
         op = node.op
         if _template(node) or isinstance(op, _ROW_OPS):
             return math.inf  # What follows is best done once, in the same kernel.
-        if isinstance(op, (*_FOLDING_OPS, ops.Pad, ops.Snapshot)) or _has_own_kernels(node):
+        if isinstance(op, (*_FOLDING_OPS, ops.Pad, ops.Snapshot, dialect.Join, dialect.Split)) or _has_own_kernels(
+            node
+        ):
             return 0  # Padding is only a mask, and its operand is judged by its own cost.
         is_free = not node.inputs or isinstance(op, (*_VIEWS, ops.Cast, ops.Bitcast))
         takes_rows = (

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fxlower import ops
+from fxlower.executors.native.dialect import Join
 from fxlower.executors.native.expr.index import Size
 from fxlower.executors.native.kernels.control import CloseLoop, OpenLoop
 from fxlower.executors.native.kernels.kernel import Kernel
@@ -30,6 +31,11 @@ class Launch:
     def check(self) -> ops.Check | None:
         op = self.nodes[-1].op if self.nodes else None
         return op if isinstance(op, ops.Check) else None
+
+    @property
+    def joins(self) -> bool:
+        """Whether it lays a request's rows beside the others' of a batch."""
+        return bool(self.nodes) and isinstance(self.nodes[-1].op, Join)
 
     @property
     def updates_input(self) -> bool:
