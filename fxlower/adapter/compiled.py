@@ -1,7 +1,7 @@
 """From an aten graph to a function on tensors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -67,6 +67,11 @@ class Compiled:
             return []
         types = {at: interface.arguments[at].type for at in interface.positions(Role.WEIGHT)}
         return [at for at, each in types.items() if each and each.is_static and each.dtype is not DType.OPAQUE]
+
+    def with_graph(self, graph: Graph, interface: Interface) -> "Compiled":
+        """For a rewriting of its refined graph."""
+        lowered, digest = replace(self.lowered, interface=interface), self.fingerprint and fingerprint(graph, interface)
+        return replace(self, refine=lambda: graph, lowered=lowered, fingerprint=digest)
 
     def function(self) -> Function:
         """If the graph is batched, the function's one result is a `Call` for `run_together`."""

@@ -11,7 +11,7 @@ from fxlower.ops.host import Cond, Declared, HostOp, Item, Loop, Materialize, Ne
 from fxlower.ops.indexing import Gather, Scatter, Take
 from fxlower.ops.loops import TakeBlock, in_blocks, repeat
 from fxlower.ops.movement import AsStrided, Broadcast, Concat, Pad, Reshape, Slice, SliceScatter, Transpose
-from fxlower.ops.quantized import Compress, Int4Matmul, IntMatmul, Quantize, QuantizedConv
+from fxlower.ops.quantized import Compress, Int4Matmul, IntMatmul, Quantize, QuantizedConv, QuantizeTwice, SparseMatmul
 from fxlower.ops.reduction import ArgReduce, Reduce, Scan, Topk, identity
 from fxlower.ops.sources import Constant, DimValue, Iota, constant_of
 from fxlower.ops.tensor import Number, Operand, Tensor, concat, constant, emit, full, iota, scalar
@@ -60,6 +60,7 @@ __all__ = [
     "Pointwise",
     "Pool",
     "Quantize",
+    "QuantizeTwice",
     "QuantizedConv",
     "Reduce",
     "Reshape",
@@ -73,6 +74,7 @@ __all__ = [
     "SliceScatter",
     "Snapshot",
     "Softmax",
+    "SparseMatmul",
     "Take",
     "TakeBlock",
     "Tensor",

@@ -31,16 +31,17 @@ def run(op: Op, *operands: Array) -> tuple[Array, ...]:
         assert isinstance(op.count, int)
         carried, others = operands[: len(op.results)], operands[len(op.results) :]
         for _ in range(op.count):
-            carried = _run_graph(op.body, *carried, *others)
+            carried = run_graph(op.body, *carried, *others)
         return carried
     builder = Builder()
     inputs = [builder.input(TensorType(DType.of(each), each.shape)) for each in operands]
     if isinstance(op, Composite):
-        return _run_graph(builder.finish(op.expansion(builder, inputs)), *operands)
+        return run_graph(builder.finish(op.expansion(builder, inputs)), *operands)
     return evaluate(builder.add(op, *inputs), operands, {})
 
 
-def _run_graph(graph: Graph, *operands: Array) -> tuple[Array, ...]:
+def run_graph(graph: Graph, *operands: Array) -> tuple[Array, ...]:
+    """A graph of such ops."""
     arrays = dict(zip(graph.inputs, operands, strict=True))
     for node in graph.nodes:
         arrays.update(zip(node.outputs, run(node.op, *(arrays[value] for value in node.inputs)), strict=True))

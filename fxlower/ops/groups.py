@@ -11,7 +11,7 @@ from fxlower.ir import Dim, DType, Op, Sizes, TensorType, dims
 from fxlower.ops.composites import Composite, RunningExtreme
 from fxlower.ops.heavy import Matmul
 from fxlower.ops.loops import repeat
-from fxlower.ops.quantized import Int4Matmul, IntMatmul
+from fxlower.ops.quantized import integer_product
 from fxlower.ops.reduction import Scan
 from fxlower.ops.tensor import Tensor, full, iota
 
@@ -28,7 +28,7 @@ class GroupedMatmul(Composite):
     @staticmethod
     def product(matrices: DType) -> Op:
         """The op that multiplies one group."""
-        return Matmul() if matrices.is_float else IntMatmul() if matrices is DType.I8 else Int4Matmul()
+        return Matmul() if matrices.is_float else integer_product(matrices)
 
     def infer(self, sizes: Sizes, x: TensorType, matrices: TensorType, ends: TensorType) -> TensorType:
         self.expect((x.rank, matrices.rank, ends.rank, ends.dtype) == (2, 3, 1, DType.I64), "bad operands")

@@ -28,10 +28,13 @@ DEEPEST_SUM = 1 << 17
 """Products of quantised numbers that always fit an i32 together."""
 BIAS = 128
 """Between an i8 and the u8 that stands for it."""
+COARSE = 2
+RESIDUAL_GAIN = 2 * LARGEST
+"""Rounding loses at most half a step."""
 
 _COVERED_RANGE = 0.95
 """Clipping a group's extremes a little costs less than the finer step gains."""
-_HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 6)
+HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 6)
 
 
 def _regrouped(x: Tensor, *last: Dim, instead_of: int = 1) -> Tensor:
@@ -48,19 +51,49 @@ class Quantize(Composite):
 
     is_preparation = True
 
-    def infer(self, sizes: Sizes, x: TensorType) -> tuple[TensorType, TensorType]:
+    def infer(self, sizes: Sizes, x: TensorType) -> tuple[TensorType, ...]:
         self.expect(x.dtype.widened is DType.F32 and x.rank > 0, "the operand must be floats of up to 32 bits")
         *rows, depth = x.shape
         self.expect(isinstance(depth, int) and depth > 0, "a row must have a known length")
         return TensorType(DType.I8, (*rows, depth + -depth % BLOCK)), TensorType(DType.F32, (*rows, 1))
 
-    def expand(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        padded = x.widened().pad([*[(0, 0)] * (x.rank - 1), (0, -x.shape[-1] % BLOCK)])
-        blocks = padded.reshape((dims.floor_div(padded.numel, BLOCK), BLOCK))
-        rotated = (blocks @ constant(x.builder, _HADAMARD)).reshape(padded.shape)
-        peak = rotated.map("abs").reduce("max", [x.rank - 1])
-        scaled = rotated * (LARGEST / peak).map("minimum", LARGEST_FLOAT)
-        return scaled.eq(scaled).where(scaled, 0).map("round").cast(DType.I8), peak * SCALE_OF_PEAK
+    def expand(self, x: Tensor) -> tuple[Tensor, ...]:
+        scaled, scale = _scaled(_rotated(x))
+        return _codes(scaled), scale
+
+
+@dataclass(frozen=True)
+class QuantizeTwice(Quantize):
+    """`Quantize`, and then codes and a scale for what its rounding has lost. For an ordinary row those are zeros.
+
+    A few rows of a transformer hold a value thousands of times the others, too large for the rotation to spread. A row
+    is taken for such a one if over half of its elements come within `COARSE` steps of zero.
+    """
+
+    def infer(self, sizes: Sizes, x: TensorType) -> tuple[TensorType, ...]:
+        return super().infer(sizes, x) * 2
+
+    def expand(self, x: Tensor) -> tuple[Tensor, ...]:
+        scaled, scale = _scaled(_rotated(x))
+        coarse = (scaled.map("abs") < COARSE).cast(DType.I32).reduce("sum", [x.rank - 1])
+        is_lost = coarse * 2 > scaled.shape[-1]
+        residual = is_lost.where((scaled - scaled.map("round")) * RESIDUAL_GAIN, 0)
+        return _codes(scaled), scale, _codes(residual), is_lost.where(scale * (1 / RESIDUAL_GAIN), 0)
+
+
+def _rotated(x: Tensor) -> Tensor:
+    padded = x.widened().pad([*[(0, 0)] * (x.rank - 1), (0, -x.shape[-1] % BLOCK)])
+    blocks = padded.reshape((dims.floor_div(padded.numel, BLOCK), BLOCK))
+    return (blocks @ constant(x.builder, HADAMARD)).reshape(padded.shape)
+
+
+def _scaled(rows: Tensor) -> tuple[Tensor, Tensor]:
+    peak = rows.map("abs").reduce("max", [rows.rank - 1])
+    return rows * (LARGEST / peak).map("minimum", LARGEST_FLOAT), peak * SCALE_OF_PEAK
+
+
+def _codes(scaled: Tensor) -> Tensor:
+    return scaled.eq(scaled).where(scaled, 0).map("round").cast(DType.I8)
 
 
 @dataclass(frozen=True)
@@ -126,12 +159,16 @@ class Int4Matmul(Composite):
         return IntMatmul().infer(sizes, a, TensorType(DType.I8, (b.shape[0], b.shape[1] // BLOCK_BYTES * BLOCK)))
 
     def expand(self, a: Tensor, b: Tensor) -> Tensor:
-        count = b.shape[1] // BLOCK_BYTES
-        blocks = _regrouped(b, count, BLOCK_BYTES)
-        pairs = _regrouped(blocks.slice(2, 0, GROUP), 2, GROUP // 2)
-        step, offset = (_regrouped(blocks.slice(2, GROUP + at, 2, 2), 2, 1) for at in range(2))
-        biased = concat([pairs & 15, pairs.map("shift_right", 4)], 3) * step + offset
-        return a.apply(IntMatmul(), _regrouped(flip_sign_bit(biased), count * BLOCK, instead_of=3))
+        return a.apply(IntMatmul(), _decompressed(b))
+
+
+def _decompressed(rows: Tensor) -> Tensor:
+    count = rows.shape[1] // BLOCK_BYTES
+    blocks = _regrouped(rows, count, BLOCK_BYTES)
+    pairs = _regrouped(blocks.slice(2, 0, GROUP), 2, GROUP // 2)
+    step, offset = (_regrouped(blocks.slice(2, GROUP + at, 2, 2), 2, 1) for at in range(2))
+    biased = concat([pairs & 15, pairs.map("shift_right", 4)], 3) * step + offset
+    return _regrouped(flip_sign_bit(biased), count * BLOCK, instead_of=3)
 
 
 @dataclass(frozen=True)
@@ -159,20 +196,44 @@ class QuantizedConv(Composite, Windowed):
             windows = windows.take(1 + at, starts + iota(x.builder, self.window[at]) * self.dilations[at])
         windows = windows.transpose([0, *range(1, 2 * count, 2), *range(2, 2 * count + 1, 2), 2 * count + 1])
         rows = windows.reshape((x.shape[0], *places, dims.product(windows.shape[1 + count :])))
-        return quantized_product(rows, IntMatmul(), codes, scales).move_axis(-1, 1)
+        return quantized_product(rows, codes, scales).move_axis(-1, 1)
 
 
-def quantized_product(x: Tensor, multiply: Composite, weight: Tensor, scales: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class SparseMatmul(Composite):
+    """(a, b, scales): `IntMatmul` or `Int4Matmul`, by b's dtype, times a scale for each row of a, as f32.
+
+    Nearly all scales are expected to be 0, so an executor need multiply only the other rows.
+    """
+
+    def infer(self, sizes: Sizes, a: TensorType, b: TensorType, scales: TensorType) -> TensorType:
+        self.expect(a.dtype is DType.I8 and b.dtype in (DType.I8, DType.U8) and b.is_static, "bad operands")
+        scales.meet(sizes, TensorType(DType.F32, (*a.shape[:-1], 1)))
+        return integer_product(b.dtype).infer(sizes, a, b).with_dtype(DType.F32)
+
+    def expand(self, a: Tensor, b: Tensor, scales: Tensor) -> Tensor:
+        if b.dtype is DType.U8:
+            return a.apply(self, _decompressed(b), scales)
+        return a.apply(IntMatmul(), b).cast(DType.F32) * scales
+
+
+def integer_product(weight: DType) -> IntMatmul | Int4Matmul:
+    """The product of i8 rows with a matrix of i8, or of 4-bit blocks."""
+    return IntMatmul() if weight is DType.I8 else Int4Matmul()
+
+
+def quantized_product(x: Tensor, weight: Tensor, scales: Tensor, *, with_residuals: bool = False) -> Tensor:
     """Rows of floats times the transpose of a matrix that is quantised already."""
-    rows, row_scales = x.apply_for_all(Quantize())
-    return rows.apply(multiply, weight).cast(DType.F32) * scales.reshape([scales.numel]) * row_scales
+    rows, row_scales, *residuals = x.apply_for_all(QuantizeTwice() if with_residuals else Quantize())
+    sums, scales = rows.apply(integer_product(weight.dtype), weight).cast(DType.F32), scales.reshape([scales.numel])
+    if not residuals:
+        return sums * scales * row_scales
+    return (sums * row_scales + residuals[0].apply(SparseMatmul(), weight, residuals[1])) * scales
 
 
 def dequantized(codes: Tensor, scales: Tensor, depth: int) -> Tensor:
     """The rows of that depth from which `Quantize` made these, but for its rounding."""
-    blocks = codes.cast(DType.F32).reshape((dims.floor_div(codes.numel, BLOCK), BLOCK))
-    rows = (blocks @ constant(codes.builder, _HADAMARD)).reshape(codes.shape)
-    return rows.slice(rows.rank - 1, 0, depth) * (scales / math.sqrt(BLOCK))
+    return _rotated(codes.cast(DType.F32)).slice(codes.rank - 1, 0, depth) * (scales / math.sqrt(BLOCK))
 
 
 def flip_sign_bit(x: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ FEWEST_OUTPUTS = 16
 """A smaller layer, such as a classifier's head or a router, would gain nothing."""
 FEWEST_CHANNELS = 8
 """A convolution of fewer reads a picture or a sound, and every later layer would inherit its error."""
+FEWEST_INPUTS_FOR_RESIDUALS = 1024
+"""Massive activations arise in a transformer's widest layers. In the others, looking would slow a small model down."""
 FEWEST_TABLE_ROWS = 4096
 """A smaller embedding, such as one of positions, would gain little."""
 INT4_OUTPUTS = range(256, 16384)
@@ -31,6 +33,42 @@ class Layer(NamedTuple):
     origin: Origin
     weights: Set[int]
     """The graph's inputs that its matrix is made from."""
+    product: "Product | None" = None
+
+
+class Product(NamedTuple):
+    """The operands of a linear layer."""
+
+    rows: Tensor
+    matrices: Tensor
+    """[outputs, inputs], or for experts [groups, outputs, inputs]."""
+    ends: Tensor | None = None
+
+    def is_compressed(self, precision: str) -> bool:
+        return precision == "int4" and self.matrices.shape[-2] in INT4_OUTPUTS
+
+    def narrowed(self, precision: str) -> Tensor:
+        x, matrices, ends = self
+        if precision == "bfloat16":
+            x, matrices = x.cast(DType.BF16), matrices.cast(DType.BF16)
+            return x @ matrices.swap_axes(0, 1) if ends is None else x.apply(ops.GroupedMatmul(), matrices, ends)
+        if (depth := matrices.shape[-1]) > DEEPEST_SUM:
+            first, second = (
+                Product(x.slice(x.rank - 1, *part), matrices.slice(matrices.rank - 1, *part), ends).narrowed(precision)
+                for part in ((0, DEEPEST_SUM), (DEEPEST_SUM, depth - DEEPEST_SUM))
+            )
+            return first + second
+        codes, scales = matrices.reshape([matrices.numel // depth, depth]).apply_for_all(ops.Quantize())
+        return self.with_codes(codes.apply(ops.Compress()) if self.is_compressed(precision) else codes, scales)
+
+    def with_codes(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """They stand for the rows of the matrices, as `Quantize` and perhaps `Compress` give them."""
+        x, (*groups, depth), ends = self.rows, self.matrices.shape, self.ends
+        if ends is None:
+            return quantized_product(x, codes, scales, with_residuals=depth >= FEWEST_INPUTS_FOR_RESIDUALS)
+        rows, row_scales = x.apply_for_all(ops.Quantize())
+        sums = rows.apply(ops.GroupedMatmul(), codes.reshape([*groups, codes.shape[1]]), ends)
+        return sums.cast(DType.F32) * scales.reshape(groups).take(0, group_of_each_row(ends, x.shape[0])) * row_scales
 
 
 Choose = Callable[[Layer, Callable[[], Tensor], Callable[[], Tensor]], Tensor | None]
@@ -78,9 +116,10 @@ def narrow(
                 return None
             if isinstance(op, ops.Conv):
                 return choose(layer, exact, lambda: _convolution(op, x, weight, precision))
-            if isinstance(op, ops.GroupedMatmul):
-                return choose(layer, exact, lambda: _grouped_product(x, weight, others[1], precision))
-            return choose(layer, exact, lambda: _product(x, weight.swap_axes(0, 1), precision))
+            product = (
+                Product(x, _transposed(weight)) if isinstance(op, ops.Matmul) else Product(x, weight, others[1])
+            )
+            return choose(layer._replace(product=product), exact, lambda: product.narrowed(precision))
 
         for node in graph.nodes:
             new.builder.origin, is_layer = node.origin, isinstance(node.op, _LAYERS)
@@ -107,7 +146,7 @@ def _why_exact(op: Op, x: Tensor, weight: Tensor, is_trained: bool, is_under_log
         f"it has fewer than {FEWEST_OUTPUTS} outputs": outputs < FEWEST_OUTPUTS,
         f"it reads fewer than {FEWEST_CHANNELS} channels": isinstance(op, ops.Conv)
         and weight.shape[1] < FEWEST_CHANNELS,
-        f"it sums more than {DEEPEST_SUM} elements": not isinstance(op, ops.Matmul) and inputs > DEEPEST_SUM,
+        f"its window has more than {DEEPEST_SUM} elements": isinstance(op, ops.Conv) and inputs > DEEPEST_SUM,
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
 
@@ -129,21 +168,10 @@ def _under_logarithms(graph: Graph) -> set[Value]:
     return found
 
 
-def _product(x: Tensor, weight: Tensor, precision: str) -> Tensor:
-    """The weight is [outputs, inputs]."""
-    if precision == "bfloat16":
-        return x.cast(DType.BF16) @ weight.cast(DType.BF16).swap_axes(0, 1)
-    outputs, depth = weight.shape
-    if depth > DEEPEST_SUM:
-        first, second = (
-            _product(x.slice(x.rank - 1, start, length), weight.slice(1, start, length), precision)
-            for start, length in ((0, DEEPEST_SUM), (DEEPEST_SUM, depth - DEEPEST_SUM))
-        )
-        return first + second
-    codes, scales = weight.apply_for_all(ops.Quantize())
-    if precision == "int4" and outputs in INT4_OUTPUTS:
-        return quantized_product(x, ops.Int4Matmul(), codes.apply(ops.Compress()), scales)
-    return quantized_product(x, ops.IntMatmul(), codes, scales)
+def _transposed(matrix: Tensor) -> Tensor:
+    """Usually the weight itself. So its narrow form is computed alike for all its uses, and is held once."""
+    made = made_by(matrix, ops.Transpose)
+    return made[1][0] if made else matrix.swap_axes(0, 1)
 
 
 def _is_large_table(x: Tensor) -> bool:
@@ -157,20 +185,6 @@ def _rows(table: Tensor, indices: Tensor, precision: str) -> Tensor:
         return table.cast(DType.BF16).take(0, indices).cast(table.dtype)
     codes, scales = (each.take(0, indices) for each in table.apply_for_all(ops.Quantize()))
     return dequantized(codes, scales, table.shape[1]).cast(table.dtype)
-
-
-def _grouped_product(x: Tensor, weights: Tensor, ends: Tensor, precision: str) -> Tensor:
-    """The weights are [groups, outputs, inputs]."""
-    if precision == "bfloat16":
-        return x.cast(DType.BF16).apply(ops.GroupedMatmul(), weights.cast(DType.BF16), ends)
-    groups, outputs, depth = weights.shape
-    codes, scales = weights.reshape([groups * outputs, depth]).apply_for_all(ops.Quantize())
-    if precision == "int4" and outputs in INT4_OUTPUTS:
-        codes = codes.apply(ops.Compress())
-    rows, row_scales = x.apply_for_all(ops.Quantize())
-    sums = rows.apply(ops.GroupedMatmul(), codes.reshape([groups, outputs, codes.shape[1]]), ends)
-    scales = scales.reshape([groups, outputs]).take(0, group_of_each_row(ends, x.shape[0]))
-    return sums.cast(DType.F32) * scales * row_scales
 
 
 def _convolution(op: ops.Conv, x: Tensor, weight: Tensor, precision: str) -> Tensor:

@@ -17,7 +17,6 @@ from fxlower.frontend.capture.sources import Source
 from fxlower.frontend.interpret.arrays import borrowed_array, to_array
 from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.ir import Array, DType, Graph
-from fxlower.ir.fingerprint import fingerprint
 from fxlower.ir.interface import Interface
 from fxlower.programs.compiling import for_sessions, state_of, written_state
 from fxlower.programs.inputs import Inputs
@@ -43,6 +42,12 @@ class Part(NamedTuple):
     @property
     def standalone(self) -> "Part":
         return Part(self.source, self.seeded()) if self.seeded else self
+
+    @property
+    def exact(self) -> "Part":
+        """The same function at full precision, reading the weights where they lie."""
+        options = dataclasses.replace(self.compiled.options, precision="exact", freeze=False, keep_exact=())
+        return self._replace(compiled=dataclasses.replace(self.compiled, options=options))
 
 
 class LoweredModule(Module):
@@ -118,7 +123,7 @@ class _LoweredCode(Code):
         )
         if self.state and not compiled.options.verify:
             graph, interface, self.state = for_sessions(name, *self._source, initial, written_by_others)
-            compiled = _with_graph(compiled, graph, interface)
+            compiled = compiled.with_graph(graph, interface)
         self._compiled = compiled
 
     @functools.cached_property
@@ -130,7 +135,7 @@ class _LoweredCode(Code):
         if self._compiled.options.verify:
             raise ValueError("verify=True compares one call at a time with eager: use `run`")
         interface = dataclasses.replace(self._compiled.lowered.interface, is_batched=True)
-        return _with_graph(self._compiled, self._compiled.graph, interface).function()
+        return self._compiled.with_graph(self._compiled.graph, interface).function()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -165,10 +170,10 @@ class _LoweredCode(Code):
         return self._source
 
 
-def _with_graph(compiled: Compiled, graph: Graph, interface: Interface) -> Compiled:
-    lowered = dataclasses.replace(compiled.lowered, interface=interface)
-    digest = compiled.fingerprint and fingerprint(graph, interface)
-    return dataclasses.replace(compiled, refine=lambda: graph, lowered=lowered, fingerprint=digest)
+def session_of(parts: Mapping[str, Part]) -> Program:
+    """A program with a state of its own."""
+    module = LoweredModule(parts)
+    return Program(module, module.fresh_state(module.sizes))
 
 
 def _initial_value(x: torch.Tensor) -> Any:

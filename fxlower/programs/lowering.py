@@ -17,8 +17,9 @@ from fxlower.frontend.capture.sources import Source, share_state
 from fxlower.options import Options
 from fxlower.pipeline.collector import collector_paused
 from fxlower.pipeline.progress import showing
+from fxlower.programs.calibrating import calibrated
 from fxlower.programs.checking import require_eagers_answers
-from fxlower.programs.lowered import LoweredModule, Part
+from fxlower.programs.lowered import LoweredModule, Part, session_of
 from fxlower.programs.program import Program
 from fxlower.programs.seeding import with_generator
 from fxlower.runtime.convention import DEFAULT_FUNCTION
@@ -30,6 +31,7 @@ def lower(
     graph: Lowerable | Mapping[str, Lowerable],
     *input_types: str,
     examples: Sequence[Any] | None = None,
+    calibration: Sequence[Any] | None = None,
     **options: object,
 ) -> Program:
     """Compile a model, or an aten-level graph, as a program. A dict of them gives a program of named functions.
@@ -37,6 +39,7 @@ def lower(
     A model, or a method of one, needs `examples` of calls: each a tuple of arguments or a dict of named ones, and for a
     dict of functions a pair of a name and that. Sizes that differ among them may vary, and the program is compared with
     the model on them. A graph takes inputs of the given types, such as `"f32[batch,384]"`, or else of its own.
+    With `calibration`, more such calls, each weight is rounded so as to cancel its error on them.
     """
     chosen, is_named = Options.parse(options), isinstance(graph, Mapping)
     functions = dict(graph) if isinstance(graph, Mapping) else {DEFAULT_FUNCTION: graph}
@@ -44,32 +47,33 @@ def lower(
         raise ValueError("a program needs at least one function, and each needs a name")
     if input_types and (is_named or examples is not None):
         raise TypeError("input types are for one graph, without examples")
-    if examples is not None:
-        return _from_examples(functions, examples_of(examples, functions, is_named=is_named), chosen)
-    with showing("decompose"), collector_paused():
-        sources = {name: source_of(each) for name, each in functions.items()}
-        return LoweredModule(_parts(sources, input_types, chosen)).on_the_models_state()
+    if calibration is not None and chosen.precision not in ("int8", "int4"):
+        raise ValueError("calibration is for the precisions 'int8' and 'int4'")
+    calls, samples = (
+        None if each is None else examples_of(each, functions, is_named=is_named) for each in (examples, calibration)
+    )
+    with showing("export" if calls else "decompose"), collector_paused():
+        if calls:
+            sources = sources_from_examples(private_copy(functions), calls)
+        else:
+            sources = {name: source_of(each) for name, each in functions.items()}
+        parts = _parts(sources, input_types, chosen, needs_generator=samples is not None)
+    if calls:
+        _compare(parts, functions, calls)
+    parts = calibrated(parts, samples) if samples else parts
+    return session_of(parts) if calls else LoweredModule(parts).on_the_models_state()
 
 
-def _from_examples(functions: Mapping[str, Any], examples: Sequence[Example], options: Options) -> Program:
-    with showing("export"), collector_paused():
-        parts = _parts(sources_from_examples(private_copy(functions), examples), (), options)
-    exact = dataclasses.replace(options, precision="exact", freeze=False, keep_exact=())
-    checked = {
-        name: each._replace(compiled=dataclasses.replace(each.compiled, options=exact)) for name, each in parts.items()
-    }
+def _compare(parts: Mapping[str, Part], functions: Mapping[str, Any], examples: Sequence[Example]) -> None:
+    program = session_of({name: each.exact for name, each in parts.items()})
     draws_alone = any(each.compiled.lowered.interface.generator is not None for each in parts.values())
     with showing("compare with eager"):
-        require_eagers_answers(_session(checked), private_copy(functions), examples, compares_values=not draws_alone)
-    return _session(parts)
+        require_eagers_answers(program, private_copy(functions), examples, compares_values=not draws_alone)
 
 
-def _session(parts: Mapping[str, Part]) -> Program:
-    module = LoweredModule(parts)
-    return Program(module, module.fresh_state(module.sizes))
-
-
-def _parts(sources: Mapping[str, Source], input_types: Sequence[str], options: Options) -> dict[str, Part]:
+def _parts(
+    sources: Mapping[str, Source], input_types: Sequence[str], options: Options, *, needs_generator: bool
+) -> dict[str, Part]:
     def lowered(source: Source, has_generator: bool) -> Lowered:
         return with_generator(lower_typed(source, input_types, has_generator))
 
@@ -81,7 +85,10 @@ def _parts(sources: Mapping[str, Source], input_types: Sequence[str], options: O
         return Part(source, compiled, seeded if draws else None)
 
     share_state(list(sources.values()))
-    graphs = {name: lowered(each, not (options.fallback or options.verify)) for name, each in sources.items()}
+    graphs = {
+        name: lowered(each, needs_generator or not (options.fallback or options.verify))
+        for name, each in sources.items()
+    }
     if not options.is_exact:
         require_matches(options.keep_exact, list(graphs.values()), None)
     return {name: part(sources[name], each) for name, each in graphs.items()}

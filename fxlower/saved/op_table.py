@@ -80,6 +80,8 @@ PLAIN_OPS = {
     "quantized_conv": _op(ops.QuantizedConv, **_GEOMETRY, window=for_each_axis(_POSITIVE)),
     # Since version 3.
     "slice_scatter": _op(ops.SliceScatter, axis=AXIS, start=SIZE, size=SIZE, step=_POSITIVE),
+    "quantize_twice": _op(ops.QuantizeTwice),
+    "sparse_matmul": _op(ops.SparseMatmul),
     "grouped_matmul": _op(ops.GroupedMatmul),
 }
 HOST_OPS: dict[str, type[Op]] = {

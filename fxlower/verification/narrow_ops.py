@@ -16,6 +16,7 @@ from fxlower.adapter.frozen import Frozen
 from fxlower.adapter.tensors import load_on_tensors
 from fxlower.frontend.interpret.arrays import to_array
 from fxlower.ir import Array, DType, Graph, Node
+from fxlower.ops.quantized import RESIDUAL_GAIN
 from fxlower.pipeline.stages import PREPARING, generate, run_stages
 from fxlower.runtime.artifact import Result
 from fxlower.runtime.function import Function
@@ -52,7 +53,7 @@ def _is_narrow(node: Node) -> bool:
         return node.inputs[0].type.dtype in (DType.BF16, DType.I8)
     if isinstance(node.op, ops.Attention):
         return node.op.may_round
-    return isinstance(node.op, ops.Quantize | ops.IntMatmul | ops.Int4Matmul | ops.QuantizedConv)
+    return isinstance(node.op, ops.Quantize | ops.IntMatmul | ops.Int4Matmul | ops.QuantizedConv | ops.SparseMatmul)
 
 
 def _difference(node: Node, operands: list[Array], results: list[Array]) -> Difference | None:
@@ -61,12 +62,21 @@ def _difference(node: Node, operands: list[Array], results: list[Array]) -> Diff
     wanted = ops.run(node.op, *operands)
     if isinstance(node.op, ops.QuantizedConv):  # Its codes are not seen, and a few of them may go either way.
         return _compare_roughly(results[0], wanted[0])
+    if isinstance(node.op, ops.QuantizeTwice) and (found := _residual_difference(results, wanted)):
+        return found
     if isinstance(node.op, ops.Quantize):  # A value that lies between two codes may go either way.
         is_finite = np.isfinite(wanted[1])
         is_close = (np.abs(results[0].astype(np.int16) - wanted[0]) <= 1) | ~is_finite
         scales = np.where(is_finite | np.isfinite(results[1]), results[1], wanted[1])
         results = [np.where(is_close, wanted[0], results[0]), scales]
     return next(filter(None, map(_compare, results, wanted)), None)
+
+
+def _residual_difference(results: Sequence[Array], wanted: Sequence[Array]) -> Difference | None:
+    """In the rows to which both gave a residual, the two codes together may differ by one of its steps."""
+    rows = np.isfinite(wanted[1]) & (results[3] != 0) & (wanted[3] != 0)
+    ours, theirs = (np.where(rows, each[0] * float(RESIDUAL_GAIN) + each[2], 0) for each in (results, wanted))
+    return _compare(np.where(np.abs(ours - theirs) <= 1, theirs, ours), theirs)
 
 
 def _attention_difference(op: ops.Attention, operands: list[Array], result: Array) -> Difference | None:

@@ -164,3 +164,9 @@ def test_singular_values_come_without_vectors_unless_they_need_a_gradient():
     )
     assert call.meta["val"][0].numel() == 0
     assert_trains_like_eager(torch.linalg.svdvals, (torch.randn(4, 3),), fallback=True)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_resizing_an_empty_batch(mode):
+    x = torch.ones(0, 3, 4, 5)
+    assert_like_eager(lambda x: (F.interpolate(x, scale_factor=1.5, mode=mode), F.interpolate(x, 3, mode=mode)), x)

@@ -59,12 +59,19 @@ def _attention(q, k, v, mask):
     return [F.scaled_dot_product_attention(q, k, v, each, scale=0.1, enable_gqa=True) for each in (mask, mask + future)]
 
 
-def _quantize(x):
+def _quantize(x, step=torch.round):
     blocks = F.pad(x.round(), (0, -x.shape[1] % 64)).unflatten(1, (-1, 64))
     signs = torch.tensor([[(-1.0) ** (row & column).bit_count() for column in range(64)] for row in range(64)])
     rotated = (blocks @ signs).flatten(1)
     peak = rotated.abs().amax(1, keepdim=True)
-    return (rotated * torch.tensor(127.0).div(peak)).round().to(torch.int8), peak / 127 / 8
+    return step(rotated * torch.tensor(127.0).div(peak)).to(torch.int8), peak / 127 / 8
+
+
+def _quantize_twice(x):
+    x, is_massive = x.clone(), torch.arange(len(x))[:, None] > 1
+    x[2:, 7] = 30000
+    residuals, scales = _quantize(x, lambda scaled: ((scaled - scaled.round()) * 254).round())
+    return *_quantize(x), residuals * is_massive, scales / 254 * is_massive
 
 
 def _quantized_conv(x, rows):
@@ -117,6 +124,8 @@ ORACLES = {
     "conv transposed": lambda x, weight: F.conv_transpose2d(x, weight, None, (2, 1), (0, 2), 0, 2, (1, 2))[:, :, 1:],
     "pool": _pool,
     "quantize": _quantize,
+    "quantize_twice": _quantize_twice,
+    "sparse_matmul": lambda rows, codes, scales: [(rows.int() @ codes.int().T) * scales * (scales > 3)] * 2,
     "int_matmul": lambda a, b: a.int() @ b.int().T,
     "int4_matmul": lambda a, b: a.int() @ b.int().T,  # A group of at most 16 neighbouring values loses nothing.
     "grouped_matmul": _grouped_matmul,

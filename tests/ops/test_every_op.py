@@ -39,6 +39,17 @@ def quantized_conv(x, rows):
     return x.map("round").apply(ops.QuantizedConv(*GEOMETRY, (3, 2)), *rows.map("round").apply_for_all(ops.Quantize()))
 
 
+def quantize_twice(x):
+    """Rows after the second have one massive value."""
+    is_massive = (ops.iota(x.builder, x.shape[0]) > 1).unsqueeze(1) & ops.iota(x.builder, 192).eq(7)
+    return is_massive.where(x.like(30000), x.map("round")).apply_for_all(ops.QuantizeTwice())
+
+
+def sparse_matmul(rows, codes, scales):
+    few = (scales > 3).where(scales, 0)
+    return [rows.apply(ops.SparseMatmul(), each, few) for each in (codes, codes.apply(ops.Compress()))]
+
+
 def grouped_matmul(x, matrices, rows, codes, ends):
     blocks = codes.reshape([76, 64]).apply(ops.Compress()).reshape([4, 19, 36])
     return [a.apply(ops.GroupedMatmul(), b, ends) for a, b in ((x / 8, matrices), (rows, codes), (rows, blocks))]
@@ -84,6 +95,8 @@ SAMPLES = {
     "conv transposed": (applied(ops.Conv(*GEOMETRY, 2, transposed=True)), "f32[2,4,n,8]", "f32[4,3,3,2]"),
     "pool": (applied(*(ops.Pool(*GEOMETRY, kind, (2, 3)) for kind in ("max", "sum"))), "f32[2,3,n,8]"),
     "quantize": (lambda x: x.map("round").apply_for_all(ops.Quantize()), "f32[n,70]"),
+    "quantize_twice": (quantize_twice, "f32[n,192]"),
+    "sparse_matmul": (sparse_matmul, "i8[8,n,64]", "i8[19,64]", "f32[8,n,1]"),
     "int_matmul": (applied(ops.IntMatmul()), "i8[2,n,7]", "i8[19,7]"),
     "int4_matmul": (lambda a, b: a.apply(ops.Int4Matmul(), b.apply(ops.Compress())), "i8[n,128]", "i8[19,128]"),
     "grouped_matmul": (grouped_matmul, "f32[n,64]", "f32[4,19,64]", "i8[n,64]", "i8[4,19,64]", "i64[4]"),
@@ -127,7 +140,7 @@ def test_executor_agrees_with_torch(name, executor):
 def test_every_op_that_an_executor_can_meet_has_a_sample():
     sampled = {type(node.op) for sample in SAMPLES.values() for node in core_graph(*sample).nodes}
     ours = {each for each in op_types() if each.is_pure and each.__module__.startswith("fxlower.ops")}
-    assert sampled == ours - {ops.TensorStaticInfoCast}
+    assert sampled == ours - {ops.TensorStaticInfoCast} | {ops.Quantize}
 
 
 def test_the_core_set_stays_small():

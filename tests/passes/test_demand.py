@@ -57,7 +57,7 @@ def test_a_last_layer(name, symbolic):
 
 def test_a_quantised_product():
     def function(x, codes, scales):
-        return quantized_product(x, ops.IntMatmul(), codes, scales).slice(1, 7, 1)
+        return quantized_product(x, codes, scales).slice(1, 7, 1)
 
     arrays = random(BATCH, LENGTH, 64), random(5, 64, dtype=DType.I8), random(5, 1)
     graph, sizes = trace(function, arrays, False)

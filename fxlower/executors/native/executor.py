@@ -58,7 +58,9 @@ class NativeExecutor:
             matrices = node.inputs[1].type
             return matrices.dtype.is_float or (matrices.is_static and matrices.numel > 0)
         is_special = isinstance(op, ops.Constant | ops.Check | ops.Quantize | ops.Int4Matmul | ops.QuantizedConv)
-        is_product = isinstance(op, dialect.PrepackedMatmul | dialect.Grouped)
+        if isinstance(op, ops.SparseMatmul):
+            return node.inputs[1].type.numel > 0
+        is_product = isinstance(op, dialect.PrepackedMatmul | dialect.Grouped | dialect.Sparse)
         return is_special or is_product or is_defined(op) or type(op) in own_kernels.registry
 
     def passes(self) -> Sequence[Pass]:

@@ -16,6 +16,7 @@ from fxlower.ops import (
     Reshape,
     RmsNorm,
     Slice,
+    SparseMatmul,
     Take,
     Transpose,
 )
@@ -37,6 +38,8 @@ def supports(node: Node) -> bool:
             return len(window) <= 3 and (dtype is DType.F32 or (dtype is DType.F64 and kind == "max"))
         case IntMatmul():
             return all(each.type.dtype.itemsize == 1 for each in node.inputs)
+        case SparseMatmul():
+            return node.inputs[1].type.dtype is DType.I8
         case Conv() | Gelu() | LayerNorm() | RmsNorm() | Attention():
             # In f64 these have no kernel, or would round their scale or epsilon to f32.
             return node.output.type.dtype is DType.F32

@@ -33,11 +33,12 @@ def _resample(target: OpOverload, x: torch.Tensor, size: Sequence[int] | None, *
     """Eager's definition, which hands the op on whole, but for symbolic sizes too."""
     *flags, factors = options
     check((size is None) != (factors is None), "Must specify exactly one of output_size and scale_factors")
-    if size is not None:
-        return target(x, size, *flags)
-    check(len(factors) == x.dim() - 2, "there must be a scale factor for each spatial axis")
-    size = [n * int(f) if f == int(f) else torch.sym_int(n * f) for n, f in zip(x.shape[2:], factors, strict=True)]
-    return target(x, size, *flags, *factors)
+    if size is None:
+        check(len(factors) == x.dim() - 2, "there must be a scale factor for each spatial axis")
+        size = [n * int(f) if f == int(f) else torch.sym_int(n * f) for n, f in zip(x.shape[2:], factors, strict=True)]
+    if isinstance(x.shape[0], int) and x.shape[0] == 0:  # torch cannot type that, so it gets a sample to drop.
+        return target(torch.cat([x, x.new_zeros(1, *x.shape[1:])]), size, *flags, *factors or ())[:0].clone()
+    return target(x, size, *flags, *factors or ())
 
 
 def _fake_source_gradient(name: str, grad: torch.Tensor, size: Sequence[int], shape: Sequence[int], *_: Any) -> Any:

@@ -169,7 +169,9 @@ def _name_inputs(source: Source, function: Callable[..., Any]) -> None:
     for node, (name, *keys) in zip(placeholders, paths_of(parameters), strict=False):
         name_input(node, name + "".join(f"[{key!r}]" for key in keys))
         example = example_of(node)
-        sizes = {f"{name}_{at}": n for at, n in enumerate(example.shape)} if torch.is_tensor(example) else {name: example}
+        sizes = (
+            {f"{name}_{at}": n for at, n in enumerate(example.shape)} if torch.is_tensor(example) else {name: example}
+        )
         for own_name, size in sizes.items() if name.isidentifier() and not keys else ():
             if isinstance(size, torch.SymInt) and (symbol := torch_private.expression(size)).is_Symbol:
                 source.size_names.setdefault(symbol.name, own_name)

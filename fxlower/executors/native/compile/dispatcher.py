@@ -48,6 +48,7 @@ class Dispatch(Routine):
                 with fn.when(is_check & state.failed.load().ne(0)):
                     (section + layout.FAILED_TIME).store(count.get())
                     (section + layout.FAILED_LAUNCH).store(cursor.get())
+                    state.failed.store(fn.integer(0))
             with fn.when(is_check):  # It counts as one task.
                 state.phase_stop.store(state.phase_stop.load() + 1)
                 with fn.when(number.eq(0)):

@@ -13,7 +13,15 @@ from fxlower.executors.native.dialect.convolutions import (
 from fxlower.executors.native.dialect.demand import only_rows_that_are_read
 from fxlower.executors.native.dialect.layout import choosing_layouts
 from fxlower.executors.native.dialect.reductions import long_reductions
-from fxlower.executors.native.dialect.weights import Format, Grouped, Prepack, PrepackedMatmul, for_microkernels
+from fxlower.executors.native.dialect.weights import (
+    Format,
+    Grouped,
+    Prepack,
+    PrepackedMatmul,
+    Sparse,
+    WhereComputed,
+    for_microkernels,
+)
 
 __all__ = [
     "ChannelsLast",
@@ -23,8 +31,10 @@ __all__ = [
     "Overlap",
     "Prepack",
     "PrepackedMatmul",
+    "Sparse",
     "Split",
     "Unfold",
+    "WhereComputed",
     "attention_in_blocks",
     "batched",
     "choosing_layouts",

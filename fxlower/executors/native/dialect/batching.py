@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from fxlower import ops
-from fxlower.executors.native.dialect.weights import PrepackedMatmul
+from fxlower.executors.native.dialect.weights import PrepackedMatmul, Sparse, WhereComputed
 from fxlower.ir import Builder, Dim, Graph, Node, Op, Shape, Sizes, TensorType, Value, dims
 from fxlower.ops import Tensor
 from fxlower.passes.dead_code import without_dead_nodes
@@ -84,6 +84,10 @@ class _Batcher:
             return [self._joined[x]] if x in self._joined and op.shape[-1] == x.type.shape[-1] else None
         if x.type.shape[:-1] != leading:
             return None
+        if isinstance(op, Sparse) and others[0] in self._weights:
+            return [self._join(x).apply(op, self.own(others[0]), self._join(others[1]))]
+        if isinstance(op, WhereComputed) and x in self._joined:
+            return [self._joined[x].apply(op, self._join(others[0]))]
         if isinstance(op, ops.Concat) and all(each in self._joined for each in node.inputs):
             return [ops.concat([self._joined[each] for each in node.inputs], 1)]
         if not all(each in self._weights for each in others) and not isinstance(op, ops.Matmul):

@@ -111,7 +111,7 @@ class Lowering:
             return x.apply(ChannelsLast(op))
         if isinstance(op, ops.QuantizedConv):
             rows = _windows(op, x, places, op.window, 1).squeeze(x.rank - 1)
-            return quantized_product(rows, ops.IntMatmul(), *weights)
+            return quantized_product(rows, *weights)
         assert isinstance(op, ops.Conv)
         (weight,) = weights
         if method is Method.TRANSPOSED:

@@ -101,6 +101,8 @@ def _of_operands(node: Node, part: _Part) -> Sequence[_Demand] | None:
             return list(map(aligned, node.inputs))
         case ops.Matmul() if from_end > 1:
             return [aligned(node.inputs[0]), aligned(node.inputs[1]) if from_end > 2 else None]
+        case ops.SparseMatmul() if from_end > 1:
+            return [part, None, part]
         case ops.Attention() if part.axis == 2 and not op.causal:
             return [part, None, None, *map(aligned, node.inputs[3:])]
         case ops.Softmax() if op.axis != part.axis:

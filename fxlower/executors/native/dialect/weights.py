@@ -14,7 +14,7 @@ from fxlower.ops.quantized import BIAS, flip_sign_bit
 from fxlower.passes.once import Frozen, IsFrozen, Pass, Rebuilding
 from fxlower.passes.rule import as_matrix, made_by
 
-PRODUCTS = ops.Matmul, ops.IntMatmul, ops.Int4Matmul, ops.GroupedMatmul
+PRODUCTS = ops.Matmul, ops.IntMatmul, ops.Int4Matmul, ops.GroupedMatmul, ops.SparseMatmul
 _FEWEST_PADDED_ROWS = 32
 _FEWEST_PACKING_ROWS, _FEWEST_PACKED_COLUMNS = 256, 16
 _MOST_UNPACKED_PRODUCTS = 3
@@ -83,6 +83,24 @@ class Grouped(Op):
         return self.product.infer(sizes, x, stack.with_shape(stack.shape[1:]))
 
 
+@dataclass(frozen=True)
+class Sparse(Op):
+    """(x, strips, scales): the product, in the rows of the matrix x whose scale is not 0. The others hold anything."""
+
+    product: PrepackedMatmul
+
+    def infer(self, sizes: Sizes, x: TensorType, strips: TensorType, scales: TensorType) -> TensorType:
+        return self.product.infer(sizes, x, strips)
+
+
+@dataclass(frozen=True)
+class WhereComputed(Op):
+    """(sums, scales): the rows that `Sparse` has computed. For each other one it reads the first, which is in cache."""
+
+    def infer(self, sizes: Sizes, sums: TensorType, scales: TensorType) -> TensorType:
+        return sums
+
+
 def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:
     """Frozen weights are prepacked. Other integer operands get the dtypes and whole words that they need."""
 
@@ -94,9 +112,11 @@ def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:
         for node in graph.nodes:
             new.builder.origin, fitted = node.origin, None
             if isinstance(node.op, PRODUCTS):
-                x, factor, *ends = (new[value] for value in node.inputs)
-                if ends:
-                    fitted = _of_groups(x, factor, ends[0], format_of, new.is_frozen)
+                x, factor, *others = (new[value] for value in node.inputs)
+                if isinstance(node.op, ops.GroupedMatmul):
+                    fitted = _of_groups(x, factor, others[0], format_of, new.is_frozen)
+                elif isinstance(node.op, ops.SparseMatmul):
+                    fitted = _of_few_rows(x, factor, others[0], format_of(DType.U8))
                 elif isinstance(node.op, ops.Matmul):
                     is_reused = uses[node.inputs[1]] > _MOST_UNPACKED_PRODUCTS
                     fitted = _of_floats(x, factor, format_of, new.is_frozen, is_reused=is_reused)
@@ -142,6 +162,18 @@ def _of_integers(op: Op, x: Tensor, factor: Tensor, form: Format, is_frozen: IsF
     else:
         return _in_place(x, factor, form if x.dtype.itemsize == 1 else _WORDS_OF_I16)
     return product - _bias_times_sums(x) if form.is_biased else product
+
+
+def _of_few_rows(x: Tensor, weight: Tensor, scales: Tensor, form: Format) -> Tensor:
+    is_compressed, rows = weight.dtype is DType.U8, x.reshape([scales.numel, x.shape[-1]])
+    strips, flat = (
+        _strips(flip_sign_bit(weight) if form.is_biased and not is_compressed else weight, form),
+        scales.reshape([scales.numel, 1]),
+    )
+    op = Sparse(PrepackedMatmul(weight.shape[0], is_compressed))
+    sums = in_whole_words(rows.cast(form.broadcast), form).apply(op, strips, flat).apply(WhereComputed(), flat)
+    sums = sums - _bias_times_sums(rows) if form.is_biased else sums
+    return (sums.cast(DType.F32) * flat).reshape([*x.shape[:-1], weight.shape[0]])
 
 
 def _of_groups(

@@ -72,6 +72,12 @@ def _(op: dialect.Join | dialect.Split, out: Indexable, point: Point, x: Indexab
 
 
 @define.register
+def _(op: dialect.WhereComputed, out: Indexable, point: Point, sums: Indexable, scales: Indexable) -> Expr:
+    row = scales[point].map("eq", 0).where(literal(0, DType.I64), Position(point[0]))
+    return sums[Lookup(row, sums.shape[0]).index, point[1]]
+
+
+@define.register
 def _(op: ops.Iota, out: Indexable, point: Point) -> Expr:
     return Position(point[0])
 

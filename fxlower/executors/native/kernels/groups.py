@@ -6,9 +6,11 @@ to end by their costs, and that line is cut into equal tasks. A task does its fr
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import ClassVar
 
 from fxlower.executors.native.codegen.evaluator import Evaluator
 from fxlower.executors.native.codegen.function import Integer, Register, Variable
@@ -20,26 +22,78 @@ from fxlower.executors.native.kernels.tasks import Block, Worker
 
 
 @dataclass(frozen=True)
-class Groups:
-    """The variables in which the product's kernel knows its group."""
+class Groups(ABC):
+    """A way to find them, and the variables in which the product's kernel knows the rows of one."""
 
-    number: Var
     start: Var
     length: Var
-    end: Expr
-    """The group's, as `ops.groups` has it."""
+    tasks_for_each_thread: ClassVar[int]
+
+    @property
+    @abstractmethod
+    def most(self) -> Index:
+        """How many there are, for an estimate of the work."""
+
+    @abstractmethod
+    def _each(self, ev: Evaluator) -> AbstractContextManager[Block]:
+        """A loop, which gives the rows of each group. Some have none."""
 
     @contextmanager
     def each_with_rows(self, ev: Evaluator) -> Iterator[Register]:
         """Binds the variables, and gives the group's cost."""
+        with (
+            self._each(ev) as rows,
+            ev.fn.when(rows.length > 0),
+            ev.bind({self.start: rows.start, self.length: rows.length}),
+        ):
+            yield rows.length + tuning.STREAMING_WORK
+
+
+@dataclass(frozen=True)
+class ByEnds(Groups):
+    number: Var
+    end: Expr
+    """The group's, as `ops.groups` has it."""
+    tasks_for_each_thread = tuning.GROUP_TASKS_FOR_EACH_THREAD
+
+    @property
+    def most(self) -> Index:
+        return self.number.extent
+
+    @contextmanager
+    def _each(self, ev: Evaluator) -> Iterator[Block]:
         fn, rows, count = ev.fn, ev.index(self.start.extent), ev.index(self.number.extent)
         passed = Variable(fn.integer(0))
         with fn.loop(0, count) as number, ev.bind({self.number: number}):
             start = passed.get()
             passed.set(fn.select(number < count - 1, ev(self.end).max(start).min(rows), rows))
-            length = passed.get() - start
-            with fn.when(length > 0), ev.bind({self.start: start, self.length: length}):
-                yield length + tuning.STREAMING_WORK
+            yield Block(start, passed.get() - start)
+
+
+@dataclass(frozen=True)
+class NonzeroRows(Groups):
+    """The rows whose scale is not 0. A group spans short gaps, since each one costs a pass over the weights."""
+
+    row: Var
+    scale: Expr
+    tasks_for_each_thread = 1
+
+    @property
+    def most(self) -> Index:
+        return ZERO
+
+    @contextmanager
+    def _each(self, ev: Evaluator) -> Iterator[Block]:
+        fn, rows = ev.fn, ev.index(self.row.extent)
+        with fn.advance(0, rows) as position:
+            start, stop = Variable(rows), Variable(fn.integer(0))
+            gap = tuning.STREAMING_WORK
+            with fn.repeat_while(lambda: position.get() < rows.min(stop.get().max(start.get()) + gap)):
+                with ev.bind({self.row: (row := position.get())}), fn.when(ev(self.scale).ne(0)):
+                    start.set(start.get().min(row))
+                    stop.set(row + 1)
+                position.set(row + 1)
+            yield Block(start.get(), stop.get() - start.get())
 
 
 @dataclass(frozen=True)
@@ -73,7 +127,7 @@ class EachGroup(Kernel):
     @property
     def work(self) -> Index:
         streaming = substitute(self.product.work, self.groups.length, ZERO)
-        return self._with_all_rows(self.product.work) + streaming * self.groups.number.extent
+        return self._with_all_rows(self.product.work) + streaming * self.groups.most
 
     @property
     def scratch_bytes(self) -> Sequence[Index]:
@@ -83,7 +137,7 @@ class EachGroup(Kernel):
         return substitute(amount, self.groups.length, self.groups.start.extent)
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
-        fn, count = ev.fn, worker.threads * tuning.GROUP_TASKS_FOR_EACH_THREAD
+        fn, count = ev.fn, worker.threads * self.groups.tasks_for_each_thread
         with worker.tasks(count) as chunk:
             total, passed = Variable(fn.integer(0)), Variable(fn.integer(0))
             with self.groups.each_with_rows(ev) as cost:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.loops import loop_work
 from fxlower.executors.native.kernels.tasks import Worker
 from fxlower.ir import DType
-from fxlower.ops.quantized import BLOCK, LARGEST, LARGEST_FLOAT, SCALE_OF_PEAK
+from fxlower.ops.quantized import BLOCK, COARSE, LARGEST, LARGEST_FLOAT, RESIDUAL_GAIN, SCALE_OF_PEAK
 
 _ROUNDER = 1.5 * 2**23
 """Adding it leaves the nearest integer in a float's last bits."""
@@ -32,9 +33,11 @@ class QuantizeRows(Kernel):
     value: Expr
     codes: Load
     scale: Load
+    residuals: tuple[Load, ...]
+    """For `QuantizeTwice`, their codes and their scale."""
 
     @staticmethod
-    def of(var: Var, value: Expr, length: Index) -> QuantizeRows:
+    def of(var: Var, value: Expr, length: Index, is_twice: bool) -> QuantizeRows:
         """`value` is the operand's element at each offset `var`."""
         depth, count = length.constant, var.extent.exact_quotient(length)
         assert depth is not None
@@ -42,7 +45,8 @@ class QuantizeRows(Kernel):
         (row, line), (along, position) = variable("row", count), variable("k", length)
         axes, (value,) = split_axis(along, [split_folds(substitute(value, var, line * length + position))])
         codes, scale = Load(0, DType.I8, line * (depth + -depth % BLOCK)), Load(1, DType.F32, line)
-        return QuantizeRows(row, axes, depth, value.widened(), codes, scale)
+        residuals = (Load(2, DType.I8, codes.offset), Load(3, DType.F32, line)) * is_twice
+        return QuantizeRows(row, axes, depth, value.widened(), codes, scale, residuals)
 
     @property
     def _padded(self) -> int:
@@ -75,8 +79,22 @@ class QuantizeRows(Kernel):
             ev.address(self.scale).store(peak * SCALE_OF_PEAK)
             factor = (LARGEST / peak).min(LARGEST_FLOAT)
             with fn.loop(0, self._padded, BLOCK) as k:
-                rounded = (staged + k).load(BLOCK) * factor + _ROUNDER
-                (ev.address(self.codes) + k).store(rounded.bitcast("i32").convert("trunc", "i8"))
+                (ev.address(self.codes) + k).store(_codes((staged + k).load(BLOCK) * factor))
+            if self.residuals:
+                self._round_residuals(ev, staged, factor, peak * SCALE_OF_PEAK)
+
+    def _round_residuals(self, ev: Evaluator, row: Pointer, factor: Register, scale: Register) -> None:
+        fn, lanes = ev.fn, ev.fn.isa.lanes
+        (codes, own_scale), coarse = map(ev.address, self.residuals), Variable(fn.constant(0, "i32", lanes))
+        with fn.loop(0, self._padded, BLOCK) as k:
+            sizes = (fn.intrinsic("fabs", (row + k + n).load(lanes) * factor) for n in range(0, BLOCK, lanes))
+            coarse.set(sum(((each < COARSE).convert("zext", "i32") for each in sizes), coarse.get()))
+            (codes + k).store(fn.constant(0, "i8", BLOCK))
+        is_lost = horizontal(coarse.get(), operator.add) * 2 > self._padded
+        own_scale.store(fn.select(is_lost, scale * (1 / RESIDUAL_GAIN), 0))
+        with fn.when(is_lost), fn.loop(0, self._padded, BLOCK) as k:
+            scaled = (row + k).load(BLOCK) * factor
+            (codes + k).store(_codes((scaled - (scaled + _ROUNDER - _ROUNDER)) * RESIDUAL_GAIN))
 
     def _rotate(self, row: Pointer) -> Register:
         """In place. Returns the largest magnitude, which is taken of the bits, so that NaN wins."""
@@ -90,6 +108,10 @@ class QuantizeRows(Kernel):
                 place.store(vector)
             peak.set(functools.reduce(larger, [each.bitcast("i32") & 0x7FFFFFFF for each in vectors], peak.get()))
         return horizontal(peak.get(), larger).bitcast("float")
+
+
+def _codes(scaled: Register) -> Register:
+    return (scaled + _ROUNDER).bitcast("i32").convert("trunc", "i8")
 
 
 def _hadamard(vectors: list[Register]) -> list[Register]:

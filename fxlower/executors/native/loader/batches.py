@@ -47,7 +47,7 @@ class BatchExecutable(NativeExecutable):
         arena = self._arenas.borrow(starts[-1])
 
         addresses, count = [arena.address + each for each in starts], len(slots[0])
-        places, sections = [*addresses[:count], *(addresses[at] for at in self._joined_slots)], list[array[int]]()
+        places, sections = [*addresses[:count], *(addresses[at] for at in self._joined_slots)], []
         for request, sizes, own_magnitudes, own_slots in zip(requests, own, magnitudes, slots, strict=False):
             given = *self._constant_addresses, *request.inputs, *request.outputs
             sections.append(array("q", [*NO_FAILURE, *own_magnitudes, *places, *given]))

@@ -37,6 +37,7 @@ from fxlower.ops.heavy import Windowed
 
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.AsStrided, dialect.Unfold, dialect.Split)
 _ALWAYS_STORED = (ops.Snapshot, ops.Update, dialect.Join)
+_READING_STORED = (dialect.Split, dialect.WhereComputed)
 _ROW_OPS = (ops.Softmax, ops.LayerNorm, ops.RmsNorm)
 _FOLDING_OPS = (
     ops.Reduce,
@@ -48,6 +49,7 @@ _FOLDING_OPS = (
     dialect.ChannelsLast,
     dialect.Grouped,
     dialect.Overlap,
+    dialect.Sparse,
     dialect.PrepackedMatmul,
 )
 _CHEAP_FUNCTIONS = {
@@ -96,7 +98,7 @@ class _Scheduler:
         self._costs: dict[Value, float] = {}
         self._uses: dict[Value, dict[tuple[_Group, Read], _Use]] = defaultdict(dict)
         self._stored = {node.output for node in graph.nodes if isinstance(node.op, _ALWAYS_STORED)}
-        self._stored.update(node.inputs[0] for node in graph.nodes if isinstance(node.op, dialect.Split))
+        self._stored.update(node.inputs[0] for node in graph.nodes if isinstance(node.op, _READING_STORED))
         self._memories: dict[Value, Value] = {}
         """For each result of an update, the input or snapshot whose memory it is."""
         self._groups: list[_Group] = []
@@ -401,7 +403,7 @@ class _Scheduler:
             out = templates.result(group.element.dtype, group.var.index)
             sketch = Sketch(loop_over, (group.var, out, group.element, group.row))
             if group.nodes and isinstance(group.nodes[0].op, ops.Quantize):
-                sketch = Sketch(QuantizeRows.of, (group.var, group.element, group.row))
+                sketch = Sketch(QuantizeRows.of, (group.var, group.element, group.row, len(group.written) > 2))
         kernel = _build(sketch.build, *rewrite.within(sketch.arguments))
         return Launch(kernel, group.written, tuple(buffers[len(group.written) :]), sizes, tuple(reversed(group.nodes)))
 
@@ -441,6 +443,8 @@ def _template(node: Node) -> convolutions.Template | None:
         return products.int_matmul
     if isinstance(node.op, dialect.PrepackedMatmul):
         return products.prepacked_matmul
+    if isinstance(node.op, dialect.Sparse):
+        return products.sparse
     if isinstance(node.op, dialect.Grouped):
         return products.grouped
     if isinstance(node.op, dialect.ChannelsLast):

@@ -15,13 +15,13 @@ from fxlower.executors.native.expr.elements import Accumulator, Expr, Load
 from fxlower.executors.native.expr.index import ONE, Index, Point, Var
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.gemm import Factors, Forms, product_kernel
-from fxlower.executors.native.kernels.groups import EachGroup, Groups
+from fxlower.executors.native.kernels.groups import ByEnds, EachGroup, Groups, NonzeroRows
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.plain_gemm import PlainGemm
 from fxlower.executors.native.kernels.prepacked import PrepackedFactors, prepacked_kernel
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS
 from fxlower.executors.native.schedule.templates import Contraction, Memory, is_at_most
-from fxlower.ir import DType
+from fxlower.ir import DType, Op
 
 
 def product(forms: Forms, offset: Index, dtype: DType = DType.F32) -> Contraction[Forms]:
@@ -120,19 +120,40 @@ class _Part(Indexable):
         return self.whole[(own[0] + self.start, *own[1:])]
 
 
+InGroups = tuple[Groups, Contraction[Any]]
+
+
 def grouped(
     op: dialect.Grouped, memory: Memory, out: Indexable, x: Indexable, stack: Indexable, ends: Indexable
-) -> Contraction[tuple[Groups, Contraction[Any]]]:
-    rows = x.shape[0]
-    group, start, length = Var("group", stack.shape[0]), Var("start", rows), Var("length", rows + 1)
-    own_out, own_x = (_Part.of(each, start.step, length.index) for each in (out, x))
-    template: Any = matmul if isinstance(op.product, ops.Matmul) else prepacked_matmul
-    product = template(op.product, memory, own_out, own_x, _Part.of(stack, group.step))
-    groups = Groups(group, start, length, memory.in_place(ends[[group.step]], group))
-    return Contraction(_each_group, (groups, product), product.offset + start.step * out.shape[1], product.accumulator)
+) -> Contraction[InGroups]:
+    number = Var("group", stack.shape[0])
+    groups = ByEnds(*_own_rows(x), number, memory.in_place(ends[[number.step]], number))
+    return _in_groups(op.product, groups, memory, out, x, _Part.of(stack, number.step))
 
 
-def _each_group(isa: Isa, operands: tuple[Groups, Contraction[Any]], out: Load, value: Expr) -> Kernel:
+def sparse(
+    op: dialect.Sparse, memory: Memory, out: Indexable, x: Indexable, strips: Indexable, scales: Indexable
+) -> Contraction[InGroups]:
+    row = Var("row", x.shape[0])
+    groups = NonzeroRows(*_own_rows(x), row, memory.in_place(scales[row.step, ix.ZERO], row))
+    return _in_groups(op.product, groups, memory, out, x, strips)
+
+
+def _own_rows(x: Indexable) -> tuple[Var, Var]:
+    return Var("start", x.shape[0]), Var("length", x.shape[0] + 1)
+
+
+def _in_groups(
+    op: Op, groups: Groups, memory: Memory, out: Indexable, x: Indexable, factor: Indexable
+) -> Contraction[InGroups]:
+    own_out, own_x = (_Part.of(each, groups.start.step, groups.length.index) for each in (out, x))
+    template: Any = matmul if isinstance(op, ops.Matmul) else prepacked_matmul
+    product = template(op, memory, own_out, own_x, factor)
+    offset = product.offset + groups.start.step * out.shape[1]
+    return Contraction(_each_group, (groups, product), offset, product.accumulator)
+
+
+def _each_group(isa: Isa, operands: InGroups, out: Load, value: Expr) -> Kernel:
     groups, product = operands
     return EachGroup(groups, product.build(isa, product.operands, out, value))
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from fxlower.executors.onnx.emitter import Emitter, translate
 from fxlower.executors.onnx.rules.common import NARROW, bounded, nan_or_zero, via
 from fxlower.ir import DType, Node, Value, dims
-from fxlower.ops import Conv, IntMatmul, Matmul, Pool, Tensor, Transpose, constant_of
+from fxlower.ops import Conv, IntMatmul, Matmul, Pool, SparseMatmul, Tensor, Transpose, constant_of, iota
 from fxlower.ops.quantized import BIAS
 
 
@@ -27,21 +27,49 @@ def _matmul(op: Matmul, e: Emitter, node: Node) -> ir.Value:
 
 @translate.register
 def _int_matmul(op: IntMatmul, e: Emitter, node: Node) -> ir.Value:
-    """Both operands are made unsigned, since without VNNI the kernel for mixed signs saturates."""
+    a, b = node.inputs
+    return e.unless_empty(
+        a.type.shape + b.type.shape, node.output.type, lambda e: _integer_product(e, _unsigned_rows(e, a), a, b)
+    )
 
-    def unsigned(x: Tensor) -> Tensor:
-        return x if x.dtype is DType.U8 else (x.cast(DType.I32) + BIAS).cast(DType.U8)
+
+@translate.register
+def _sparse_matmul(op: SparseMatmul, e: Emitter, node: Node) -> ir.Value:
+    """One row is always multiplied, since the kernel takes no empty operand."""
+    a, b, scales = node.inputs
+    count, flat = scales.type.numel, node.output.type.with_shape((scales.type.numel, b.type.shape[0]))
+
+    def is_wanted(scales: Tensor) -> Tensor:
+        return scales.reshape([count]).ne(0) | iota(scales.builder, count).eq(0)
 
     def product(e: Emitter) -> ir.Value:
-        if (array := constant_of(b)) is not None and b.type.dtype is DType.I8:
-            right = e.shared(("unsigned", b), lambda: e.constant(np.ascontiguousarray((array.view(np.uint8) ^ BIAS).T)))
-        else:
-            right = e.inline(lambda x: unsigned(x).swap_axes(0, 1), b)
-        zeros = (e.scalar(BIAS * (each.type.dtype is DType.I8), DType.U8) for each in (a, b))
-        return e.op("MatMulInteger", e.shared(("unsigned rows", a), lambda: e.inline(unsigned, a)), right, *zeros)
+        places = e.op("Transpose", e.op("NonZero", e.inline(is_wanted, scales)))
+        rows, own_scales = (
+            e.op("GatherND", e.reshape(each, (count, width)), places)
+            for each, width in ((_unsigned_rows(e, a), a.type.shape[-1]), (e[scales], 1))
+        )
+        sums = e.op("Mul", e.cast(_integer_product(e, rows, a, b), DType.F32), own_scales)
+        return e.reshape(e.op("ScatterND", e.full(flat, 0), places, sums), node.output.type.shape)
 
-    a, b = node.inputs
     return e.unless_empty(a.type.shape + b.type.shape, node.output.type, product)
+
+
+def _unsigned(x: Tensor) -> Tensor:
+    return x if x.dtype is DType.U8 else (x.cast(DType.I32) + BIAS).cast(DType.U8)
+
+
+def _unsigned_rows(e: Emitter, a: Value) -> ir.Value:
+    return e.shared(("unsigned rows", a), lambda: e.inline(_unsigned, a))
+
+
+def _integer_product(e: Emitter, rows: ir.Value, a: Value, b: Value) -> ir.Value:
+    """For some rows of `a`. Both operands are unsigned, since without VNNI the kernel for mixed signs saturates."""
+    if (array := constant_of(b)) is not None and b.type.dtype is DType.I8:
+        right = e.shared(("unsigned", b), lambda: e.constant(np.ascontiguousarray((array.view(np.uint8) ^ BIAS).T)))
+    else:
+        right = e.inline(lambda x: _unsigned(x).swap_axes(0, 1), b)
+    zeros = (e.scalar(BIAS * (each.type.dtype is DType.I8), DType.U8) for each in (a, b))
+    return e.op("MatMulInteger", rows, right, *zeros)
 
 
 def is_linear(e: Emitter, matmul: Node) -> bool:

@@ -1,0 +1,1 @@
+"""Rounds weights so as to cancel their errors on example calls."""

@@ -1,0 +1,121 @@
+"""Finds a graph's linear layers, exposes their inputs, and puts finished codes in place of their weights."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fxlower.adapter.compiled import Compiled
+from fxlower.adapter.frozen import Frozen
+from fxlower.adapter.tensors import TENSORS
+from fxlower.frontend.lowering import CORE_DTYPES
+from fxlower.ir import Array, Graph, TensorType, Value
+from fxlower.ir.fingerprint import structure_digest
+from fxlower.ir.interface import Argument, Interface, Role
+from fxlower.ops import Tensor
+from fxlower.ops.evaluation import run_graph
+from fxlower.ops.quantized import DEEPEST_SUM
+from fxlower.passes.dead_code import without_dead_nodes
+from fxlower.passes.precision import INT4_OUTPUTS, Layer, Product, narrow
+from fxlower.passes.preparation import ancestors
+from fxlower.runtime.artifact import Result, WriteBack
+
+
+class Linear(NamedTuple):
+    """One use of a weight."""
+
+    weight: Hashable
+    """Equal for the uses of one weight."""
+    rows: Value
+    ends: Value | None
+    shape: tuple[int, ...]
+    is_compressed: bool
+    matrices: Callable[[], torch.Tensor]
+
+
+class Layers:
+    """Those of one function. A vocabulary's layer keeps its plain rounding, which a tied embedding shares."""
+
+    def __init__(self, compiled: Compiled, weights: Sequence[torch.Tensor]) -> None:
+        self._compiled, self._interface = compiled, compiled.lowered.interface
+        self._settings = compiled.settings(
+            Frozen(dict(zip(self._interface.positions(Role.WEIGHT), weights, strict=True)))
+        )
+        self.found: list[Linear] = []
+        self._graph = self._rebuilt(lambda linear, product: self.found.append(linear))
+
+    def _rebuilt(self, replace: Callable[[Linear, Product], Tensor | None]) -> Graph:
+        settings, graph = self._settings, self._compiled.graph
+
+        def choose(layer: Layer, exact: Callable[[], Tensor], narrowed: Callable[[], Tensor]) -> Tensor | None:
+            product = layer.product
+            if product is None or product.rows.sizes is not graph.sizes or settings.choose(layer, exact, exact) is None:
+                return None
+            *_, outputs, depth = product.matrices.shape
+            is_fit = outputs < INT4_OUTPUTS.stop and depth <= DEEPEST_SUM
+            return replace(self._linear(product), product) if is_fit else None
+
+        frozen = {at: {at} for at in settings.weights}
+        return narrow(
+            graph, frozen, settings.trained, settings.precision, choose, settings.note_exact, with_tables=False
+        )
+
+    def _linear(self, product: Product) -> Linear:
+        builder, value = product.rows.builder, product.matrices.value
+        inputs, nodes = ancestors([value])
+        recipe = Graph(inputs, [node for node in builder.nodes if node in nodes], [value], builder.sizes)
+        arrays: list[Array] = [self._settings.weights[builder.inputs.index(each)] for each in inputs]
+        weight = *(each.ctypes.data for each in arrays), structure_digest(recipe)
+
+        def matrices() -> torch.Tensor:
+            return TENSORS.from_numpy(np.array(run_graph(recipe, *arrays)[0]))
+
+        ends, is_compressed = (
+            None if product.ends is None else product.ends.value,
+            product.is_compressed(self._settings.precision),
+        )
+        return Linear(weight, product.rows.value, ends, product.matrices.shape, is_compressed, matrices)
+
+    def tapped(self, values: Sequence[Value], needed_state: Collection[str]) -> tuple[Graph, Interface]:
+        """The function, returning just these values. It writes only the state that they need, or that others do."""
+        graph, arguments = self._graph, self._interface.arguments
+        inputs, kept, count = dict(zip(self._interface.input_positions, graph.inputs, strict=True)), list[WriteBack](), -1
+        while count < (count := len(kept)):
+            read, _ = ancestors([*values, *(graph.outputs[each.output] for each in kept)])
+            kept = [
+                each
+                for each in self._interface.write_backs
+                if inputs[each.argument] in read or arguments[each.argument].name in needed_state
+            ]
+        outputs = [*values, *(graph.outputs[each.output] for each in kept)]
+        interface = dataclasses.replace(
+            self._interface,
+            results=[Result("tensor", at) for at in range(len(values))],
+            write_backs=[each._replace(output=at) for at, each in enumerate(kept, len(values))],
+            borrowed=set(),
+        )
+        return without_dead_nodes(dataclasses.replace(graph, outputs=outputs)), interface
+
+    def with_codes(
+        self, codes: Mapping[Hashable, Sequence[torch.Tensor]]
+    ) -> tuple[Graph, Interface, list[torch.Tensor]]:
+        """The function with those as further weights, in place of the ones that they stand for."""
+        added: dict[Hashable, list[Tensor]] = {}
+
+        def replace(linear: Linear, product: Product) -> Tensor:
+            builder, types = (
+                product.rows.builder,
+                (TensorType(CORE_DTYPES[x.dtype], tuple(x.shape)) for x in codes[linear.weight]),
+            )
+            if linear.weight not in added:
+                added[linear.weight] = [Tensor(builder, builder.input(each, "calibrated")) for each in types]
+            return product.with_codes(*added[linear.weight])
+
+        graph = self._rebuilt(replace)
+        more = (
+            Argument("calibrated", x.type, is_dense=True, role=Role.WEIGHT) for pair in added.values() for x in pair
+        )
+        interface = dataclasses.replace(self._interface, arguments=[*self._interface.arguments, *more])
+        return graph, interface, [x for weight in added for x in codes[weight]]
