@@ -202,10 +202,10 @@ class Tensor:
         return self.map("le", other)
 
     def __gt__(self, other: Operand) -> "Tensor":
-        return self.like(other) < self
+        return self.like(other).map("lt", self)
 
     def __ge__(self, other: Operand) -> "Tensor":
-        return self.like(other) <= self
+        return self.like(other).map("le", self)
 
 
 ErrorType: TypeAlias = type[Exception]

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch._higher_order_ops import while_loop
 
+from tests.entries import ENTRIES, through
 from tests.support import Compiled, assert_like_eager
 
 
@@ -80,3 +81,42 @@ def test_a_nested_compile_region_is_inlined(executor, dynamic):
 
     compiled = assert_like_eager(lambda x: layer(layer(x)), torch.randn(3, 4), executor=executor, dynamic=dynamic)
     assert compiled.op_names.count("sin") == 2
+
+
+class Tally(torch.nn.Module):
+    """Its branches write a whole buffer, a part of another, a view that is an operand, an input and a temporary."""
+
+    def __init__(self, cond):
+        super().__init__()
+        self.cond = cond
+        for name in ("total", "scale", "log"):
+            self.register_buffer(name, torch.ones(2, 3))
+
+    def forward(self, x):
+        row, half = self.log[1], x / 2
+
+        def positive(x):
+            self.total.add_(x.sum(0))
+            row[0] += 1
+            return x * self.total[0]
+
+        def shrink(x):
+            self.scale[:, 1:].mul_(0.5)
+            x.neg_()
+            return x + 1
+
+        def negative(x):
+            half.zero_()
+            return self.cond(x.min() < -1.5, shrink, lambda x: x - self.scale[0], (x,))
+
+        return self.cond(x.sum() > 0, positive, negative, (x,)) + self.scale[1] + half, self.total + self.log
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+@torch.no_grad()
+def test_a_branch_writes_buffers_and_inputs(executor, entry):
+    eager = Tally(lambda predicate, then, otherwise, operands: (then if predicate else otherwise)(*operands))
+    compiled = through(entry, Tally(torch.cond), torch.ones(4, 3), executor=executor)
+    for rows, value in [(4, 1.0), (5, -2.0), (2, -1.0), (4, 3.0), (6, -4.0)]:
+        x, same = (torch.full((rows, 3), value) for _ in range(2))
+        torch.testing.assert_close((compiled(x), x), (eager(same), same))

@@ -141,8 +141,8 @@ def randn(ctx: Context, shape: _Shape, *, generator: object = None, **options: A
 
 @lowers(aten.randint.default, aten.randint.generator, aten.randint.low, aten.randint.low_generator)
 def randint(ctx: Context, *args: Any, generator: object = None, **options: Any) -> Tensor:
-    low, high, shape = (0, *args)[-3:]
-    return _integers(ctx, shape, chosen_dtype(DType.I64, options), low, high, generator)
+    low, high = (0, *args[:-1])[-2:]
+    return _integers(ctx, args[-1], chosen_dtype(DType.I64, options), low, high, generator)
 
 
 def _like(factory: Callable[..., Tensor], ctx: Context, x: Tensor, *bounds: Dim, **options: Any) -> Tensor:

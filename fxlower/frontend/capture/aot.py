@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from fxlower.frontend import torch_private
 from fxlower.frontend.capture.aliases import Function, WrittenInputs, rebase_returned_views
+from fxlower.frontend.capture.branches import lift_writes_from_branches
 from fxlower.frontend.capture.direct import DirectCall
 from fxlower.frontend.capture.eager_kernels import EAGER_KERNELS
 from fxlower.frontend.capture.eager_strides import BEFORE_CAPTURE
@@ -35,6 +36,7 @@ def capture(module: GraphModule, examples: Sequence[Any], compile: Compile) -> C
 
     Almost nothing is decomposed here: the interpreter decomposes on demand, and so can keep an op whole instead.
     """
+    lift_writes_from_branches(module)
     require_faithful(module, examples)
     is_flat, direct = torch_private.is_flat(examples), list[Captured]()
     names = [torch_private.source_text(node) for node in module.graph.find_nodes(op="placeholder")]

@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
 from fxlower.frontend import torch_private
+from fxlower.frontend.capture.branches import editable_copy, lift_writes_from_branches
 from fxlower.frontend.capture.eager_kernels import EAGER_KERNELS
 from fxlower.frontend.capture.hazards import Unfaithful, require_faithful
 from fxlower.frontend.capture.writes import keep_layouts_of_destinations
@@ -90,7 +91,7 @@ def source_of(graph: object) -> Source:
     if not isinstance(graph, GraphModule):
         kinds = "a torch.fx.GraphModule or an ExportedProgram, or else a model with `examples`"
         raise TypeError(f"expected {kinds}, not {type(graph).__name__}")
-    module = _editable_copy(graph)
+    module = editable_copy(graph)
     attributes = {
         node: operator.attrgetter(str(node.target))(module) for node in module.graph.find_nodes(op="get_attr")
     }
@@ -109,6 +110,7 @@ def _is_literal(node: Node) -> bool:
 
 def _from_exported(program: ExportedProgram) -> Source:
     convention, program = torch_private.convention_of(program), torch_private.with_state_as_buffers(program)
+    lift_writes_from_branches(program.graph_module)
     try:
         require_faithful(program.graph_module, ())
     except Unfaithful as refusal:
@@ -121,7 +123,7 @@ def _from_exported(program: ExportedProgram) -> Source:
             raise ValueError(f"tensors that are updated in place cannot share memory, as do {sharers}") from error
         raise
     program = torch_private.without_effect_tokens(program)
-    module, signature = _editable_copy(program.graph_module), program.graph_signature
+    module, signature = editable_copy(program.graph_module), program.graph_signature
     graph, state = module.graph, {**program.state_dict, **program.constants}
     inputs = list(zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True))
     by_name = {spec.target or spec.arg.name: node for spec, node in inputs}
@@ -154,12 +156,6 @@ def _sharing_memory(held: Mapping[str, object]) -> list[list[str]]:
         if type(x) is torch.Tensor and x.layout is torch.strided:
             names[x.untyped_storage()].append(name)
     return [each for each in names.values() if len(each) > 1]
-
-
-def _editable_copy(module: GraphModule) -> GraphModule:
-    graph = torch.fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    return GraphModule(module, graph)
 
 
 def move_last(
