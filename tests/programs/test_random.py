@@ -1,6 +1,7 @@
 """Random ops in programs: the generator's bits, the distributions, and a session's seed."""
 
 import copy
+import json
 import math
 import pickle
 
@@ -12,6 +13,8 @@ from torch._higher_order_ops import while_loop
 
 import fxlower
 from fxlower.ops.philox import philox
+from fxlower.saved import container
+from fxlower.saved.opened import OpenedFile
 from tests.entries import Calls, exported
 from tests.support import EXECUTORS, core_graph, run_core
 
@@ -192,6 +195,49 @@ def test_a_lowered_program_gives_eagers_numbers_until_it_is_seeded(path):
     torch.testing.assert_close(program.run(X), want)
     with pytest.raises(ValueError, match="verify"):
         fxlower.lower(exported(model, X), executor="numpy", verify=True).seed(5)
+
+
+class Decoder(nn.Module):
+    """It samples from attention over a cache, so a session also counts the filled rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(1, 1, 256, 4))
+        self.register_buffer("position", torch.zeros(1, dtype=torch.int64))
+
+    def forward(self, x):
+        self.cache.index_copy_(2, self.position, x)
+        mask = (torch.arange(256) <= self.position)[None]
+        self.position += 1
+        attended = nn.functional.scaled_dot_product_attention(x, self.cache, self.cache, mask)
+        return attended, torch.rand_like(attended)
+
+
+@pytest.mark.filterwarnings("ignore::fxlower.FallbackWarning")
+def test_seeding_keeps_a_cache(tmp_path):
+    eager, steps = Decoder(), torch.randn(40, 1, 1, 1, 4)
+    program = fxlower.lower(exported(Decoder(), steps[0], dynamic=False), executor="numpy")
+    program.save(tmp_path / "decoder.fxl")
+    sessions = [program, program.new_session(), fxlower.load(tmp_path / "decoder.fxl", executor="numpy")]
+    assert sessions[-1]._module.state[0].rows
+    for x in steps[:-1]:
+        for each in (eager, *(session.run for session in sessions)):
+            each(x)
+    for session in sessions:
+        session.seed(1)
+    first, *others = (session.copy().run(steps[-1]) for session in sessions)
+    torch.testing.assert_close((first[0], others), (eager(steps[-1])[0], [first, first]))
+
+
+@pytest.mark.parametrize("position", [0, 1, 3, "2"])
+def test_a_file_whose_generator_is_something_else_is_refused(path, position, tmp_path):
+    contents = OpenedFile(path).contents
+    text = json.loads(bytes(contents.text))
+    assert text["generator"] == 2
+    altered = container.contents_of(json.dumps(text | {"generator": position}).encode(), contents.tensors)
+    container.write(tmp_path / "altered.fxl", altered)
+    with pytest.raises(fxlower.ProgramFileError, match="its signature"):
+        fxlower.load(tmp_path / "altered.fxl")
 
 
 def test_each_round_of_a_loop_and_each_branch_draws_anew(executor, tmp_path):

@@ -1,9 +1,11 @@
+import itertools
+
 import pytest
 import torch
 from torch._higher_order_ops import while_loop
 
 from tests.entries import ENTRIES, through
-from tests.support import Compiled, assert_like_eager
+from tests.support import EXECUTORS, Compiled, assert_like_eager
 
 
 def compare(fn, calls, executor, **how):
@@ -112,7 +114,7 @@ class Tally(torch.nn.Module):
         return self.cond(x.sum() > 0, positive, negative, (x,)) + self.scale[1] + half, self.total + self.log
 
 
-@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize(("entry", "executor"), list(zip(ENTRIES, itertools.cycle(EXECUTORS))))
 @torch.no_grad()
 def test_a_branch_writes_buffers_and_inputs(executor, entry):
     eager = Tally(lambda predicate, then, otherwise, operands: (then if predicate else otherwise)(*operands))

@@ -4,7 +4,7 @@ As in eager, a block mask means what its `mask_mod` says, and its lists of block
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,11 +13,12 @@ from torch.fx import GraphModule
 
 from fxlower import ops
 from fxlower.frontend.aten import floats
-from fxlower.frontend.aten.arguments import aten
+from fxlower.frontend.aten.arguments import along, aten
 from fxlower.frontend.lowering import Context, Unsupported, lowers_named
 from fxlower.frontend.rules.promotion import expand, same_dtype
-from fxlower.ir import DType, dims
+from fxlower.ir import Builder, DType, Shape, dims
 from fxlower.ops import Tensor
+from fxlower.ops.batching import CannotBatch, batched, shared
 from fxlower.runtime.dtypes import FLOATS
 
 _MOST_QUERIES = 64
@@ -59,9 +60,7 @@ def flex_attention(
         factor, *others = (entered[each] if isinstance(each, Tensor) else each for each in (scale, *captured))
         queries = (number * size + inner.iota(size)).map("minimum", length - 1)
         scores = product(q.take(2, queries).widened(), k.swap_axes(2, 3))
-        places = inner.iota(batch), inner.iota(heads), queries, inner.iota(k.shape[2])
-        scores = inner.trace(modified, inner.call(aten.mul.Tensor, scores, factor), *places, *others)
-        scores = scores.cast(dtype.widened).broadcast((batch, heads, size, k.shape[2]))
+        scores = _for_each_score(inner, modified, inner.call(aten.mul.Tensor, scores, factor), queries, others)
         peak = scores.reduce("max", [3])
         weights = (scores - peak.eq(-math.inf).where(0, peak)).map("exp")
         total = weights.reduce("sum", [3])
@@ -80,19 +79,32 @@ def flex_attention(
     return [result, *(each.squeeze(3).cast(DType.F32) for each in statistics)]
 
 
-def _modified(score_mod: GraphModule, mask_mod: GraphModule, count: int, scores: torch.Tensor, *operands: Any) -> Any:
-    """From functions of one score and its place. Of the captured values, the first `count` are `score_mod`'s."""
-    places, captured = operands[:_AXES], operands[_AXES:]
+def _for_each_score(
+    ctx: Context, function: Callable[..., Any], scores: Tensor, queries: Tensor, captured: Sequence[Any]
+) -> Tensor:
+    """Lowers a function of one score, its place and the captured values, and then applies that to all the scores."""
+    places = [queries if axis == 2 else ctx.iota(size) for axis, size in enumerate(scores.shape)]
+    operands = [scores, *(shared(along(x, axis, _AXES), axis) for axis, x in enumerate(places))]
+    one = ctx.nested(Builder(ctx.sizes))
 
-    def one(score: torch.Tensor, *place: torch.Tensor) -> torch.Tensor:
-        is_seen = _Untyped(mask_mod).run(*place, *captured[count:])
-        hidden = torch.full((), -math.inf, dtype=score.dtype)
-        return torch.where(is_seen, _Untyped(score_mod).run(score, *place, *captured[:count]), hidden)
+    def enter(x: Tensor, shape: Shape) -> Tensor:
+        return type(x)(one.builder, one.builder.input(x.type.with_shape(shape)))
 
-    each = one
-    for axis in reversed(range(_AXES)):
-        each = torch.vmap(each, in_dims=(0, *(0 if at == axis else None for at in range(_AXES))))
-    return each(scores, *places)
+    arguments = [enter(x, ()) for x in operands]
+    arguments += [enter(x, x.shape) if isinstance(x, Tensor) else x for x in captured]
+    operands += [shared(x, _AXES) for x in captured if isinstance(x, Tensor)]
+    graph = one.builder.finish([one.trace(function, *arguments).value])
+    try:
+        return batched(ctx.builder, graph, operands, _AXES)[0].cast(scores.dtype).broadcast(scores.shape)
+    except CannotBatch as name:
+        raise Unsupported(f"its score_mod or mask_mod needs {name}") from None
+
+
+def _modified(score_mod: GraphModule, mask_mod: GraphModule, count: int, score: torch.Tensor, *operands: Any) -> Any:
+    """One score, or -inf if it is masked. After its place come `count` values that `score_mod` captured."""
+    place, captured = operands[:_AXES], operands[_AXES:]
+    is_seen, hidden = _Untyped(mask_mod).run(*place, *captured[count:]), score.new_full((), -math.inf)
+    return torch.where(is_seen, _Untyped(score_mod).run(score, *place, *captured[:count]), hidden)
 
 
 class _Untyped(torch.fx.Interpreter):

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -24,10 +25,10 @@ def lift_writes_from_branches(module: GraphModule) -> bool:
 
 
 def _lift_writes(module: GraphModule, cond: Node) -> bool:
-    graph, operands = module.graph, cond.args[3]
-    assert isinstance(operands, Sequence)
-    branches = [editable_copy(module.get_submodule(str(each.target))) for each in cond.args[1:3]]  # type: ignore[union-attr]
-    has_changed = any([lift_writes_from_branches(each) for each in branches])  # noqa: C419
+    graph, args = module.graph, list[Any](cond.args)
+    operands = args[3]
+    branches = [editable_copy(getattr(module, each.target)) for each in args[1:3]]
+    has_changed = any(list(map(lift_writes_from_branches, branches)))
     written = sorted({at for each in branches for at in _written_inputs(each)})
     bases = [base_of(each) if isinstance(each, Node) else None for each in operands]
     if not (written or has_changed) or any(bases.count(bases[at]) > 1 for at in written):
@@ -37,9 +38,9 @@ def _lift_writes(module: GraphModule, cond: Node) -> bool:
         _return_clones(branch, written)
         module.add_submodule(name := f"{cond.name}_branch{at}", branch)
         with graph.inserting_before(cond):
-            old, cond.args = cond.args[at], (*cond.args[:at], graph.get_attr(name), *cond.args[at + 1 :])
-        if isinstance(old, Node) and not old.users:
-            graph.erase_node(old)
+            cond.update_arg(at, graph.get_attr(name))
+        if not args[at].users:
+            graph.erase_node(args[at])
     with graph.inserting_before(cond.next):
         for place, at in enumerate(written, count):
             result = graph.call_function(operator.getitem, (cond, place))
@@ -56,12 +57,12 @@ def _written_inputs(branch: GraphModule) -> list[int]:
 
 
 def _return_clones(branch: GraphModule, positions: Sequence[int]) -> None:
-    graph, inputs = branch.graph, branch.graph.find_nodes(op="placeholder")
+    graph, inputs, output = branch.graph, branch.graph.find_nodes(op="placeholder"), branch.graph.output_node()
     for node in (inputs[at] for at in positions):
         with graph.inserting_after(inputs[-1]):
             clone = graph.call_function(aten.clone.default)
         node.replace_all_uses_with(clone, propagate_meta=True)
-        clone.args, graph.output_node().args = (node,), ((*graph.output_node().args[0], clone),)
+        clone.args, output.args = (node,), ((*torch_private.pytree.tree_leaves(output.args), clone),)
     branch.recompile()
 
 

@@ -92,6 +92,8 @@ def source_of(graph: object) -> Source:
         kinds = "a torch.fx.GraphModule or an ExportedProgram, or else a model with `examples`"
         raise TypeError(f"expected {kinds}, not {type(graph).__name__}")
     module = editable_copy(graph)
+    if lift_writes_from_branches(module):
+        raise ValueError("a branch of torch.cond mutates its operand: use torch.export")
     attributes = {
         node: operator.attrgetter(str(node.target))(module) for node in module.graph.find_nodes(op="get_attr")
     }

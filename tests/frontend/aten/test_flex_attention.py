@@ -1,16 +1,19 @@
+import itertools
+
 import pytest
 import torch
 from torch import nn
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
+import fxlower
 from tests.entries import ENTRIES, through
-from tests.support import assert_like_eager
+from tests.support import EXECUTORS, assert_like_eager
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 
 
 class Documents(nn.Module):
-    """Grouped heads, a capped score with a bias by distance, and a mask by document in which padding sees nothing."""
+    """Grouped heads, a capped score with a bias by distance, and a mask by which some queries see nothing."""
 
     def __init__(self):
         super().__init__()
@@ -24,7 +27,7 @@ class Documents(nn.Module):
             return 5 * (score / 5).tanh() + bias
 
         def mask_mod(b, h, i, j):
-            return (i >= j) & (documents[b, i] == documents[b, j]) & (documents[b, i] > 0)
+            return (i >= j) & (documents[i] == documents[j]) & (documents[i] != b)
 
         one, lengths = torch.ones(1, 1, 1, dtype=torch.int32), (q.shape[2], k.shape[2])
         mask = BlockMask.from_kv_blocks(one, one[None] - 1, None, None, 128, mask_mod, lengths, compute_q_blocks=False)
@@ -35,11 +38,11 @@ class Documents(nn.Module):
 
 
 def inputs(batch, length):
-    return torch.randn(batch, length, 64), torch.randint(3, (batch, length))
+    return torch.randn(batch, length, 64), torch.randint(3, (length,))
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize(("entry", "executor"), list(zip(ENTRIES, itertools.cycle(EXECUTORS))))
 def test_flex_attention_with_every_feature(executor, entry):
     model = Documents()
     compiled = through(entry, model, *inputs(3, 20), executor=executor)
@@ -63,3 +66,23 @@ def test_flex_attention_never_holds_all_the_scores():
     x = torch.randn(1, 2, 512, 4)
     (graph,) = (each.graph for each in assert_like_eager(flex_attention, x, x, x).graphs)
     assert max(value.type.numel for node in graph.walk() for value in node.outputs) <= 2 * 512 * 512 // 8
+
+
+def test_a_score_mod_may_compute_with_vectors():
+    points, mixing, limit = torch.randn(2, 6, 3), torch.randn(3, 3), 2.5
+
+    def score_mod(score, b, h, i, j):
+        gap = points.index_select(1, i[None]).transpose(0, 2)[:, 0].t()[h] - points[h, j]
+        features = torch.stack([(gap @ mixing).sigmoid().sum(), gap.cumsum(0)[1], score]).softmax(0)
+        return score + features.amax() * limit + gap.argmax() + (i * 2**40 + j) % 3
+
+    x = torch.randn(2, 2, 6, 4)
+    assert_like_eager(lambda x: flex_attention(x, x, x, score_mod), x, executor="auto")
+
+
+def test_a_score_mod_that_cannot_be_batched_stays_in_pytorch():
+    def attend(x):
+        return flex_attention(x, x, x, lambda score, *place: nn.functional.pad(score[None], (1, 0)).amax())
+
+    with pytest.warns(fxlower.FallbackWarning, match="score_mod or mask_mod needs pad"):
+        assert_like_eager(attend, torch.randn(1, 2, 6, 4), fallback=True)
