@@ -240,7 +240,7 @@ def test_a_file_whose_generator_is_something_else_is_refused(path, position, tmp
         fxlower.load(tmp_path / "altered.fxl")
 
 
-def test_each_round_of_a_loop_and_each_branch_draws_anew(executor, tmp_path):
+def test_each_round_of_a_loop_and_each_branch_draws_anew(tmp_path):
     def draw(x):
         def body(at, rows):
             row = torch.cond(at % 2 == 0, torch.rand_like, lambda x: torch.rand_like(x) - torch.rand_like(x), (x,))
@@ -251,10 +251,11 @@ def test_each_round_of_a_loop_and_each_branch_draws_anew(executor, tmp_path):
 
     program = own(draw, x := torch.ones(3))
     program.save(tmp_path / "loop.fxl")
-    session = fxlower.load(tmp_path / "loop.fxl", executor=executor).new_session(seed=0)
-    got = [session.run(x) for _ in range(2)]
-    torch.testing.assert_close(got, [program.run(x) for _ in range(2)])
-    assert torch.cat([each.flatten() for call in got for each in call]).unique().numel() == 30
+    want = [program.run(x) for _ in range(2)]
+    assert torch.cat([each.flatten() for call in want for each in call]).unique().numel() == 30
+    for executor in EXECUTORS:
+        session = fxlower.load(tmp_path / "loop.fxl", executor=executor).new_session(seed=0)
+        torch.testing.assert_close([session.run(x) for _ in range(2)], want)
 
 
 @pytest.mark.parametrize(

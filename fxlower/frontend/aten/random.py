@@ -24,6 +24,7 @@ from fxlower.frontend.rules.promotion import (
     default_float,
     expand,
     is_tensor,
+    same_dtype,
 )
 from fxlower.ir import Dim, DType, dims
 from fxlower.ir.interface import GENERATOR
@@ -196,6 +197,7 @@ def normal(
 @lowers(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor)
 def normal_each(ctx: Context, mean: Operand, std: Operand, *, generator: object = None) -> Tensor:
     if is_tensor(mean) and is_tensor(std):
+        same_dtype(mean, std)  # Tracing promotes them, and eager does not.
         mean, std = broadcast_together(ctx, mean, std)
     return normal_like(ctx, next(filter(is_tensor, (mean, std))), mean, std, generator=generator)
 
