@@ -219,7 +219,7 @@ def test_seeding_keeps_a_cache(tmp_path):
     program = fxlower.lower(exported(Decoder(), steps[0], dynamic=False), executor="numpy")
     program.save(tmp_path / "decoder.fxl")
     sessions = [program, program.new_session(), fxlower.load(tmp_path / "decoder.fxl", executor="numpy")]
-    assert sessions[-1]._module.state[0].rows
+    assert any(each.filled for each in sessions[-1]._module.state.values())
     for x in steps[:-1]:
         for each in (eager, *(session.run for session in sessions)):
             each(x)
@@ -233,8 +233,10 @@ def test_seeding_keeps_a_cache(tmp_path):
 def test_a_file_whose_generator_is_something_else_is_refused(path, position, tmp_path):
     contents = OpenedFile(path).contents
     text = json.loads(bytes(contents.text))
-    assert text["generator"] == 2
-    altered = container.contents_of(json.dumps(text | {"generator": position}).encode(), contents.tensors)
+    (function,) = text["functions"].values()
+    assert function["generator"] == 2
+    function["generator"] = position
+    altered = container.Draft.of(json.dumps(text).encode(), contents.tensors)
     container.write(tmp_path / "altered.fxl", altered)
     with pytest.raises(fxlower.ProgramFileError, match="its signature"):
         fxlower.load(tmp_path / "altered.fxl")
