@@ -81,7 +81,11 @@ class Layers:
     def tapped(self, values: Sequence[Value], needed_state: Collection[str]) -> tuple[Graph, Interface]:
         """The function, returning just these values. It writes only the state that they need, or that others do."""
         graph, arguments = self._graph, self._interface.arguments
-        inputs, kept, count = dict(zip(self._interface.input_positions, graph.inputs, strict=True)), list[WriteBack](), -1
+        inputs, kept, count = (
+            dict(zip(self._interface.input_positions, graph.inputs, strict=True)),
+            list[WriteBack](),
+            -1,
+        )
         while count < (count := len(kept)):
             read, _ = ancestors([*values, *(graph.outputs[each.output] for each in kept)])
             kept = [

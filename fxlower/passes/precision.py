@@ -116,9 +116,7 @@ def narrow(
                 return None
             if isinstance(op, ops.Conv):
                 return choose(layer, exact, lambda: _convolution(op, x, weight, precision))
-            product = (
-                Product(x, _transposed(weight)) if isinstance(op, ops.Matmul) else Product(x, weight, others[1])
-            )
+            product = Product(x, _transposed(weight)) if isinstance(op, ops.Matmul) else Product(x, weight, others[1])
             return choose(layer._replace(product=product), exact, lambda: product.narrowed(precision))
 
         for node in graph.nodes:
