@@ -11,7 +11,7 @@ OPEN_TIES = {"topk": 1, "kthvalue": 1, "median": 0, "nanmedian": 0, "mode": 0, "
 """Unless stable, their indices need only select equal values. With each, the position of its `dim` argument."""
 
 SUMS_WITH_CANCELLATION = re.compile(
-    r"conv|matmul|mm($|\.)|\.(bi)?linear$|einsum|dot$|kron|householder|attention|grid_sample"
+    r"conv|matmul|mm($|\.)|\.(bi)?linear$|einsum|dot$|kron|householder|attention|grid_sample|fft\.|stft"
 )
 """These add terms of both signs in an order of their own, so the error in a result that comes out small is
 still that of the large terms: the relative tolerance applies to the largest result."""
@@ -45,6 +45,14 @@ def difference(name, sample, got, want, exact):
     return None
 
 
+def is_inexact(x):
+    return x.is_floating_point() or x.is_complex()
+
+
+def doubled(x):
+    return x.to(torch.promote_types(x.dtype, torch.float64))
+
+
 def _brief(thing):
     return " ".join(f"{type(thing).__name__}: {thing}".split())[:300] if isinstance(thing, Exception) else "a result"
 
@@ -63,13 +71,13 @@ def _selects_as_eager(name, sample, got, want):
 
 def _is_rounding(name, ours, eagers, exact, at):
     """Eager rounds too. An element is right if it is as near to the float64 answer as eager's, within tolerance."""
-    if not (torch.is_tensor(ours) and ours.is_floating_point() and ours.layout is torch.strided):
+    if not (torch.is_tensor(ours) and is_inexact(ours) and ours.layout is torch.strided):
         return False
     if isinstance(exact, Exception) or (ours.dtype, ours.shape) != (eagers.dtype, eagers.shape):
         return False
     relative, absolute = default_tolerances(eagers)
     relative = LARGE_SCORES.get((name, eagers.dtype), relative)
-    ours, eagers, exact = ours.double(), eagers.double(), exact[at].double()
+    ours, eagers, exact = map(doubled, (ours, eagers, exact[at]))
     size = eagers.abs().nan_to_num(0, 0, 0)
     if SUMS_WITH_CANCELLATION.search(name):
         size = size.max()

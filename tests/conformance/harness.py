@@ -26,11 +26,11 @@ from fxlower.frontend.capture.eager_kernels import EAGER_KERNELS
 from fxlower.frontend.capture.eager_strides import BEFORE_CAPTURE
 from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.options import Options
-from tests.conformance.comparison import difference
+from tests.conformance.comparison import difference, doubled, is_inexact
 from tests.conformance.excuses import CRASH_EAGER_ON_NAN, amended, excuse_for
 from tests.support import clone_inputs
 
-DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in CORE_DTYPES}
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*CORE_DTYPES, torch.complex64)}
 _MOST_UNTRACEABLE = 8
 """For each sample asked for."""
 _SEED = 42
@@ -234,7 +234,7 @@ def _run_sample(name, number, sample, mode, executors, outcome, fallbacks):
         outcome.untraceable += 1  # Dynamo leaves these to eager.
         return []
     if mode is Mode.BACKWARD:
-        function = _gradients(function, [t.is_floating_point() and not _is_statistic(name, t, sample) for t in tensors])
+        function = _gradients(function, [is_inexact(t) and not _is_statistic(name, t, sample) for t in tensors])
     elif mode is Mode.PERMUTED:
         tensors = [_permuted(tensor) for tensor in tensors]
     elif mode is Mode.NONFINITE:
@@ -252,7 +252,7 @@ def _run_sample(name, number, sample, mode, executors, outcome, fallbacks):
 
     @functools.cache
     def exact():
-        return _observe(function, [t.double() if t.is_floating_point() else t for t in tensors])
+        return _observe(function, [doubled(t) if is_inexact(t) else t for t in tensors])
 
     def differs(got):
         return difference(name, sample, got, want, exact)

@@ -8,9 +8,7 @@ FALLBACKS = {
         nn.functional.dropout* nn.functional.feature_alpha_dropout.with_train nn.functional.multi_head_attention_forward
         nn.functional.rrelu nn.functional.scaled_dot_product_attention nn.functional.fractional_max_pool*
     """,
-    "Has a complex, sparse or uint64 tensor": """
-        cdouble cfloat chalf complex polar view_as_complex fft.*fft fft.*fft[2n] stft to_sparse hash_tensor
-    """,
+    "Has a complex32, sparse or uint64 tensor": "chalf to_sparse hash_tensor",
     "Factorises or inverts a matrix": """
         cholesky* geqrf logdet lu* ormqr *_lowrank pinverse qr svd triangular_solve matrix_exp linalg.cholesky*
         linalg.cond linalg.det linalg.eig* linalg.householder_product linalg.inv* linalg.ldl* linalg.lu*

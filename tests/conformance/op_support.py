@@ -16,7 +16,6 @@ PAGE = Path(__file__).parents[2] / "docs" / "op-support.md"
 
 CORE_ELSEWHERE = {
     "PyTorch answers it, from strides": "as_strided sym_is_contiguous sym_storage_offset sym_stride",
-    "Complex, so it stays in PyTorch": "_fft_c2r _fft_r2c",
     "Mutates, so capture rewrites it": "resize_ atan2.out",
 }
 

@@ -6,12 +6,20 @@ from typing import Any
 import torch
 
 from fxlower.frontend.lowering import Context, Unsupported
+from fxlower.frontend.torch_private import OpOverload
 from fxlower.ir import Dim, ShapeError, dims
 from fxlower.ops import Operand, Tensor
 
 aten: Any = torch.ops.aten
 
 Ints = Sequence[int]
+
+
+def overload_named(name: str) -> OpOverload:
+    """An aten op, from a name such as `add.Tensor`, or `neg` for the default overload."""
+    packet, _, overload = name.partition(".")
+    found: OpOverload = getattr(getattr(aten, packet), overload or "default")
+    return found
 
 
 def wrap_axis(axis: int, rank: int) -> int:

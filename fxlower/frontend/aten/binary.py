@@ -171,14 +171,6 @@ def _extreme_of_numbers(function: str, a: Tensor, b: Tensor) -> Tensor:
     return floats.is_nan(a).where(b, floats.is_nan(b).where(a, _extreme(function, a, b).cast(a.dtype)))
 
 
-def _hypot(a: Tensor, b: Tensor) -> Tensor:
-    a, b = a.map("abs"), b.map("abs")
-    long, short = a.map("maximum", b), a.map("minimum", b)
-    ratio = short / long
-    length = long.eq(0).where(0, long * (1 + ratio * ratio).map("sqrt"))
-    return (a.eq(math.inf) | b.eq(math.inf)).where(math.inf, length)
-
-
 def _times_log(function: str, a: Tensor, b: Tensor) -> Tensor:
     return (a.eq(0) & b.eq(b)).where(0, a * b.map(function))
 
@@ -220,7 +212,7 @@ _TABLE: dict[str, Callable[[Context, Operand, Operand], Tensor]] = {
     "bitwise_right_shift": partial(_closed, lambda a, b: a.map("shift_right", b), INTEGERS),
     "__lshift__": partial(_closed, lambda a, b: a.map("shift_left", b), INTEGERS),
     "__rshift__": partial(_closed, lambda a, b: a.map("shift_right", b), INTEGERS),
-    "hypot": partial(_closed, _hypot, FLOATS),
+    "hypot": partial(_closed, floats.hypot, FLOATS),
     "logaddexp": partial(_closed, floats.log_add_exp, FLOATS),
     "logaddexp2": partial(_closed, _log_add_exp2, FLOATS),
     "atan2": partial(_real, lambda a, b: a.map("atan2", b)),

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fxlower.frontend.aten.arguments import aten
+from fxlower.frontend.aten.arguments import overload_named
 from fxlower.frontend.lowering import core_dtype
 from fxlower.frontend.rules.promotion import ARITHMETIC, EVERY_DTYPE, accept
 from fxlower.frontend.torch_private import OpOverload, decomposition_of
@@ -29,12 +29,6 @@ _EXACT_IN_TORCH = {
 """By the dtypes that eager takes as a first operand. None of these hides a check that eager makes on data."""
 
 
-def _overload(name: str) -> OpOverload:
-    packet, _, overload = name.partition(".")
-    found: OpOverload = getattr(getattr(aten, packet), overload or "default")
-    return found
-
-
 def _decompose(target: OpOverload, accepted: frozenset[DType], first: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(first, torch.Tensor):
         accept(core_dtype(first.dtype), accepted)
@@ -44,5 +38,5 @@ def _decompose(target: OpOverload, accepted: frozenset[DType], first: Any, *args
 DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
     target: partial(_decompose, target, accepted)
     for accepted, names in _EXACT_IN_TORCH.items()
-    for target in map(_overload, names.split())
+    for target in map(overload_named, names.split())
 }

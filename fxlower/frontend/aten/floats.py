@@ -43,6 +43,14 @@ def rsqrt(x: Tensor) -> Tensor:
     return 1 / x.map("sqrt")
 
 
+def hypot(a: Tensor, b: Tensor) -> Tensor:
+    a, b = a.map("abs"), b.map("abs")
+    long, short = a.map("maximum", b), a.map("minimum", b)
+    ratio = short / long
+    length = long.eq(0).where(0, long * (1 + ratio * ratio).map("sqrt"))
+    return (a.eq(math.inf) | b.eq(math.inf)).where(math.inf, length)
+
+
 def sigmoid(x: Tensor) -> Tensor:
     return x.apply(ops.Sigmoid())
 

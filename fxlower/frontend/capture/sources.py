@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from fxlower.frontend import torch_private
 from fxlower.frontend.capture.branches import editable_copy, lift_writes_from_branches
+from fxlower.frontend.capture.complex_weights import with_complex_as_pairs
 from fxlower.frontend.capture.eager_kernels import EAGER_KERNELS
 from fxlower.frontend.capture.hazards import Unfaithful, require_faithful
 from fxlower.frontend.capture.writes import keep_layouts_of_destinations
@@ -102,7 +103,7 @@ def source_of(graph: object) -> Source:
     convention = Convention(parameters, len(parameters), torch_private.structure_of(module.graph.output_node().args[0]))
     held = move_last(module.graph, {n: t for n, t in weights.items() if not _is_literal(n)})
     _make_functional(module.graph)
-    return Source(module, held, convention)
+    return Source(module, with_complex_as_pairs(module.graph, held), convention)
 
 
 def _is_literal(node: Node) -> bool:
@@ -149,7 +150,7 @@ def _from_exported(program: ExportedProgram) -> Source:
         with graph.inserting_before(min(node.users)):
             node.replace_all_uses_with(graph.get_attr(node.name))
         graph.erase_node(node)
-    return Source(module, move_last(graph, weights), convention, is_exported=True)
+    return Source(module, with_complex_as_pairs(graph, move_last(graph, weights)), convention, is_exported=True)
 
 
 def _sharing_memory(held: Mapping[str, object]) -> list[list[str]]:

@@ -19,7 +19,8 @@ def borrowed_array(tensor: torch.Tensor) -> Array:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    """A dense copy."""
+    """A dense copy. That of a complex tensor has the parts along a last axis."""
     with torch_private.real_tensors():
         plain = torch_private.resolved(tensor)
+        plain = torch.view_as_real(plain.resolve_conj()) if plain.is_complex() else plain
         return np.array(borrowed_array(plain), order="C")

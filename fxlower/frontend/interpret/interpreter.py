@@ -14,10 +14,12 @@ from fxlower.frontend.aten import assembly, scalars
 from fxlower.frontend.aten.decompositions import DECOMPOSITIONS
 from fxlower.frontend.aten.random import DRAWS_IN_TORCH
 from fxlower.frontend.interpret.arrays import to_array
+from fxlower.frontend.interpret.complex_edges import pack, unpack
 from fxlower.frontend.interpret.layout import EagerLayout, indexed_storage_copies
 from fxlower.frontend.interpret.origins import op_name, origin_of
 from fxlower.frontend.lowering import LOWERINGS, LOWERINGS_BY_NAME, Context, Scalar, Unsupported
 from fxlower.frontend.rules.calls import call_like, emit_call, name_of, with_dtype_pinned
+from fxlower.frontend.rules.complexes import COMPLEX_LOWERINGS, Complex, is_complex
 from fxlower.frontend.rules.declarations import Declarations, example_of
 from fxlower.frontend.rules.fakes import Fakes
 from fxlower.frontend.torch_private import OpOverload, OpOverloadPacket, pytree
@@ -59,7 +61,9 @@ class GraphContext(Context):
 
     def call(self, target: OpOverload, *args: Any, **kwargs: Any) -> Any:
         decomposition = DECOMPOSITIONS.get(target) or (target.decompose if torch_private.is_composite(target) else None)
-        if lowering := LOWERINGS.get(target) or LOWERINGS_BY_NAME.get(target.name()):
+        has_complex = is_complex((*args, *kwargs.values()))
+        ordinary = LOWERINGS.get(target) or LOWERINGS_BY_NAME.get(target.name())
+        if lowering := COMPLEX_LOWERINGS.get(target) if has_complex else ordinary:
             try:
                 with self.builder.undone_on_error():
                     positional, keywords = torch_private.positional_arguments(target, args, kwargs)
@@ -70,7 +74,7 @@ class GraphContext(Context):
         if torch_private.is_random(target) and not torch_private.is_composite(target):
             raise Unsupported(DRAWS_IN_TORCH)
         if decomposition is None:
-            raise Unsupported("it has no lowering")
+            raise Unsupported(f"it has no lowering{' for complex numbers' if has_complex and ordinary else ''}")
         return self.trace(decomposition, *args, **kwargs)
 
     def trace(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -83,9 +87,13 @@ class GraphContext(Context):
     def inline(self, module: GraphModule, *args: Any) -> Any:
         outer = self.declarations
         try:
-            return Interpreter(module, self, outer.child(self.sizes)).run(*args)
+            return self.packed(Interpreter(module, self, outer.child(self.sizes)).run(*args))
         finally:
             self.declarations = outer
+
+    def packed(self, lowered: Any) -> Any:
+        """Complex tensors enter and leave the body of a higher-order op as opaque ones."""
+        return pytree.tree_map_only(Complex, lambda z: pack(self, z), lowered)
 
     def nested(self, builder: Builder | None = None) -> "GraphContext":
         builder = builder or Builder(self.sizes.child())
@@ -131,6 +139,8 @@ class Interpreter(torch.fx.Interpreter):
         attribute = self.fetch_attr(target)
         if not isinstance(attribute, torch.Tensor):
             return attribute
+        if self.declarations.is_lowered_as_parts(attribute):
+            return Complex.from_pairs(self.ctx.constant(to_array(attribute)))
         if self.declarations.why_opaque(attribute):
             return call_like(self.ctx, self.declarations, target, lambda: attribute, (), {}, attribute, reason=None)
         return self.ctx.constant(to_array(attribute))
@@ -161,7 +171,7 @@ class Interpreter(torch.fx.Interpreter):
         if isinstance(target, OpOverload):
             self._refuse_opaque(node, args, kwargs)
             operands = ((self.lowered[each], example_of(each)) for each in node.all_input_nodes)
-            self.ctx.operand_examples = {x: example for x, example in operands if isinstance(x, Tensor)}
+            self.ctx.operand_examples = {part: example for x, example in operands for part in _parts(x)}
             self.ctx.read_results = _read_results(node)
             if target is aten.as_strided_scatter.default:
                 return self._scatter_to_storage(node, args, kwargs)
@@ -169,7 +179,7 @@ class Interpreter(torch.fx.Interpreter):
         if lowering := LOWERINGS_BY_NAME.get(torch_private.higher_order_name(target)):
             self.ctx.declarations, self.ctx.read_results = self.declarations, _read_results(node)
             with self.ctx.builder.undone_on_error():
-                return lowering(self.ctx, *args, **kwargs)
+                return lowering(self.ctx, *self.ctx.packed(args), **kwargs)
         if not kwargs and args and all(map(scalars.is_number, pytree.tree_leaves(args))):
             example = example_of(node)
             is_rounded = isinstance(example, torch.SymInt) and not all(map(dims.is_dim, args))
@@ -189,7 +199,7 @@ class Interpreter(torch.fx.Interpreter):
         return assembly.as_strided_scatter(self.ctx, order, *positional)
 
     def _refuse_opaque(self, node: Node, args: Any, kwargs: Any) -> None:
-        leaves = [*_leaves(example_of(node))]
+        leaves = [each for each in _leaves(example_of(node)) if not self.declarations.is_lowered_as_parts(each)]
         for operand in _leaves((*args, *kwargs.values())):
             if isinstance(operand, Tensor) and operand.dtype is DType.OPAQUE:
                 leaves.append(self.ctx.fakes.example_of(operand))
@@ -243,11 +253,14 @@ class Interpreter(torch.fx.Interpreter):
             return [self._declare(*pair) for pair in zip(result, example, strict=True)]
         if dims.is_dim(result) and isinstance(example, torch.SymInt):
             return self.ctx.sizes.require_equal(result, self.declarations.dim_or(example, lambda: result))
+        if isinstance(result, Complex) and isinstance(example, torch.Tensor):
+            return result.each(lambda part: self._cast(part, example))
         if not isinstance(result, Tensor) or isinstance(result, Scalar) or example is None:
             return result
         if result.dtype is DType.OPAQUE:
             self.ctx.fakes.remember(result, example)
-            return result
+            is_unpacked = self.declarations.is_lowered_as_parts(example)
+            return unpack(self.ctx, self.declarations, result, example) if is_unpacked else result
         return self._cast(result, example) if isinstance(example, torch.Tensor) else result
 
     def _cast(self, x: Tensor, example: torch.Tensor) -> Tensor:
@@ -256,7 +269,7 @@ class Interpreter(torch.fx.Interpreter):
             raise ShapeError(f"{inferred} is declared to have rank {example.dim()}")
         if not inferred.ranked and self.declarations.dims(example.shape) is None:
             return x
-        declared = self.declarations.type_of(example, lambda axis: inferred.shape[axis])
+        declared = self.declarations.part_type_of(example, lambda axis: inferred.shape[axis])
         return x if declared.simplified(x.sizes) == inferred else x.apply(TensorStaticInfoCast(declared))
 
 
@@ -273,6 +286,12 @@ class DecompositionInterpreter(Interpreter):
 def _read_results(node: Node) -> set[int]:
     positions = (user.args[1] for user in node.users if user.target is operator.getitem and user.users)
     return {position for position in positions if isinstance(position, int)}
+
+
+def _parts(lowered: object) -> list[Tensor]:
+    if isinstance(lowered, Complex):
+        return [lowered.real, lowered.imag]
+    return [lowered] if isinstance(lowered, Tensor) else []
 
 
 def _leaves(tree: Any) -> list[Any]:

@@ -11,10 +11,12 @@ from torch.fx.node import map_arg
 
 from fxlower.frontend import torch_private
 from fxlower.frontend.aten.arguments import aten
+from fxlower.frontend.interpret.complex_edges import pack, viewed_as_complex
 from fxlower.frontend.lowering import Context, Scalar
 from fxlower.frontend.rules.calls import emit_call, name_of
+from fxlower.frontend.rules.complexes import Complex
 from fxlower.frontend.rules.declarations import Declarations, example_of
-from fxlower.ir import DType, dims
+from fxlower.ir import OPAQUE, Dim, DType, Shape, TensorType, dims
 from fxlower.ops import Materialize, Tensor
 from fxlower.runtime.arrays import extent
 
@@ -116,12 +118,28 @@ class EagerLayout:
     def _lay_out(self, x: Any, example: Any) -> Any:
         if isinstance(x, list | tuple):
             return [self._lay_out(item, example[at] if example else None) for at, item in enumerate(x)]
+        if isinstance(x, Complex):
+            return self._lay_out_complex(x, example)
         if not (_is_laid_out(x) and isinstance(example, torch.Tensor)):
             return x
+        return self._with_strides(x, *self._strides_of(example, x.shape))
+
+    def _lay_out_complex(self, z: Complex, example: Any) -> Tensor:
+        if not isinstance(example, torch.Tensor):
+            return pack(self._ctx, z)
+        strides, offset, order = self._strides_of(example, z.shape)
+        order = None if order is None else (*order, len(order))
+        pairs = self._with_strides(z.pairs(), (*(dims.normal(2 * n) for n in strides), 1), 2 * offset, order)
+        return viewed_as_complex(self._ctx, pairs)
+
+    def _strides_of(self, example: torch.Tensor, shape: Shape) -> tuple[Shape, Dim, tuple[int, ...] | None]:
+        """The strides, the offset, and the order of the axes if they fill their memory."""
         strides, offset = self._declarations.dims(example.stride()), self._declarations.dim(example.storage_offset())
-        order = self._declarations.memory_order(example)
         if strides is None or offset is None:
-            strides, offset, order = dims.dense_strides(x.shape), 0, tuple(range(x.rank))
+            return dims.dense_strides(shape), 0, tuple(range(len(shape)))
+        return strides, offset, self._declarations.memory_order(example)
+
+    def _with_strides(self, x: Tensor, strides: Shape, offset: Dim, order: tuple[int, ...] | None) -> Tensor:
         if order is not None and offset == 0:
             return x.transpose(order).apply(Materialize(x.shape, strides))
         return emit_call(self._ctx, "restride", _restride, (x, strides, offset), {}, [x.type], reason=None)[0]
@@ -134,9 +152,13 @@ class EagerLayout:
         target, lowered = view.target, self._lowered[view]
         assert callable(target)
         replay = functools.partial(emit_call, self._ctx, name_of(target), reason=None, is_view=True)
-        if isinstance(lowered, Tensor):
-            return replay(_listed(target), args, kwargs, [lowered.type])[0]
-        return replay(target, args, kwargs, [piece.type for piece in lowered])
+        if isinstance(lowered, Tensor | Complex):
+            return replay(_listed(target), args, kwargs, [_type_in_torch(lowered)])[0]
+        return replay(target, args, kwargs, list(map(_type_in_torch, lowered)))
+
+
+def _type_in_torch(lowered: Tensor | Complex) -> TensorType:
+    return OPAQUE if isinstance(lowered, Complex) else lowered.type
 
 
 def _listed(function: Any) -> Any:

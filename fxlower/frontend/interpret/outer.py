@@ -13,6 +13,7 @@ from fxlower.frontend.interpret.lowered import Lowered
 from fxlower.frontend.interpret.origins import origin_of
 from fxlower.frontend.lowering import Scalar
 from fxlower.frontend.rules.calls import emit_call
+from fxlower.frontend.rules.complexes import Complex
 from fxlower.frontend.rules.declarations import Declarations
 from fxlower.frontend.rules.fakes import is_symbolic
 from fxlower.frontend.torch_private import pytree
@@ -54,7 +55,7 @@ class OuterInterpreter(Interpreter):
             x = (Scalar if argument.is_number else Tensor)(builder, builder.input(argument.type, argument.name))
             self.ctx.fakes.remember(x, example)
             self.layout.real[node] = x
-            return x
+            return self._declare(x, example) if x.dtype is DType.OPAQUE else x
         base = Tensor(
             builder, builder.input(argument.type.with_shape(argument.type.shape[a] for a in order), argument.name)
         )
@@ -77,10 +78,10 @@ class OuterInterpreter(Interpreter):
         destination, source = node.all_input_nodes[0], node.all_input_nodes[-1]
         is_copy = node.target is aten.copy_.default
         old, written = self.lowered[destination], self.lowered[source] if is_copy else self.layout.of(source)
-        is_opaque = is_copy and DType.OPAQUE in (written.dtype, old.dtype)
+        is_opaque = is_copy and any(isinstance(x, Tensor) and x.dtype is DType.OPAQUE for x in (written, old))
         if is_copy and not is_opaque:
-            written = written.cast(old.dtype).broadcast(old.shape)
-        output = self._output(written, borrowed=not is_copy)
+            written = self.ctx.call(aten.copy.default, old, written)
+        output = self._output(self.ctx.packed(written), borrowed=not is_copy)
         self._interface.write_backs.append(WriteBack(self._positions[destination], output, shares_memory=not is_copy))
         self.layout.real[node] = self.layout.real[destination]
         return old if is_opaque else written
@@ -89,9 +90,10 @@ class OuterInterpreter(Interpreter):
         lowered = self.lowered[returned] if isinstance(returned, Node) else returned
         if isinstance(lowered, Scalar):
             return Result("number", self._output(lowered))
-        if not isinstance(lowered, Tensor):
+        if not isinstance(lowered, Tensor | Complex):
             return Result("size" if is_symbolic(lowered) else "constant", lowered)
         if not self._interface.is_captured:
+            lowered = self.ctx.packed(lowered)
             lowered.type.require_ranked()
             return Result("tensor", self._output(lowered))
         self.ctx.builder.origin = origin_of(returned)

@@ -12,6 +12,7 @@ from torch.fx.passes.shape_prop import TensorMetadata
 
 from fxlower.frontend import torch_private
 from fxlower.frontend.lowering import CORE_DTYPES
+from fxlower.frontend.rules.complexes import PART_DTYPES
 from fxlower.ir import OPAQUE, Dim, Shape, Sizes, TensorType, dims
 from fxlower.ir.intervals import Interval
 from fxlower.ir.types import MAX_RANK
@@ -137,6 +138,13 @@ class Declarations:
     def why_opaque(self, example: torch.Tensor) -> str | None:
         if example.dtype not in CORE_DTYPES:
             return f"{example.dtype} is not supported"
+        return self._why_unreadable(example)
+
+    def is_lowered_as_parts(self, example: object) -> bool:
+        """Whether it is a complex tensor that lowerings can take."""
+        return isinstance(example, torch.Tensor) and example.dtype in PART_DTYPES and not self._why_unreadable(example)
+
+    def _why_unreadable(self, example: torch.Tensor) -> str | None:
         if self._reads_devices and example.device.type != "cpu":
             return f"a tensor is on the {example.device.type} device"
         if example.layout is not torch.strided or example.is_nested or example.is_neg():
@@ -147,10 +155,12 @@ class Declarations:
 
     def type_of(self, example: torch.Tensor, new_size: Callable[[int], Dim]) -> TensorType:
         """`new_size(axis)` stands for each size that is new here."""
-        if self.why_opaque(example):
-            return OPAQUE
+        return OPAQUE if self.why_opaque(example) else self.part_type_of(example, new_size)
+
+    def part_type_of(self, example: torch.Tensor, new_size: Callable[[int], Dim]) -> TensorType:
+        """The type of a real tensor, or of either part of a complex one."""
         shape = (self.dim_or(size, functools.partial(new_size, axis)) for axis, size in enumerate(example.shape))
-        return TensorType(CORE_DTYPES[example.dtype], tuple(shape))
+        return TensorType(PART_DTYPES.get(example.dtype) or CORE_DTYPES[example.dtype], tuple(shape))
 
     def memory_order(self, example: torch.Tensor) -> tuple[int, ...] | None:
         """The axes from outermost to innermost, if the elements provably fill their memory."""

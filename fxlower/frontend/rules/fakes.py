@@ -8,6 +8,7 @@ import torch
 
 from fxlower.frontend import torch_private
 from fxlower.frontend.lowering import TORCH_DTYPES, Scalar, Unsupported
+from fxlower.frontend.rules.complexes import COMPLEX_DTYPES, Complex
 from fxlower.frontend.rules.declarations import Declarations, Integer
 from fxlower.frontend.torch_private import FakeTensorMode, pytree
 from fxlower.ir import Dim, DType, Sizes, Value, dims
@@ -24,7 +25,13 @@ _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 
 def is_symbolic(leaf: object) -> bool:
     """Whether a lowered argument stands for something that is known only at run time."""
-    return isinstance(leaf, Tensor) or (dims.is_dim(leaf) and not isinstance(leaf, int))
+    return isinstance(leaf, Tensor | Complex) or (dims.is_dim(leaf) and not isinstance(leaf, int))
+
+
+def _trace_key(leaf: object) -> object:
+    """All that a trace can tell of an argument."""
+    typed = leaf.real if isinstance(leaf, Complex) else leaf
+    return type(leaf), typed.type if isinstance(typed, Tensor) else repr(leaf)
 
 
 class Fakes:
@@ -77,7 +84,7 @@ class Fakes:
                 raise Unsupported("torch's decomposition does not cover these arguments")
             return result
 
-        key = function, repr(structure), tuple((type(x), x.type if isinstance(x, Tensor) else repr(x)) for x in leaves)
+        key = function, repr(structure), tuple(map(_trace_key, leaves))
         if key in self._traces:
             return self._traces[key], inputs
         try:
@@ -92,6 +99,8 @@ class Fakes:
     def _fake(self, leaf: Any) -> Any:
         if not is_symbolic(leaf):
             return leaf
+        if isinstance(leaf, Complex):
+            return self._fake(leaf.real).to(COMPLEX_DTYPES[leaf.real.dtype])
         if not isinstance(leaf, Tensor):
             return self._integer(leaf)
         if leaf.dtype is DType.OPAQUE:
