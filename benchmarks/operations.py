@@ -69,6 +69,12 @@ def box_overlaps(a, b):
     return sides[..., 0] * sides[..., 1]
 
 
+def log_mel(audio, window, filters):
+    power = torch.stft(audio, 400, 160, window=window, return_complex=True)[..., :-1].abs() ** 2
+    levels = (filters @ power).clamp(min=1e-10).log10()
+    return (torch.maximum(levels, levels.max() - 8) + 4) / 4
+
+
 MATRIX, IMAGE, PHOTO, VOLUME = (1024, 1536), (4, 64, 56, 56), (2, 3, 384, 512), (1, 16, 24, 48, 48)
 TOKENS, LOGITS, SOUND = (8, 256, 768), (16, 50_257), (2, 64, 8000)
 F64, I64, I32, BF16 = torch.float64, torch.int64, torch.int32, torch.bfloat16
@@ -273,6 +279,7 @@ KINDS: dict[str, dict[str, Make]] = {
         "lstm-cell": layer((64, 256), nn.LSTMCell, 256, 512),
         "gru-cell": layer((64, 256), nn.GRUCell, 256, 512),
         "rotary": op(rotary, (4, 12, 256, 64), (256, 64), (256, 64)),
+        "log-mel": op(log_mel, (480_000,), partial(torch.hann_window, 400), partial(torch.rand, 80, 201)),
         "box-overlaps": op(box_overlaps, (600, 4), (500, 4)),
     },
 }

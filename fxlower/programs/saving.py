@@ -116,4 +116,6 @@ def _require_no_torch(graph: Graph, interface: Interface) -> None:
     problems += [f"{each.name}: only PyTorch can read it" for each in opaque]
     if problems:
         lines = "".join(f"\n  {each}" for each in dict.fromkeys(problems))
+        if any(each.type.dtype is DType.OPAQUE for each in (*graph.inputs, *graph.outputs)):
+            lines += "\nIn place of a complex input or result, use the real one that torch.view_as_real gives."
         raise ValueError(f"cannot save the program, since a saved one runs without PyTorch:{lines}")

@@ -1,12 +1,16 @@
 """Each way in which a sample may differ from eager. Any other is a fault, and so is an excuse that is not needed."""
 
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import torch
 
 CRASH_EAGER_ON_NAN = {"linalg.eigvals"}
 """MKL ends the process, so there is no answer to compare with."""
+
+ILL_CONDITIONED_IF_COMPLEX = {"pca_lowrank", "svd_lowrank"}
+"""The rounding of their products decides the phases of their singular vectors, so there is no one answer."""
 
 
 class Excuse(NamedTuple):
@@ -23,6 +27,8 @@ class Excuse(NamedTuple):
     """The only one that needs it."""
     holds_here: Callable[[], bool] = lambda: True
     """Asks eager, where the processor decides."""
+    family: str = ""
+    """A pattern of further entries, which reach the same op as the witnesses."""
 
 
 def _where(is_excused):
@@ -55,6 +61,13 @@ EXCUSES = [
         "nonfinite",
         {"mode": 0},
         lambda ours, eagers: eagers,
+    ),
+    Excuse(
+        "In a Fourier transform of values that are not finite, the algorithm decides which results are NaN",
+        "nonfinite",
+        {"fft.rfft": 6, "stft": 5},
+        _where(lambda ours, eagers: ~ours.isfinite()),
+        family="fft.*",
     ),
     Excuse(
         "Eager divides the product by a factor that is not finite, unless it has seen a zero; a trace never divides",
@@ -90,8 +103,9 @@ EXCUSES = [
 
 def excuse_for(name, mode, number, executor):
     for each in EXCUSES:
-        is_listed = each.mode == mode and name in each.witnesses and each.executor in (None, executor)
-        if is_listed and each.holds_here() and (number == each.witnesses[name] or not each.is_for_witness_only):
+        is_named = name in each.witnesses or fnmatchcase(name, each.family)
+        is_listed = each.mode == mode and is_named and each.executor in (None, executor)
+        if is_listed and each.holds_here() and (not each.is_for_witness_only or number == each.witnesses[name]):
             return each
     return None
 

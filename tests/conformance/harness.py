@@ -27,7 +27,7 @@ from fxlower.frontend.capture.eager_strides import BEFORE_CAPTURE
 from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.options import Options
 from tests.conformance.comparison import difference, doubled, is_inexact
-from tests.conformance.excuses import CRASH_EAGER_ON_NAN, amended, excuse_for
+from tests.conformance.excuses import CRASH_EAGER_ON_NAN, ILL_CONDITIONED_IF_COMPLEX, amended, excuse_for
 from tests.support import clone_inputs
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*CORE_DTYPES, torch.complex64)}
@@ -78,6 +78,8 @@ def _samples(name, dtype, mode):
     op = entries()[name]
     torch.manual_seed(0)
     if mode is Mode.NONFINITE and name in CRASH_EAGER_ON_NAN:
+        return []
+    if dtype.is_complex and name in ILL_CONDITIONED_IF_COMPLEX:
         return []
     if mode is not Mode.ERRORS:
         is_run = op.supports_dtype(dtype, "cpu") and (mode is not Mode.BACKWARD or op.supports_autograd)

@@ -141,7 +141,7 @@ def test_istft_of_a_batch_checks_its_window():
         return torch.istft(torch.view_as_complex(x), 16, window=window)
 
     good, bad = ((torch.randn(2, 9, 5, 2), window) for window in (torch.hann_window(16), torch.eye(16)[0]))
-    assert_raises_like_eager(fn, good, bad, "numpy", fallback=True)
+    assert_raises_like_eager(fn, good, bad, "numpy")
 
 
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])

@@ -152,7 +152,7 @@ def test_state_may_have_two_names_but_no_view(finish):
 
 def test_state_that_only_pytorch_can_read():
     with pytest.warns(fxlower.FallbackWarning):
-        program = lowered(Aliased(lambda x: x, torch.complex64), x := torch.ones(3))
+        program = lowered(Aliased(lambda x: x, torch.complex32), x := torch.ones(3))
     assert [each.run(x)[0, 0] for each in (program, program, program.new_session())] == [2, 4, 2]
 
 

@@ -14,7 +14,7 @@ from fxlower.frontend.lowering import Context, Unsupported, lowers
 from fxlower.frontend.rules.complexes import PART_DTYPES, Complex, lowers_complex
 from fxlower.frontend.rules.promotion import broadcast_together, floating, promote, result_type, same_dtype
 from fxlower.frontend.torch_private import OpOverload
-from fxlower.ir import ShapeError
+from fxlower.ir import DType, ShapeError
 from fxlower.ops import Tensor
 from fxlower.runtime.dtypes import REALS
 
@@ -73,7 +73,7 @@ def _reciprocal(z: Complex) -> Complex:
 
 
 def _exp(z: Complex) -> Complex:
-    result = _polar(z.real.map("exp"), z.imag)
+    result = _polar(z.real.map("exp"), z.real.eq(-math.inf).where(0, z.imag))
     return Complex(result.real, z.imag.eq(0).where(z.imag, result.imag))
 
 
@@ -170,8 +170,8 @@ def power(ctx: Context, base: Any, exponent: Any) -> Complex:
     z, w = _promoted(ctx, base, exponent)
     if isinstance(exponent, int | float | complex) and exponent in _SIMPLE_POWERS:
         return _SIMPLE_POWERS[exponent](z)
-    turned = w * _log(z)
-    return _exp(Complex(turned.real, turned.real.eq(-math.inf).where(0, turned.imag)))
+    wide, dtype = partial(Tensor.cast, dtype=DType.F64), z.real.dtype  # `exp` magnifies the logarithm's rounding.
+    return _exp(w.each(wide) * _log(z.each(wide))).each(lambda part: part.cast(dtype))
 
 
 @lowers_complex(aten.linalg_vector_norm.default)

@@ -6,7 +6,7 @@ from typing import Any
 
 from fxlower.frontend.aten.arguments import aten, overload_named
 from fxlower.frontend.lowering import TORCH_DTYPES, Context, Unsupported
-from fxlower.frontend.rules.complexes import PART_DTYPES, Complex, is_complex, lowers_complex
+from fxlower.frontend.rules.complexes import COMPLEX_DTYPES, PART_DTYPES, Complex, is_complex, lowers_complex
 from fxlower.frontend.rules.promotion import is_tensor
 from fxlower.frontend.torch_private import OpOverload, pytree
 from fxlower.ir import DType
@@ -15,15 +15,16 @@ from fxlower.ops import Tensor
 _PARTWISE = {
     (): "empty.memory_format empty_permuted empty_strided zeros _efficientzerotensor",
     (0,): """
-        _reshape_alias _reshape_copy _to_copy _unsafe_index.Tensor _unsafe_view alias alias_copy cat clone cumsum detach
-        diag_embed diagonal diagonal_backward diagonal_copy empty_like expand expand_copy flip gather index.Tensor
-        index_select lift_fresh lift_fresh_copy masked_select mean mean.dim narrow_copy neg new_empty new_empty_strided
-        new_zeros permute permute_copy reflection_pad1d reflection_pad2d reflection_pad3d repeat replication_pad1d
-        replication_pad2d replication_pad3d reshape resolve_conj resolve_neg roll scalar_tensor select.int
-        select_backward select_copy.int slice.Tensor slice_backward slice_copy.Tensor split.Tensor split_copy.Tensor
-        split_with_sizes split_with_sizes_copy squeeze squeeze.dim squeeze.dims squeeze_copy squeeze_copy.dim
-        squeeze_copy.dims stack sum sum.dim_IntList t t_copy take transpose.int transpose_copy.int tril triu unbind.int
-        unbind_copy.int unfold unfold_backward unfold_copy unsqueeze unsqueeze_copy view view_copy zero zeros_like
+        _reshape_alias _reshape_copy _to_copy _unsafe_index.Tensor _unsafe_view alias alias_copy cat channel_shuffle
+        clone col2im cumsum detach diag_embed diagonal diagonal_backward diagonal_copy empty_like expand expand_copy
+        flip gather im2col index.Tensor index_select lift_fresh lift_fresh_copy masked_select mean mean.dim narrow_copy
+        neg new_empty new_empty_strided new_zeros permute permute_copy pixel_shuffle pixel_unshuffle reflection_pad1d
+        reflection_pad2d reflection_pad3d repeat replication_pad1d replication_pad2d replication_pad3d reshape
+        resolve_conj resolve_neg roll scalar_tensor select.int select_backward select_copy.int slice.Tensor
+        slice_backward slice_copy.Tensor split.Tensor split_copy.Tensor split_with_sizes split_with_sizes_copy squeeze
+        squeeze.dim squeeze.dims squeeze_copy squeeze_copy.dim squeeze_copy.dims stack sum sum.dim_IntList t t_copy take
+        transpose.int transpose_copy.int tril triu unbind.int unbind_copy.int unfold unfold_backward unfold_copy
+        unsqueeze unsqueeze_copy view view_copy zero zeros_like
     """,
     (1,): "full",
     (0, 1): """
@@ -85,6 +86,13 @@ def _real_valued(target: OpOverload, ctx: Context, *args: Any, **kwargs: Any) ->
 
 def _size(target: OpOverload, ctx: Context, z: Complex, *args: Any) -> Any:
     return ctx.call(target, z.real, *args)
+
+
+@lowers_complex(aten._assert_tensor_metadata.default)
+def assert_metadata(ctx: Context, z: Any, size: Any, strides: Any, dtype: Any, **options: Any) -> None:
+    if not isinstance(z, Complex) or dtype not in (None, COMPLEX_DTYPES[z.real.dtype]):
+        raise Unsupported("its operand's dtype is not the one asserted")
+    ctx.call(aten._assert_tensor_metadata.default, z.real, size, strides, **options)
 
 
 @lowers_complex(aten.copy.default)

@@ -55,6 +55,10 @@ def _threshold_backward(grad: torch.Tensor, x: torch.Tensor, limit: float) -> An
     return NotImplemented if dtype is grad.dtype else aten.threshold_backward(grad.to(dtype), x.to(dtype), limit)
 
 
+def _angle(x: torch.Tensor) -> Any:
+    return _always_contiguous(aten.angle.default, x) if x.is_complex() else NotImplemented
+
+
 def _mish_backward(grad: torch.Tensor, x: torch.Tensor) -> Any:
     dtype = torch.result_type(grad, x)
     return NotImplemented if dtype is x.dtype else aten.mish_backward(grad, x.to(dtype)).to(x.dtype)
@@ -93,6 +97,7 @@ BEFORE_CAPTURE: dict[OpOverload, Callable[..., Any]] = {
     **{target: partial(_laid_out_like, torch.mul, target) for target in _LIKE_A_PRODUCT},
     **{target: partial(_keeping_format, target) for target in _KEEPING_FORMAT},
     **{target: partial(_always_contiguous, target) for target in _ALWAYS_CONTIGUOUS},
+    aten.angle.default: _angle,
     aten.ldexp.Tensor: partial(_laid_out_like, lambda x, exponent: x * _contiguous(exponent), aten.ldexp.Tensor),
     aten.mish_backward.default: _mish_backward,
     aten.roll.default: _roll,

@@ -36,7 +36,7 @@ def viewed_as_complex(ctx: Context, pairs: Tensor) -> Tensor:
 
 
 def _as_pairs(z: torch.Tensor) -> list[torch.Tensor]:
-    return [torch.view_as_real(z.resolve_conj())]
+    return [torch.view_as_real(z.resolve_conj().resolve_neg())]
 
 
 def _as_complex(pairs: torch.Tensor) -> list[torch.Tensor]:

@@ -199,15 +199,15 @@ class Interpreter(torch.fx.Interpreter):
         return assembly.as_strided_scatter(self.ctx, order, *positional)
 
     def _refuse_opaque(self, node: Node, args: Any, kwargs: Any) -> None:
-        leaves = [each for each in _leaves(example_of(node)) if not self.declarations.is_lowered_as_parts(each)]
+        for result in _leaves(example_of(node)):
+            if isinstance(result, torch.Tensor) and (reason := self.declarations.why_not_computed(result)):
+                raise Unsupported(reason)
         for operand in _leaves((*args, *kwargs.values())):
             if isinstance(operand, Tensor) and operand.dtype is DType.OPAQUE:
-                leaves.append(self.ctx.fakes.example_of(operand))
-                if not isinstance(leaves[-1], torch.Tensor):
+                if not isinstance(example := self.ctx.fakes.example_of(operand), torch.Tensor):
                     raise Unsupported("it takes a Python object")
-        for leaf in leaves:
-            if isinstance(leaf, torch.Tensor) and (reason := self.declarations.why_opaque(leaf)):
-                raise Unsupported(reason)
+                if reason := self.declarations.why_opaque(example):
+                    raise Unsupported(reason)
 
     def fall_back(self, node: Node, reason: str) -> Any:
         # The size of a tensor that stays in PyTorch is known without it.

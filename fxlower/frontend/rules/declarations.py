@@ -135,23 +135,26 @@ class Declarations:
 
         return self.dim_or(number, declare)
 
-    def why_opaque(self, example: torch.Tensor) -> str | None:
-        if example.dtype not in CORE_DTYPES:
+    def why_not_computed(self, example: torch.Tensor) -> str | None:
+        """Why no lowering can give such a tensor, or None."""
+        if example.dtype not in CORE_DTYPES and example.dtype not in PART_DTYPES:
             return f"{example.dtype} is not supported"
-        return self._why_unreadable(example)
+        if self._reads_devices and example.device.type != "cpu":
+            return f"a tensor is on the {example.device.type} device"
+        if example.layout is not torch.strided or example.is_nested:
+            return "a tensor is sparse or nested"
+        if example.dim() + example.is_complex() > MAX_RANK:
+            return f"a tensor has more than {MAX_RANK} axes"
+        return None
+
+    def why_opaque(self, example: torch.Tensor) -> str | None:
+        """Why the core cannot read the memory of such a tensor of PyTorch's, or None."""
+        is_indirect = example.is_neg() or example.is_complex()
+        return self.why_not_computed(example) or ("a tensor is complex or lazily negated" if is_indirect else None)
 
     def is_lowered_as_parts(self, example: object) -> bool:
         """Whether it is a complex tensor that lowerings can take."""
-        return isinstance(example, torch.Tensor) and example.dtype in PART_DTYPES and not self._why_unreadable(example)
-
-    def _why_unreadable(self, example: torch.Tensor) -> str | None:
-        if self._reads_devices and example.device.type != "cpu":
-            return f"a tensor is on the {example.device.type} device"
-        if example.layout is not torch.strided or example.is_nested or example.is_neg():
-            return "a tensor is sparse, nested or lazily negated"
-        if example.dim() > MAX_RANK:
-            return f"a tensor has more than {MAX_RANK} axes"
-        return None
+        return isinstance(example, torch.Tensor) and example.is_complex() and not self.why_not_computed(example)
 
     def type_of(self, example: torch.Tensor, new_size: Callable[[int], Dim]) -> TensorType:
         """`new_size(axis)` stands for each size that is new here."""
