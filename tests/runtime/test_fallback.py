@@ -71,7 +71,7 @@ def test_a_wrong_fake_implementation_cannot_overrun_memory(executor):
 @pytest.mark.parametrize(
     "fn",
     [
-        lambda x: torch.view_as_real(torch.fft.fft(x * 2).tan() * 1j).sum(-1).exp(),
+        lambda x: torch.view_as_real(torch.complex(x, x * 2).asinh() * 1j).sum(-1).exp(),
         lambda x: torch.complex(x, x).conj().cumprod(0).conj().imag + 1,
         lambda x: (x.to(torch.float8_e4m3fn).float() + 1, x.to("meta").sin().shape[0]),
         lambda x: torch.linalg.qr(x.t() + 1),

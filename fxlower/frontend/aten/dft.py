@@ -72,6 +72,10 @@ def _factors(length: Dim) -> list[int] | None:
     return sorted((each for each in factors if each > 1), reverse=True) or [1]
 
 
+def _part_dtype(x: Tensor | Complex) -> DType:
+    return (x.real if isinstance(x, Complex) else x).dtype
+
+
 def _roots(exponents: Tensor, order: Dim, dtype: DType) -> Complex:
     """exp(-2 pi i exponents / order), for integers that are not negative. The angle is reduced before it is rounded."""
     angles = exponents.map("rem", order).cast(DType.F64) / order * (-2 * math.pi)
@@ -95,8 +99,7 @@ def _multiply(matrix: Complex, x: Tensor | Complex) -> Complex:
 def _factored(ctx: Context, x: Tensor | Complex, factors: Sequence[Dim], residues: "Dim | None" = None) -> Complex:
     """The frequencies whose remainders by the first factor are below `residues`, in order. By default, all."""
     (first, *others), (length, width) = factors, x.shape
-    dtype = (x.real if isinstance(x, Complex) else x).dtype
-    residues, rest = residues or first, dims.product(others)
+    dtype, residues, rest = _part_dtype(x), residues or first, dims.product(others)
     blocks = [first, rest * width]
     x = x.each(lambda part: part.reshape(blocks)) if isinstance(x, Complex) else x.reshape(blocks)
     partial = _multiply(_table(ctx, residues, first, first, dtype), x)
@@ -120,7 +123,7 @@ def _factored_real(ctx: Context, x: Tensor, factors: Sequence[int], frequencies:
 
 def _by_convolution(ctx: Context, x: Tensor | Complex, count: Dim) -> Complex:
     """The first `count` frequencies. Since 2jk is j*j + k*k - (k - j)**2, they are a convolution with a chirp."""
-    length, dtype = x.shape[0], (x.real if isinstance(x, Complex) else x).dtype
+    length, dtype = x.shape[0], _part_dtype(x)
     factors = _factors_covering(ctx, length + count - 1)
     padded = dims.product(factors)
 
@@ -136,13 +139,14 @@ def _by_convolution(ctx: Context, x: Tensor | Complex, count: Dim) -> Complex:
     return convolved.each(lambda part: part.slice(0, 0, count)) * chirp(ctx.iota(count))
 
 
-def _factors_covering(ctx: Context, least: Dim) -> Sequence[Dim]:
+def _factors_covering(ctx: Context, least: Dim) -> list[Dim]:
     """Small factors whose product is `least` or a little more."""
     if isinstance(least, int):
-        count = math.ceil(math.log2(least) / math.log2(_USUAL_FACTOR))
+        count = math.ceil(math.log(least, _USUAL_FACTOR))
         factor = math.ceil(least ** (1 / count))
-        return [*[factor] * (count - 1), dims.ceil_div(least, factor ** (count - 1))]
-    count = _FACTORS_OF_UNKNOWN_LENGTH
-    factor = ctx.item(ctx.scalar(least, DType.F64).map("pow", 1 / count).cast(DType.I64) + 1)
-    ctx.sizes.require(factor, ">=", 1, "a factor of a length must be positive")
-    return [factor] * count
+    else:
+        count = _FACTORS_OF_UNKNOWN_LENGTH
+        factor = ctx.item(ctx.scalar(least, DType.F64).map("pow", 1 / count).cast(DType.I64) + 1)
+        ctx.sizes.require(factor, ">=", 1, "a factor of a length must be positive")
+    factors = [factor] * (count - 1)
+    return [*factors, dims.ceil_div(least, dims.product(factors))]
