@@ -2,7 +2,8 @@
 
 A lowering is a function `(ctx, *args, **kwargs)` with the aten op's signature. A tensor arrives as a `Tensor`, an int
 or SymInt as a `Dim`, a SymFloat or SymBool as a `Scalar`, and anything else as it is. It returns the same kinds, in the
-op's structure. It never sees an opaque tensor, and the interpreter casts its results to their declared types.
+op's structure. It never sees an opaque tensor, and the interpreter casts its results to their declared types. Calls
+with complex arguments have lowerings of their own, in the table of `rules/complexes.py`.
 """
 
 from abc import ABC, abstractmethod

@@ -9,6 +9,7 @@ import torch
 import fxlower.frontend  # noqa: F401  (registers the lowerings)
 from fxlower.frontend.aten.decompositions import DECOMPOSITIONS
 from fxlower.frontend.lowering import LOWERINGS
+from fxlower.frontend.rules.complexes import COMPLEX_LOWERINGS
 from tests.conformance.excuses import EXCUSES
 from tests.conformance.known_fallbacks import FALLBACKS
 
@@ -33,6 +34,12 @@ A few uses of listed ops stay in PyTorch too: 16-bit `linspace`, `logspace` and 
 other than nearest; `as_strided_scatter` into an input or into part of a tensor; `view(dtype)` to bool; `logcumsumexp`
 along a dynamic axis; and a window size, stride or step that varies between calls. Random ops are compiled
 only in [a program with a generator of its own](programs.md#random-numbers).
+
+## Complex numbers
+
+These ops also take complex64 and complex128. Any other op with a complex operand runs in PyTorch.
+
+{complex_ops}
 
 ## Core ATen
 
@@ -90,11 +97,13 @@ def render():
         module = getattr(LOWERINGS[overload], "func", LOWERINGS[overload]).__module__
         family = "prims" if overload.namespace == "prims" else module.rpartition(".")[2].replace("_", " ")
         families[family].add(overload.overloadpacket.__name__)
+    families["fourier"] |= {"_fft_c2c", "_fft_c2r"}
     families["assembly"].add("as_strided_scatter")  # The interpreter calls it, since it needs a layout.
     decomposed = {overload.overloadpacket.__name__ for overload in DECOMPOSITIONS}
     return _TEXT.format(
         core=len(core_overloads()),
-        lowered=len(LOWERINGS.keys() & core_overloads()),
+        lowered=len((LOWERINGS | COMPLEX_LOWERINGS).keys() & core_overloads()),
+        complex_ops=" ".join(f"`{name}`" for name in sorted({op.overloadpacket.__name__ for op in COMPLEX_LOWERINGS})),
         elsewhere=_table("Treatment | Ops", ((how, names.split()) for how, names in CORE_ELSEWHERE.items())),
         families=_table("Family | Ops", [*sorted(families.items()), ("by torch's decomposition", decomposed)]),
         excuses=_table("Difference | Entries", ((f"{each.reason} ({each.mode})", each.witnesses) for each in EXCUSES)),

@@ -1,5 +1,6 @@
 from fxlower.frontend.aten.decompositions import DECOMPOSITIONS
 from fxlower.frontend.lowering import LOWERINGS
+from fxlower.frontend.rules.complexes import COMPLEX_LOWERINGS
 from tests.conformance.op_support import CORE_ELSEWHERE, PAGE, core_overloads, render
 
 
@@ -8,9 +9,8 @@ def test_the_page_is_current():
 
 
 def test_every_core_overload_is_lowered_or_accounted_for():
-    missing = {
-        each.__name__.removesuffix(".default").removesuffix(".int") for each in set(core_overloads()) - set(LOWERINGS)
-    }
+    unlowered = set(core_overloads()) - set(LOWERINGS | COMPLEX_LOWERINGS)
+    missing = {each.__name__.removesuffix(".default").removesuffix(".int") for each in unlowered}
     assert missing == set(" ".join(CORE_ELSEWHERE.values()).split())
 
 

@@ -20,6 +20,7 @@ COMPILED = [name for name in COMPILED if entries()[name].supports_dtype(torch.fl
 def _other_cases():
     """For each dtype and mode, disjoint lists of entries. Not every entry has a sample in every mode."""
     counts = {(dtype, Mode.FORWARD): 20 for dtype in DTYPES if dtype != "float32"}
+    counts |= {("complex64", Mode.FORWARD): 8}
     counts |= {("float32", mode): 25 for mode in list(Mode)[1:]}
     # Tracing refuses nearly all of OpInfo's bad inputs, but lets through many a dtype that eager refuses.
     counts |= {("float32", Mode.ERRORS): 1, ("int64", Mode.ERRORS): 12, ("bool", Mode.ERRORS): 12}

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from fxlower.frontend.aten.arguments import aten, overload_named
 from fxlower.frontend.lowering import TORCH_DTYPES, Context, Unsupported
 from fxlower.frontend.rules.complexes import COMPLEX_DTYPES, PART_DTYPES, Complex, is_complex, lowers_complex
@@ -40,7 +42,7 @@ _PARTWISE = {
 }
 """Ops that only move, add or scale elements, by the positions of the arguments that supply those."""
 _PROMOTING = {aten.add, aten.full, aten.rsub, aten.sub, aten.where}
-"""The others keep the dtype of their first argument."""
+"""Any complex argument makes their result complex. For the others, a `dtype` or the first argument decides."""
 _REAL_VALUED = "eye eye.m new_ones ones ones_like"
 _SIZES = "sym_size.int sym_numel"
 _PRODUCTS = "bmm dot matmul mm mv"
@@ -60,6 +62,7 @@ def parts_of(ctx: Context, operand: Any) -> tuple[Any, Any]:
 
 
 def _partwise(positions: Sequence[int], target: OpOverload, ctx: Context, *args: Any, **kwargs: Any) -> Any:
+    """The op on the real parts, and again on the imaginary ones."""
     dtype, others = kwargs.pop("dtype", None), [each for at, each in enumerate(args) if at not in positions]
     if is_complex([*others, *kwargs.values()]):
         raise Unsupported("one of its arguments cannot be complex")
@@ -69,7 +72,7 @@ def _partwise(positions: Sequence[int], target: OpOverload, ctx: Context, *args:
     real, imag = (ctx.call(target, *operands, **kwargs) for operands in zip(*parts, strict=True))
     if dtype and not dtype.is_complex:
         return _converted(real, imag)
-    if not dtype and target.overloadpacket not in _PROMOTING and not is_complex(args[0]):
+    if not (dtype or target.overloadpacket in _PROMOTING or isinstance(args[0], Complex | list | tuple)):
         raise Unsupported("it would put complex values in a real tensor")
     return pytree.tree_map(Complex, real, imag)
 
@@ -80,6 +83,7 @@ def _converted(real: Tensor, imag: Tensor) -> Tensor:
 
 
 def _real_valued(target: OpOverload, ctx: Context, *args: Any, **kwargs: Any) -> Any:
+    """A factory whose imaginary parts are 0."""
     result = _partwise((0,) if args and is_complex(args[0]) else (), target, ctx, *args, **kwargs)
     return Complex(*parts_of(ctx, result.real)) if isinstance(result, Complex) else result
 
@@ -93,6 +97,11 @@ def assert_metadata(ctx: Context, z: Any, size: Any, strides: Any, dtype: Any, *
     if not isinstance(z, Complex) or dtype not in (None, COMPLEX_DTYPES[z.real.dtype]):
         raise Unsupported("its operand's dtype is not the one asserted")
     ctx.call(aten._assert_tensor_metadata.default, z.real, size, strides, **options)
+
+
+@lowers_complex(torch.ops.prims.convert_element_type.default)
+def convert_element_type(ctx: Context, x: Any, dtype: torch.dtype) -> Any:
+    return ctx.call(aten._to_copy.default, x, dtype=dtype)
 
 
 @lowers_complex(aten.copy.default)

@@ -14,7 +14,7 @@ from fxlower.frontend.aten import assembly, scalars
 from fxlower.frontend.aten.decompositions import DECOMPOSITIONS
 from fxlower.frontend.aten.random import DRAWS_IN_TORCH
 from fxlower.frontend.interpret.arrays import to_array
-from fxlower.frontend.interpret.complex_edges import pack, unpack
+from fxlower.frontend.interpret.complex_edges import as_pairs, has_complex_examples, unpack
 from fxlower.frontend.interpret.layout import EagerLayout, indexed_storage_copies
 from fxlower.frontend.interpret.origins import op_name, origin_of
 from fxlower.frontend.lowering import LOWERINGS, LOWERINGS_BY_NAME, Context, Scalar, Unsupported
@@ -87,13 +87,9 @@ class GraphContext(Context):
     def inline(self, module: GraphModule, *args: Any) -> Any:
         outer = self.declarations
         try:
-            return self.packed(Interpreter(module, self, outer.child(self.sizes)).run(*args))
+            return as_pairs(Interpreter(module, self, outer.child(self.sizes)).run(*args))
         finally:
             self.declarations = outer
-
-    def packed(self, lowered: Any) -> Any:
-        """Complex tensors enter and leave the body of a higher-order op as opaque ones."""
-        return pytree.tree_map_only(Complex, lambda z: pack(self, z), lowered)
 
     def nested(self, builder: Builder | None = None) -> "GraphContext":
         builder = builder or Builder(self.sizes.child())
@@ -177,9 +173,11 @@ class Interpreter(torch.fx.Interpreter):
                 return self._scatter_to_storage(node, args, kwargs)
             return self.ctx.call(target, *args, **kwargs)
         if lowering := LOWERINGS_BY_NAME.get(torch_private.higher_order_name(target)):
+            if example_of(node) is None and (is_complex(args) or any(map(has_complex_examples, args))):
+                raise Unsupported("the graph lacks the metadata that tells which of its results are complex")
             self.ctx.declarations, self.ctx.read_results = self.declarations, _read_results(node)
             with self.ctx.builder.undone_on_error():
-                return lowering(self.ctx, *self.ctx.packed(args), **kwargs)
+                return lowering(self.ctx, *as_pairs(args), **kwargs)
         if not kwargs and args and all(map(scalars.is_number, pytree.tree_leaves(args))):
             example = example_of(node)
             is_rounded = isinstance(example, torch.SymInt) and not all(map(dims.is_dim, args))
@@ -261,6 +259,8 @@ class Interpreter(torch.fx.Interpreter):
             self.ctx.fakes.remember(result, example)
             is_unpacked = self.declarations.is_lowered_as_parts(example)
             return unpack(self.ctx, self.declarations, result, example) if is_unpacked else result
+        if self.declarations.is_lowered_as_parts(example):  # It has crossed the edge of a higher-order op's body.
+            return self._declare(Complex.from_pairs(result), example)
         return self._cast(result, example) if isinstance(example, torch.Tensor) else result
 
     def _cast(self, x: Tensor, example: torch.Tensor) -> Tensor:

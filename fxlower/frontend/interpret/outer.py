@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from fxlower.frontend.interpret.complex_edges import pack
 from fxlower.frontend.interpret.interpreter import GraphContext, Interpreter
 from fxlower.frontend.interpret.layout import WRITE_BACKS
 from fxlower.frontend.interpret.lowered import Lowered
@@ -81,7 +82,7 @@ class OuterInterpreter(Interpreter):
         is_opaque = is_copy and any(isinstance(x, Tensor) and x.dtype is DType.OPAQUE for x in (written, old))
         if is_copy and not is_opaque:
             written = self.ctx.call(aten.copy.default, old, written)
-        output = self._output(self.ctx.packed(written), borrowed=not is_copy)
+        output = self._output(pack(self.ctx, written), borrowed=not is_copy)
         self._interface.write_backs.append(WriteBack(self._positions[destination], output, shares_memory=not is_copy))
         self.layout.real[node] = self.layout.real[destination]
         return old if is_opaque else written
@@ -93,7 +94,7 @@ class OuterInterpreter(Interpreter):
         if not isinstance(lowered, Tensor | Complex):
             return Result("size" if is_symbolic(lowered) else "constant", lowered)
         if not self._interface.is_captured:
-            lowered = self.ctx.packed(lowered)
+            lowered = pack(self.ctx, lowered)
             lowered.type.require_ranked()
             return Result("tensor", self._output(lowered))
         self.ctx.builder.origin = origin_of(returned)

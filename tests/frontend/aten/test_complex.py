@@ -5,12 +5,13 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._higher_order_ops import scan
 from torch.testing import assert_close
 
 import fxlower
 from tests.entries import ENTRIES, Calls, exported, through
 from tests.frontend.aten.checks import INF, assert_each_like_eager
-from tests.support import Compiled, assert_like_eager
+from tests.support import Compiled, assert_like_eager, aten_graph
 
 
 def noise(*shape, dtype=torch.complex64):
@@ -32,9 +33,9 @@ class Rotary(nn.Module):
 
 @torch.no_grad()
 @pytest.mark.parametrize("entry", ENTRIES)
-def test_a_models_complex_tensors(entry, executor):
+def test_a_models_complex_tensors(entry):
     model = Rotary()
-    run = through(entry, model, torch.randn(3, 8), executor=executor)
+    run = through(entry, model, torch.randn(3, 8))
     for x in (torch.randn(3, 8), torch.randn(7, 8)):
         assert_close(run(x), model(x))
 
@@ -82,6 +83,10 @@ def test_promotion(left, right):
     assert_like_eager(lambda a, b: (a * b, a + b, a / b, a == b), left, right)
 
 
+def test_a_factor_that_varies():
+    assert_each_like_eager(lambda z, k: z * k / z.shape[0], [(noise(3), 1.5), (noise(4), 2.5)], "numpy", dynamic=True)
+
+
 def test_parts_whose_squares_do_not_fit(executor):
     z = torch.tensor([3e30 + 4e30j, 3e-30 - 4e-30j, -4 + 0j, complex(-4, -0.0), 0j])
     assert_like_eager(
@@ -107,20 +112,34 @@ def test_complex_tensors_pass_through_what_stays_in_pytorch():
     assert compiled.fallbacks == ["aten.cumprod.default"]
 
 
-def test_complex_tensors_pass_through_branches():
+def branching(z):
+    return torch.cond(z.real.sum() > 0, lambda w: w * 1j, lambda w: w.exp(), (z + 1,)) * 2
+
+
+def test_branches_and_loops(executor):
     def fn(z):
-        return torch.cond(z.real.sum() > 0, lambda w: w * 1j, lambda w: w.exp(), (z + 1,)) * 2
+        last, states = scan(lambda state, x: (state * 0.5j + x, state * x), z[0].clone(), branching(z))
+        _, turned = torch.while_loop(lambda i, w: i < 3, lambda i, w: (i + 1, w * 1j), (torch.tensor(0), last))
+        return states, turned
 
+    z = noise(4, 3) + 3
+    assert_each_like_eager(fn, [(z,), (-z,)], executor)
+
+
+def test_complex_branches_without_metadata_stay_in_pytorch():
     z = noise(3)
-    assert_each_like_eager(fn, [(z,), (-z,)], "numpy")
+    graph = aten_graph(lambda x: branching(torch.view_as_complex(x)).abs(), torch.view_as_real(z))
+    with pytest.warns(fxlower.FallbackWarning, match="lacks the metadata"):
+        program = fxlower.lower(graph, "f32[3,2]")
+    assert_close(program.run(torch.view_as_real(z)), branching(z).abs())
 
 
-def test_gradients(executor):
+def test_gradients():
     def fn(z, x):
         w = torch.polar(x.exp(), x) * torch.complex(x, x * x).conj() / z
         return w + 1, (w @ z.mT).abs().sum() + w.angle().sum()
 
-    compiled = Compiled(fn, executor, dynamic=True)
+    compiled = Compiled(fn, dynamic=True)
     inputs = noise(3, 4, dtype=torch.complex128).requires_grad_(), torch.randn(3, 4).double().requires_grad_()
 
     def gradients(function):

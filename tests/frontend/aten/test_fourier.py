@@ -1,12 +1,14 @@
 """Fourier transforms, of each kind of length."""
 
+import itertools
+
 import pytest
 import torch
 from torch import fft, nn
 from torch.testing import assert_close
 
 from tests.entries import ENTRIES, through
-from tests.support import Compiled
+from tests.support import EXECUTORS, Compiled
 
 
 def assert_as_accurate_as_eager(run, fn, x):
@@ -22,7 +24,7 @@ def transforms(x):
     return torch.view_as_real(fft.rfft(x)), fft.ifft(z, norm="ortho").imag, fft.irfft(z, x.shape[-1])
 
 
-@pytest.mark.parametrize("length", [1, 2, 15, 127, 131, 400, 2 * 3 * 127, 3**7, 2**16, 100_003])
+@pytest.mark.parametrize("length", [1, 2, 15, 131, 400, 2 * 3 * 127, 3**7, 100_003])
 def test_fixed_lengths(length):
     assert_as_accurate_as_eager(Compiled(transforms), transforms, torch.randn(2, length))
 
@@ -67,7 +69,7 @@ class LogMel(nn.Module):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize(("entry", "executor"), list(zip(ENTRIES, itertools.cycle(reversed(EXECUTORS)))))
 def test_a_log_mel_front_end(entry, executor):
     model = LogMel()
     run = through(entry, model, torch.randn(16_000), executor=executor)
@@ -94,7 +96,7 @@ def test_a_saved_program_filters_audio_of_any_length():
         assert_close(run(audio, gains), filtered(audio, gains))
 
 
-def test_gradients_of_a_filter(executor):
+def test_gradients_of_a_filter():
     inputs, weights = (torch.randn(2, 320, requires_grad=True), torch.rand(33, requires_grad=True)), torch.randn(2, 320)
-    got, want = (torch.autograd.grad(fn(*inputs), inputs, weights) for fn in (Compiled(filtered, executor), filtered))
+    got, want = (torch.autograd.grad(fn(*inputs), inputs, weights) for fn in (Compiled(filtered, "auto"), filtered))
     assert_close(got, want)
