@@ -75,7 +75,7 @@ def test_arithmetic_and_movement_with_dynamic_sizes(executor):
         (noise(3), torch.randn(3, dtype=torch.float64)),
         (noise(3), noise(dtype=torch.complex128)),
         (torch.arange(1, 4), noise(dtype=torch.complex128)),
-        (torch.randn(3, dtype=torch.bfloat16), 0.1 + 0.3j),
+        (torch.randn(3, dtype=torch.bfloat16), noise(3)),
         (torch.tensor([True, False]), 2j),
     ],
 )
