@@ -32,8 +32,8 @@ def lower_captured(
     builder = Builder()
     declarations = Declarations(builder.sizes, reads_devices=True)
     fakes = Fakes(builder.sizes, torch_private.fake_mode_of(examples))
-    shapes = (each.shape if _is_read(each, declarations) else [each] for each in examples)
-    sizes = [n for shape in shapes for n in shape if isinstance(n, torch.SymInt)]
+    read = [each for each in examples if not declarations.is_lowered_as_parts(each)]  # Unpacking reads those sizes.
+    sizes = [n for each in read for n in (each.shape if _is_plain(each) else [each]) if isinstance(n, torch.SymInt)]
     # Symbols first, so that a size such as 2*s is not taken for a symbol of its own.
     for size in sorted(sizes, key=lambda size: not torch_private.expression(size).is_Symbol):
         if dims.is_symbol(dim := declarations.guarded_input(size)):
@@ -56,9 +56,8 @@ def _with_roles(arguments: Sequence[Argument], placeholders: Sequence[Node], own
     ]
 
 
-def _is_read(example: object, declarations: Declarations) -> bool:
-    """Whether it is a tensor whose sizes a call reads. Those of a complex one are read when it is unpacked."""
-    return isinstance(example, torch.Tensor) and not (example.is_nested or declarations.is_lowered_as_parts(example))
+def _is_plain(example: object) -> bool:
+    return isinstance(example, torch.Tensor) and not example.is_nested
 
 
 def _guarded_argument(name: str, example: Any, declarations: Declarations) -> Argument:

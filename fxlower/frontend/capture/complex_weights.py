@@ -5,6 +5,7 @@ from torch.fx import Graph, Node
 
 from fxlower.frontend.aten.arguments import aten
 from fxlower.frontend.rules.complexes import PART_DTYPES
+from fxlower.frontend.rules.declarations import example_of
 
 
 def with_complex_as_pairs(graph: Graph, weights: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -28,7 +29,13 @@ def _as_pairs(placeholder: Node, weight: torch.Tensor) -> torch.Tensor:
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         value = graph.call_function(aten.view_as_complex.default, (placeholder,))
         value = graph.call_function(aten._conj.default, (value,)) if weight.is_conj() else value
-    value.meta, placeholder.meta = placeholder.meta, {}
+    value.meta = dict(placeholder.meta)
     for reader in readers:
         reader.replace_input_with(placeholder, value)
-    return torch.view_as_real(weight.detach().conj() if weight.is_conj() else weight.detach())
+    if (example := example_of(placeholder)) is not None:
+        placeholder.meta["val"] = _memory_of(example)
+    return _memory_of(weight)
+
+
+def _memory_of(z: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(z.detach().conj() if z.is_conj() else z.detach())
