@@ -7,10 +7,17 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxpro
 ARM_KERNELS := arithmetic convolutions indexing loops narrow products random_graphs
 ARM_TESTS := tests/arm $(ARM_KERNELS:%=tests/executors/native/test_%.py)
 
-.PHONY: demo test test-newest test-arm test-arm-slice test-recipes lint bench
+.PHONY: demo serving test test-newest test-arm test-arm-slice test-recipes lint bench
 
 demo: $(VENV)/.has-models
 	$(BIN)/python examples/demo.py
+
+# An environment that runs saved files, without PyTorch.
+SERVING ?= .venv-serving
+serving:
+	$(PYTHON) -m venv $(SERVING)
+	$(SERVING)/bin/python -m pip install --quiet --requirement requirements-tasks.txt
+	$(SERVING)/bin/python -m pip install --quiet --no-deps .
 
 test: $(VENV)/.has-test
 	$(PYTEST)

@@ -19,13 +19,17 @@ Runner = Callable[..., torch.Tensor]
 CACHE_VARIABLE = "FXLOWER_BENCHMARK_CACHE"
 
 
+def kept_files() -> Path:
+    folder = Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("fxlower-benchmarks"))
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 def exported_file(name: str, workload: Workload) -> Path:
     """The workload as `torch.onnx.export` writes it. Exporting is slow, so the file is kept."""
-    cache = Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("fxlower-benchmarks"))
-    folder = cache / f"{name}-torch{torch.__version__}-transformers{transformers.__version__}"
+    folder = kept_files() / f"{name}-torch{torch.__version__}-transformers{transformers.__version__}"
     if not folder.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=cache))
+        draft = Path(tempfile.mkdtemp(dir=folder.parent))
         # A copy, since the exporter leaves numpy arrays on the weights, and fxlower would hash those in each call.
         torch.onnx.export(
             copy.deepcopy(workload.model), workload.args, draft / "model.onnx", dynamo=True, verbose=False

@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -20,12 +21,34 @@ from fxlower.saved.model import SavedFunction
 from fxlower.saved.opened import OpenedFile
 
 _PACKAGES = ("fxlower", "torch", "numpy", "onnxruntime", "onnxscript", "llvmlite")
+_TASK_COMMANDS = "convert", "chat", "transcribe", "serve"
 
 Rows = list[tuple[str, object]]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m fxlower", description="Show this machine's set-up, or a saved program.")
+    if sys.argv[1:] and sys.argv[1] in _TASK_COMMANDS:
+        _run_task(sys.argv[1:])
+    else:
+        _show()
+
+
+def _run_task(argv: list[str]) -> None:
+    try:
+        from fxlower.tasks import commands
+
+        commands.main(argv)
+    except ModuleNotFoundError as error:
+        extra = "convert" if argv[0] == "convert" else "tasks"
+        sys.exit(f'{error.name} is not installed: run pip install ".[{extra}]" in a clone of fxlower')
+
+
+def _show() -> None:
+    parser = argparse.ArgumentParser(
+        "fxlower",
+        description="Show this machine's set-up, or a saved program.",
+        epilog=f"The commands {', '.join(_TASK_COMMANDS)} work with Hugging Face models. Each has its own --help.",
+    )
     parser.add_argument("file", nargs="?", type=Path, help="a saved program, whose signature to print")
     parser.add_argument("--compile", action="store_true", help="compile it into the cache, for a quick start later")
     parser.add_argument("--verify-weights", action="store_true", help="compare its weights with their checksum")

@@ -48,12 +48,10 @@ def test_classify(run, tmp_path):
     assert len(re.findall(r"\d\.\d%  \w", run("classify.py", tmp_path / "picture.png"))) == 3
 
 
-def test_chat(run, monkeypatch, tmp_path):
+def test_chat(run, monkeypatch):
     """With one of the model's 30 layers, since tracing them all takes minutes. It babbles, but as in eager."""
     load = partial(AutoModelForCausalLM.from_pretrained, num_hidden_layers=1, dtype=torch.float32)
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load)
     answer = run("chat.py", typed="Hello!\n")
-    run("save_chat.py", tmp_path, "--capacity", 256, runs=False)
-    assert answer.endswith(run("run_chat.py", tmp_path, typed="Hello!\n"))
     with torch.compiler.set_stance("force_eager"):
         assert run("chat.py", typed="Hello!\n", runs=False) == answer

@@ -8,7 +8,6 @@ from benchmarks.peers import NARROW_PEERS, PEERS
 from benchmarks.report import Table
 from benchmarks.suites import (
     arm,
-    chat,
     cliffs,
     decode,
     first_call,
@@ -20,6 +19,7 @@ from benchmarks.suites import (
     narrowed,
     precision,
     scaling,
+    serve,
     soak,
     start,
     stream,
@@ -57,7 +57,7 @@ SUITES = {
     "training": Suite(training.run, ["eager", "fxlower"], ["minilm-8x128"]),
     "memory": Suite(memory.run, ["aot_eager", "fxlower"], ["bert-1x128"], TEXT_MODELS),
     "generate": Suite(generate.run, ["eager", "inductor", "fxlower"], ["smollm2"], generate.MODELS),
-    "chat": Suite(chat.run, PRECISIONS[1:], ["smollm2"], ["smollm2", "smollm2-f32"]),
+    "serve": Suite(serve.run, PRECISIONS[2:], ["smollm2"], serve.MODELS),
     "decode": Suite(decode.run, PRECISIONS, ["smollm2"], ["smollm2", "smollm2-f32", "distilgpt2"]),
     "threads": Suite(threads.run, ["fxlower"], [*workloads.MAIN]),
     "interrupted": Suite(interrupted.run, ["eager", *EXECUTORS, "fxlower+onnx+freeze"], [], ()),

@@ -43,7 +43,8 @@ def _with_sizes_of_one(examples: Sequence[Example]) -> Iterator[Example]:
             narrowed = list(leaves)
             for at, axis in group:
                 narrowed[at] = 1 if axis is None else narrowed[at].narrow(axis, 0, min(narrowed[at].shape[axis], 1))
-            yield Example(name, *structure.unflatten(narrowed))
+            if any(axis is not None for _, axis in group):  # Export takes nothing for granted of an integer.
+                yield Example(name, *structure.unflatten(narrowed))
 
 
 def _called(function: Any, example: Example) -> Any:

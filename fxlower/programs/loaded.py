@@ -167,6 +167,9 @@ class _LoadedCode(Code):
                 raise ValueError(f"input {names[at]!r} is updated in place, so it cannot share memory with another")
         return inputs
 
+    def compile_for_batches(self) -> object:
+        return self._batched
+
     def source(self) -> tuple[Graph, Interface]:
         return self._compiler.decoded().functions[self._name][:2]
 

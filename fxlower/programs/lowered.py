@@ -166,6 +166,9 @@ class _LoweredCode(Code):
             inputs[at] = exchange.tensor_of(self.inputs.converted(at, x), names[at], is_written=at in written)
         return list if has_tensors or not dtypes else lambda results: list(map(exchange.array_of_result, results))
 
+    def compile_for_batches(self) -> object:
+        return self._batched
+
     def source(self) -> tuple[Graph, Interface]:
         return self._source
 

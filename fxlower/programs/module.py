@@ -44,6 +44,9 @@ class Code(ABC):
         """A request of a batch. The first one compiles the function for batches."""
 
     @abstractmethod
+    def compile_for_batches(self) -> object: ...
+
+    @abstractmethod
     def source(self) -> tuple[Graph, Interface]:
         """Its core graph, and how that is called."""
 

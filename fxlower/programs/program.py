@@ -77,6 +77,10 @@ class Function:
                 locks.enter_context(each._lock)
             return with_the_rest(finish, outcomes_of(self._begin, requests))
 
+    def compile_for_batches(self) -> None:
+        """Does now what the first `run_together` would wait for."""
+        self._code.compile_for_batches()
+
     def _begin(self, session: Program, arguments: Sequence[Any] | Mapping[str, Any]) -> tuple[Call, Convert]:
         if not isinstance(arguments, tuple | Mapping):
             raise TypeError(f"a request's arguments must be a tuple or a dict, not {type(arguments).__name__}")

@@ -9,10 +9,9 @@ import transformers
 
 import fxlower
 from benchmarks import workloads
-from examples.save_chat import exported
 from tests.arm import emulated, emulator
 from tests.models import zoo
-from tests.programs.models import ANY, lowered
+from tests.programs.models import ANY, exported_decoder, lowered
 
 
 def minilm(precision):
@@ -33,7 +32,7 @@ def decoder(precision):
     sizes = {"hidden_size": 64, "intermediate_size": 256, "num_key_value_heads": 2}
     model = zoo.build(transformers.AutoModelForCausalLM, "llama", **zoo.TEXT | sizes)
     with torch.no_grad():
-        program = fxlower.lower(exported(model, 64), precision=precision)
+        program = fxlower.lower(exported_decoder(model, 64), precision=precision)
     return program, [(each,) for each in torch.randint(zoo.VOCABULARY, (12,)).split([10, 1, 1])]
 
 

@@ -13,7 +13,7 @@ FALLBACKS = {
         cholesky* geqrf logdet lu* ormqr *_lowrank pinverse qr svd triangular_solve matrix_exp linalg.cholesky*
         linalg.cond linalg.det linalg.eig* linalg.householder_product linalg.inv* linalg.ldl* linalg.lu*
         linalg.matrix_norm linalg.matrix_power linalg.matrix_rank* linalg.norm* linalg.pinv* linalg.qr linalg.slogdet
-        linalg.solve* linalg.svd* linalg.tensorinv linalg.tensorsolve norm.nuc
+        linalg.solve linalg.solve_ex linalg.svd* linalg.tensorinv linalg.tensorsolve norm.nuc
         linalg.matrix_sqrth linalg.polar
     """,
     "Is a special function": """

@@ -136,3 +136,23 @@ class Transcriber(nn.Module):
 
     def write(self, tokens, position):
         return self.decoder(tokens, position, self.heard)
+
+
+class StaticCached(nn.Module):
+    """A transformers decoder with its own static cache, which takes the tokens that follow those it has seen."""
+
+    def __init__(self, model, capacity):
+        from transformers import StaticCache
+
+        super().__init__()
+        config = model.config
+        self.model, self.cache = model, StaticCache(config, max_cache_len=capacity)
+        self.cache.early_initialization(1, config.num_key_value_heads, config.head_dim, model.dtype, model.device)
+
+    def forward(self, tokens):
+        return self.model(tokens[None], past_key_values=self.cache, logits_to_keep=1).logits[0, 0].float()
+
+
+@torch.no_grad()
+def exported_decoder(model, capacity):
+    return torch.export.export(StaticCached(model, capacity), (torch.arange(3),), dynamic_shapes=[{0: ANY}])

@@ -9,8 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxlower
-from examples.save_chat import exported, require_eagers_answers
-from tests.programs.models import lowered, reloaded
+from tests.programs.models import StaticCached, exported_decoder, lowered, reloaded
 from tests.support import EXECUTORS, pages_touched
 
 CAPACITY = 200
@@ -26,7 +25,7 @@ def llama():
 def test_a_decoder_gives_eagers_logits_between_calls_that_fail(llama, executor, tmp_path):
     tokens = torch.randint(50, (CAPACITY,))
     expected, ends = llama(tokens[None]).logits[0], [30, 31, 32, 33, 170, 199, 200]
-    program = fxlower.lower(exported(llama, CAPACITY), executor=executor)
+    program = fxlower.lower(exported_decoder(llama, CAPACITY), executor=executor)
     for each in (program.new_session(), reloaded(program, tmp_path, executor=executor), program):
         for part, end in zip(tokens.tensor_split(ends[:-1]), ends, strict=True):
             for refused in (part + 50, tokens.repeat(2)[: CAPACITY - end + len(part) + 1]):
@@ -39,16 +38,16 @@ def test_a_decoder_gives_eagers_logits_between_calls_that_fail(llama, executor, 
 
 @pytest.mark.skipif("native" not in EXECUTORS, reason="it needs the native executor")
 def test_a_token_touches_what_is_filled_of_a_decoders_cache(llama, tmp_path):
-    program = reloaded(fxlower.lower(exported(llama, 1 << 18)), tmp_path)  # Each layer's keys take 4,096 pages.
+    program = reloaded(fxlower.lower(exported_decoder(llama, 1 << 18)), tmp_path)  # Each layer's keys take 4,096 pages.
     program.run(torch.tensor([1]))
     assert pages_touched(program.new_session().run, torch.tensor([1])) < 500
 
 
-def test_the_example_refuses_a_cache_whose_state_export_bakes_in(llama):
-    require_eagers_answers(llama, exported(llama, 40), 40)
+def test_a_cache_whose_state_export_bakes_in_is_refused(llama):
+    calls = [(each,) for each in torch.randint(50, (15,)).split([5, 6, 4])]
     mistral = transformers.MistralForCausalLM(transformers.MistralConfig(**llama.config.to_dict(), sliding_window=8))
-    with pytest.raises(SystemExit, match="Not saved"):
-        require_eagers_answers(mistral.eval(), exported(mistral, 40), 40)
+    with pytest.raises(ValueError, match="call"):
+        fxlower.lower(StaticCached(mistral.eval(), 40), examples=calls)
 
 
 @torch.no_grad()

@@ -36,9 +36,10 @@ def preparations(monkeypatch):
     alive, made, compute = [], [], Preparer.__call__
 
     def counting(self, derivation):
-        alive.append(sum(each() is not None for each in made))
-        results = compute(self, derivation)
-        made.append(weakref.ref(results[0]))
+        count, results = sum(each() is not None for each in made), compute(self, derivation)
+        if results[0].flags.writeable:  # Or it is one of the file's tensors, as it lies there.
+            alive.append(count)
+            made.append(weakref.ref(results[0]))
         return results
 
     monkeypatch.setattr(Preparer, "__call__", counting)

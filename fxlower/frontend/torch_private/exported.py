@@ -1,7 +1,9 @@
 """What `torch.export` takes and gives."""
 
+import ast
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -77,8 +79,21 @@ def with_state_as_buffers(program: torch.export.ExportedProgram) -> torch.export
         module, ExportGraphSignature(kept, signature.output_specs), state_dict=state, constants=constants
     )
     # A reloaded program has its guards only as text. Those on an example's base fail when it is traced again.
-    updated._guards_code = [each for each in program._guards_code if "._base" not in each]
+    updated._guards_code = [
+        ast.unparse(_SymbolicExtremes().visit(ast.parse(each))) for each in program._guards_code if "._base" not in each
+    ]
     return updated
+
+
+class _SymbolicExtremes(ast.NodeTransformer):
+    """Python's own `min` and `max` would add a guard on which operand wins."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if not (isinstance(node.func, ast.Name) and node.func.id in ("min", "max")):
+            return node
+        function = ast.Attribute(ast.Name("torch"), f"sym_{node.func.id}")
+        return functools.reduce(lambda left, right: ast.Call(function, [left, right], []), node.args)
 
 
 def functionalized(

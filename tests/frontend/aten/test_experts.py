@@ -1,5 +1,7 @@
 """Mixtures of experts, in each way that models spell them."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -57,8 +59,9 @@ def test_a_mixture_gives_eagers_answer(spelling, entry, executor):
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_no_spelling_copies_the_weights(spelling):
-    graph = fxlower.explain(Mixture(spelling).requires_grad_(False), torch.randn(5, WIDTH))
-    assert "grouped" in str(graph.graphs[0].steps)
+    program = fxlower.lower(exported(Mixture(spelling), torch.randn(5, WIDTH)))
+    assert "grouped_matmul" in str(program)
+    assert not re.search(r",(80,64|64,80)\] = take", str(program))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,108 @@
+"""Caches that can be exported. transformers' own count their tokens in Python, which export would bake in.
+
+Here the position is an argument of each call. Going back is then passing a smaller one, and attention reads just the
+rows up to it.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import cache_utils
+
+import fxlower
+from fxlower.tasks.conversion.recipe import ConversionError
+
+EXAMPLE_CAPACITY = 160
+_KINDS = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.LinearAttentionLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+    cache_utils.DummyLayer,
+)
+_RECURRENT = "conv_states", "recurrent_states"
+
+
+class _AtPosition:
+    """Mixed into a layer of transformers' cache, whose `keys` and `values` then have room for all positions."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+    position: int
+
+    @property
+    def _first(self) -> int:
+        """The first row that the next token can see."""
+        window = getattr(self, "sliding_window", None)
+        return 0 if window is None else torch.sym_max(self.position - window + 1, 0)
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
+        places, (length, first) = torch.arange(keys.shape[2]) + self.position, self.get_mask_sizes(keys.shape[2])
+        return tuple(
+            rows.index_copy_(2, places, new.to(rows.dtype)).narrow(2, first, length).to(new.dtype)
+            for rows, new in ((self.keys, keys), (self.values, values))
+        )
+
+    def get_mask_sizes(self, count: int) -> tuple[int, int]:
+        return self.position + count - self._first, self._first
+
+    def get_seq_length(self) -> int:
+        return self.position
+
+
+class _Layer(nn.Module):
+    """The buffers for one layer, shaped like those in a cache that the model has just used."""
+
+    def __init__(self, used: Any, dtype: torch.dtype, size: str, capacity: int) -> None:
+        super().__init__()
+        if type(used) not in _KINDS:
+            raise ConversionError(f"its cache has a layer of a kind that is not supported, {type(used).__name__}")
+        self.used: Any = copy.copy(used)
+        for name in ("keys", "values"):
+            if (rows := getattr(used, name, None)) is not None:
+                zeros = torch.zeros(*rows.shape[:2], capacity, rows.shape[3], dtype=dtype)
+                self.register_buffer(name, fxlower.resizable(zeros, **{size: 2}))
+                setattr(self.used, name, None)
+        self.recurrent = [
+            (kind, at) for kind in _RECURRENT for at, x in getattr(used, kind, {}).items() if x is not None
+        ]
+        for kind, at in self.recurrent:  # Zeros serve as the state before the first token.
+            self.register_buffer(f"{kind}{at}", torch.zeros(getattr(used, kind)[at].shape))
+
+    def at(self, position: int) -> Any:
+        """The layer as transformers wants it."""
+        layer: Any = object.__new__(type("Layer", (_AtPosition, type(self.used)), {}))
+        vars(layer).update(vars(self.used), position=position, cumulative_length_linear=torch.full((), position))
+        vars(layer).update({name: getattr(self, name, None) for name in ("keys", "values")})
+        for kind in dict(self.recurrent):
+            setattr(layer, kind, {at: getattr(self, f"{kind}{at}", None) for at in getattr(self.used, kind)})
+        return layer
+
+
+class Cache(nn.Module):
+    def __init__(self, used: Any, dtype: torch.dtype, size: str = "capacity", capacity: int = EXAMPLE_CAPACITY) -> None:
+        """`used` is what the model returned for a few tokens. Keys and values are held in the `dtype`."""
+        super().__init__()
+        if type(used) is not cache_utils.DynamicCache:
+            raise ConversionError(
+                f"it keeps its state in a {type(used).__name__}, and not in transformers' usual cache"
+            )
+        self.layers: Any = nn.ModuleList(_Layer(each, dtype, size, capacity) for each in used.layers)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(each.recurrent for each in self.layers)
+
+    @property
+    def window(self) -> int:
+        """The longest that any layer's attention is limited to, or 0."""
+        return max(getattr(each.used, "sliding_window", 0) for each in self.layers)
+
+    def at(self, position: int) -> Any:
+        """A cache for transformers, which has read that many tokens."""
+        cache = cache_utils.DynamicCache()
+        cache.layers, cache.layer_class_to_replicate = [each.at(position) for each in self.layers], None
+        return cache

@@ -1,0 +1,66 @@
+"""What a converted file holds beside its program: which task it does, its tokenizer, and its settings."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import pydantic
+
+import fxlower
+
+_NAME = "task.json"
+
+
+@dataclass(frozen=True)
+class Speech:
+    """What a transcriber needs."""
+
+    sampling_rate: int
+    samples: int
+    """That the encoder takes at once."""
+    start: int
+    languages: dict[str, int]
+    """The token of each. It is empty for a model of one language."""
+    after_language: list[int]
+    """The rest of the decoder's prompt."""
+    banned: list[int]
+    banned_at_first: list[int]
+
+
+@dataclass(frozen=True)
+class Description:
+    task: Literal["generate", "embed", "rerank", "transcribe"]
+    name: str
+    tokenizer: str
+    """As the `tokenizers` package saves one."""
+    longest: int
+    """The most tokens that the model takes."""
+    vocabulary: int = 0
+    stop_tokens: list[int] = field(default_factory=list)
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """The model's own defaults."""
+    template: str | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)
+    """The template's names for them."""
+    is_recurrent: bool = False
+    """Its state cannot be taken back to an earlier position."""
+    start_token: int | None = None
+    """For an encoder-decoder, what its decoder begins with."""
+    prefix: str = ""
+    """What an embedder puts before each text."""
+    speech: Speech | None = None
+
+    @staticmethod
+    def of(program: "fxlower.Program", path: str | os.PathLike[str]) -> "Description":
+        if _NAME not in program.attachments:
+            raise fxlower.ProgramFileError(f"{path} is a plain program: a task needs a file from `fxlower convert`")
+        try:
+            return _ADAPTER.validate_json(program.attachments[_NAME])
+        except pydantic.ValidationError as error:
+            raise fxlower.ProgramFileError(f"cannot load {path}: its description is damaged: {error}") from error
+
+    def attachments(self) -> dict[str, bytes]:
+        return {_NAME: _ADAPTER.dump_json(self)}
+
+
+_ADAPTER = pydantic.TypeAdapter(Description)

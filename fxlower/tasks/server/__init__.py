@@ -1,0 +1,1 @@
+"""Serves a task over HTTP, in OpenAI's protocol."""
