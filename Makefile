@@ -32,7 +32,7 @@ test-newest:
 test-recipes:
 	$(PYTHON) -m venv .venv-recipes
 	.venv-recipes/bin/python -m pip install --quiet --editable ".[recipes]"
-	.venv-recipes/bin/python -m pytest -m "" tests/test_recipes.py tests/frontend/aten/test_detection.py
+	.venv-recipes/bin/python -m pytest -m "" tests/test_recipes.py tests/frontend/aten/test_detection.py tests/programs/test_ray.py
 
 # Under qemu, on a baseline core and on one with every feature.
 test-arm: $(VENV)/.has-test .arm/ready

@@ -15,6 +15,7 @@ import transformers
 from benchmarks.workloads import Workload
 
 Runner = Callable[..., torch.Tensor]
+Exporter = Callable[[str, Workload], Path]
 
 CACHE_VARIABLE = "FXLOWER_BENCHMARK_CACHE"
 
@@ -36,6 +37,16 @@ def exported_file(name: str, workload: Workload) -> Path:
         )
         draft.rename(folder)
     return folder / "model.onnx"
+
+
+def file_for_any_length(name: str, workload: Workload) -> Path:
+    """The first two axes of each input vary. The older exporter makes it, which keeps an LSTM as one op."""
+    if not (path := kept_files() / f"{name}-any-length-torch{torch.__version__}.onnx").exists():
+        axes = {f"x{at}": {0: "batch", 1: "length"} for at in range(len(workload.args))}
+        model, draft = copy.deepcopy(workload.model), path.with_suffix(".draft")
+        torch.onnx.export(model, workload.args, draft, dynamo=False, input_names=list(axes), dynamic_axes=axes)
+        draft.rename(path)
+    return path
 
 
 def eager(name: str, workload: Workload) -> Runner:
@@ -66,7 +77,7 @@ def autocast(peer: Callable[[str, Workload], Runner], name: str, workload: Workl
     return in_bfloat16(in_bfloat16(peer)(name, workload))
 
 
-def onnxruntime(name: str, workload: Workload, file: Callable[[str, Workload], Path] = exported_file) -> Runner:
+def onnxruntime(name: str, workload: Workload, file: Exporter = exported_file) -> Runner:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
@@ -81,7 +92,7 @@ def onnxruntime(name: str, workload: Workload, file: Callable[[str, Workload], P
     return run
 
 
-def openvino(name: str, workload: Workload, precision: str = "f32") -> Runner:
+def openvino(name: str, workload: Workload, precision: str = "f32", file: Exporter = exported_file) -> Runner:
     sys.modules["openvino_telemetry"] = None  # Its import then fails, and OpenVINO uses a stub that sends nothing.
     import openvino as ov
 
@@ -90,7 +101,7 @@ def openvino(name: str, workload: Workload, precision: str = "f32") -> Runner:
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
     }
-    request = ov.Core().compile_model(exported_file(name, workload), "CPU", settings).create_infer_request()
+    request = ov.Core().compile_model(file(name, workload), "CPU", settings).create_infer_request()
 
     def run(*args: torch.Tensor) -> torch.Tensor:
         outputs = request.infer([arg.numpy() for arg in args], share_inputs=True, share_outputs=True)

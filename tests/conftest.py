@@ -54,6 +54,9 @@ def fresh_start():
     """Dynamo runs a function in eager once it has compiled it 8 times."""
     torch.compiler.reset()
     torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(params=EXECUTORS)

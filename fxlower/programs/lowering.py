@@ -75,7 +75,8 @@ def _parts(
     sources: Mapping[str, Source], input_types: Sequence[str], options: Options, *, needs_generator: bool
 ) -> dict[str, Part]:
     def lowered(source: Source, has_generator: bool) -> Lowered:
-        return with_generator(lower_typed(source, input_types, has_generator))
+        with showing("interpret"):
+            return with_generator(lower_typed(source, input_types, has_generator))
 
     def part(source: Source, graph: Lowered) -> Part:
         own = dataclasses.replace(options, keep_exact=matching_patterns(options.keep_exact, graph))

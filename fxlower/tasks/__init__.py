@@ -1,6 +1,6 @@
 """Whole tasks on one file: generating text, embedding, reranking and transcribing.
 
-Only `convert` needs PyTorch and transformers. This layer uses programs as any user would, and nothing below knows of it.
+Only `convert` needs PyTorch and transformers. This layer uses programs as any user would, and no other knows of it.
 """
 
 import os

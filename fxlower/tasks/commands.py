@@ -69,9 +69,8 @@ def _convert(arguments: argparse.Namespace) -> None:
         trust_remote_code=arguments.trust_remote_code,
         say=lambda step: print(step, file=sys.stderr, flush=True),
     )
-    print(
-        f"{arguments.file}: {report.nbytes / 2**20:.1f} MiB, to {report.task}; {report.error:.2g} off transformers' results"
-    )
+    size = f"{report.nbytes / 2**20:.1f} MiB"
+    print(f"{arguments.file}: {size}, to {report.task}; its results are {report.error:.2g} off transformers'")
 
 
 def _opened(arguments: argparse.Namespace, kind: type[T]) -> T:

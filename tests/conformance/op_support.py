@@ -51,6 +51,10 @@ Of the {core} overloads tagged `torch.Tag.core`, {lowered} have a lowering. Thes
 
 {families}
 
+## Architectures
+
+TO BE MEASURED
+
 ## Conformance
 
 The sweep runs PyTorch's OpInfo samples on every executor, and compares values, dtypes, strides, aliasing and mutated

@@ -37,11 +37,11 @@ def plant_in_executor(monkeypatch, executor, is_triggered):
     kind = type(executor_named(executor))
     compile = kind.compile
 
-    def faulty(self, graph, dump):
+    def faulty(self, graph, *rest):
         for node in graph.nodes:
             if node.op == ops.Elementwise("sin") and is_triggered(node, graph):
                 node.op = ops.Elementwise("cos")
-        return compile(self, graph, dump)
+        return compile(self, graph, *rest)
 
     monkeypatch.setattr(kind, "compile", faulty)
 

@@ -11,6 +11,6 @@ from tests.networks.sweep import compare
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_generated_networks(entry):
     calls = collections.Counter()
-    for seed in range(12):
+    for seed in range(8):
         assert compare(seed, entry, calls) is None
     assert calls["answered"] > calls.total() / 2

@@ -131,9 +131,8 @@ def test_the_file_is_safetensors_and_names_no_folder(tmp_path):
     lowered(model, torch.ones(2, 4)).save(path := tmp_path / "model.fxl")
     with safetensors.safe_open(path, "pt") as file:
         assert any(file.get_tensor(name).equal(model.linear.weight) for name in set(file.keys()) - {"program"})
-        assert [each[3] for each in json.loads(file.get_tensor("program").numpy().tobytes())["origins"] if each[3]][
-            :1
-        ] == ["models.py"]
+        (function,) = json.loads(file.get_tensor("program").numpy().tobytes())["functions"].values()
+        assert next(each[3] for each in function["origins"] if each[3]) == "models.py"
     assert os.fsencode(Path(__file__).parent) not in path.read_bytes()
 
 

@@ -16,10 +16,7 @@ THREADS = 8
 
 @pytest.fixture(autouse=True)
 def two_threads_in_each_call():
-    before = torch.get_num_threads()
     torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
 
 
 @torch.no_grad()

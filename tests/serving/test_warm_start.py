@@ -163,6 +163,6 @@ def test_progress_is_shown_on_a_terminal_only(is_terminal, monkeypatch):
     )
     monkeypatch.setattr(sys, "stderr", screen := Screen())
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    monkeypatch.setattr("fxlower.programs.lowered.lower_typed", slowly)
+    monkeypatch.setattr("fxlower.programs.lowering.lower_typed", slowly)
     fxlower.lower(exported)
     assert ("fxlower is compiling" in screen.getvalue()) == screen.getvalue().endswith("\r\x1b[K") == is_terminal

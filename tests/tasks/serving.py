@@ -7,7 +7,11 @@ import sys
 
 import openai
 
-_WITHOUT_TORCH = "import runpy, sys; sys.modules.update(torch=None, transformers=None); runpy.run_module('fxlower', run_name='__main__')"
+_WITHOUT_TORCH = """
+import runpy, sys
+sys.modules.update(torch=None, transformers=None)
+runpy.run_module("fxlower", run_name="__main__")
+"""
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Models that generate text from text."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -109,7 +110,7 @@ def decoding_examples(tokens: Tensor, *sizes: tuple[int, ...]) -> list[tuple[str
 def decoding_comparisons(
     session: "fxlower.Program", tokens: Tensor, logits: Tensor, *sizes: int
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """A prompt, a few tokens, single ones, and a long stretch. `logits` are transformers' for all the tokens at once."""
+    """A prompt, a few tokens, single ones, and a long stretch. `logits` are transformers' for all tokens at once."""
     count, start = len(tokens), 0
     for stop in sorted({min(each, count) for each in (2, 9, 10, 11, count - 3, count - 1, count)}):
         rows = torch.arange(-min(stop - start, 32), 0)
@@ -131,11 +132,13 @@ def decoder_recipe(model: Any, tokenizer: Any, name: str, precision: str) -> Rec
 
     def calibration() -> list[tuple[str, tuple[Any, ...]]]:
         """Text that the model writes itself, from random first tokens."""
+        shared = {id(each): each for each in (*model.parameters(), *model.buffers())}
+        writer: Any = fxlower.compile(copy.deepcopy(model, shared))
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
             firsts = torch.randint(min(description.vocabulary, len(tokenizer)), (_SAMPLES, 1))
             lengths = dict.fromkeys(("min_length", "max_length"), min(_SAMPLE_LENGTH, description.longest))
-            texts = model.generate(
+            texts = writer.generate(
                 firsts,
                 attention_mask=torch.ones_like(firsts),
                 do_sample=True,

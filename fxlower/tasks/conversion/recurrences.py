@@ -81,7 +81,7 @@ def _state_space(
 def _selective_scan(
     module: Any, x: Tensor, dt: Tensor, B: Tensor, C: Tensor, gate: Tensor, cache: Any, **_: Any
 ) -> Tensor:
-    """Mamba's, with a decay for each element of the state. x, dt, the gate and the result are [batch, channels, tokens]."""
+    """Mamba's: each element of the state has a decay. x, dt, the gate and the result are [batch, channels, tokens]."""
 
     def step(state: Tensor, x: Tensor, dt: Tensor, B: Tensor, C: Tensor, A: Tensor) -> list[Tensor]:
         state = state * (dt[..., None] * A).exp() + (dt * x)[..., None] * B[:, None]

@@ -21,9 +21,8 @@ from fxlower.executors.native.kernels.packing import Epilogue, Indirect, Matrix,
 from fxlower.executors.native.kernels.resident import Axes, ResidentGemm
 from fxlower.executors.native.kernels.tasks import Block, Worker, equal_part
 from fxlower.executors.native.micro.gemm import MultiplyBlock
-from fxlower.executors.native.micro.gemv import MOST_COLUMNS
 from fxlower.executors.native.micro.operands import PackedBlock, Rows, Sums, Unit
-from fxlower.executors.native.micro.strips import Compressed, DecodeStrips, Plain, Storage, StreamStrips, Strips
+from fxlower.executors.native.micro.strips import MOST_STREAMED_ROWS, Compressed, DecodeStrips, Plain, Storage, StreamStrips, Strips
 from fxlower.executors.native.micro.table import for_weights
 
 
@@ -70,10 +69,10 @@ def _streaming_weights(factors: PrepackedFactors, storage: Storage, weights: Loa
         windows = Packer.of(left, depth, row, along_depth=True)
         matrix = Indirect.of(windows, micro) or Staged(windows, rows_ahead=0)
     parts = row.extent, factors.group, column.extent, depth.extent, matrix, weights, storage, epilogue
-    if factors.of_windows or (row.extent.constant or 0) > MOST_COLUMNS:
+    if factors.of_windows or (row.extent.constant or 0) > MOST_STREAMED_ROWS:
         return PrepackedGemm(*parts)
     if row.extent.constant is None:
-        return Choice(row.extent, MOST_COLUMNS, PrepackedGemv(*parts), PrepackedGemm(*parts))
+        return Choice(row.extent, MOST_STREAMED_ROWS, PrepackedGemv(*parts), PrepackedGemm(*parts))
     return PrepackedGemv(*parts)
 
 
@@ -112,7 +111,7 @@ class _Prepacked(Kernel):
 class PrepackedGemv(_Prepacked):
     @property
     def scratch_bytes(self) -> Sequence[Index]:
-        return (number(4 * MOST_COLUMNS * tuning.STREAMED_COLUMNS),)
+        return (number(4 * MOST_STREAMED_ROWS * tuning.STREAMED_COLUMNS),)
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
         fn, lanes, micro, (sums,) = ev.fn, ev.fn.isa.lanes, self.storage.micro, worker.scratch
@@ -125,7 +124,7 @@ class PrepackedGemv(_Prepacked):
         ):
             strips = self._strips(ev, Block(*own), Block(fn.integer(0), fn.integer(self._words)))
             operands = self.matrix.rows(ev, micro, rows, 0), strips, Sums(sums.to(micro.sum_word), pitch, fn.integer(0))
-            for height in [self.rows.constant] if self.rows.constant else range(1, MOST_COLUMNS + 1):
+            for height in [self.rows.constant] if self.rows.constant else range(1, MOST_STREAMED_ROWS + 1):
                 with fn.when(rows.length.eq(height)):
                     StreamStrips(self.storage, height).call(fn, *operands)
             self.epilogue.store_lines(ev, rows, Block(*own).scaled(lanes, columns), sums, pitch)

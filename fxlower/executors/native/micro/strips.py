@@ -15,7 +15,6 @@ from fxlower.executors.native.codegen.function import FunctionBuilder, Pointer, 
 from fxlower.executors.native.codegen.isa import CACHE_LINE
 from fxlower.executors.native.codegen.routine import Routine
 from fxlower.executors.native.micro.descriptor import Microkernel
-from fxlower.executors.native.micro.gemv import MOST_COLUMNS
 from fxlower.executors.native.micro.operands import Rows, Sums
 from fxlower.ir import DType
 from fxlower.ops.quantized import BIAS, BLOCK, BLOCK_BYTES, GROUP
@@ -24,6 +23,8 @@ _LOOKAHEAD_BYTES = 4096
 _WORDS_AT_ONCE = 8
 _INDEPENDENT_SUMS = 8
 """Enough to hide the latency of a multiply-add."""
+MOST_STREAMED_ROWS = _INDEPENDENT_SUMS
+"""Up to there, a row costs no further register, and its arithmetic hides behind the reading of the weights."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ class StreamStrips(Routine):
         return Rows.declare(fn, micro.broadcast_word), Strips.declare(fn), Sums.declare(fn, micro.sum_word)
 
     def emit(self, fn: FunctionBuilder, rows: Rows, strips: Strips, sums: Sums) -> None:
-        assert self.height <= MOST_COLUMNS
+        assert self.height <= MOST_STREAMED_ROWS
         storage, micro, lanes = self.storage, self.storage.micro, fn.isa.lanes
         starts, chains = [rows.start + rows.stride * n for n in range(self.height)], _INDEPENDENT_SUMS // self.height
         unrolled = max(_WORDS_AT_ONCE // storage.words, 1)
