@@ -56,6 +56,8 @@ def configuration(name, **changes):
 
 def model_of(task, name, **changes):
     usual, kind = transformers.AutoConfig.for_model(name), TASKS[task][0]
+    if task == "causal" and hasattr(usual, "is_decoder"):  # As BERT, which is causal only when told.
+        changes["is_decoder"] = True
     config = usual if task == "image" and hasattr(usual, "depths") else configuration(name, **changes)
     with torch.device("meta"):
         if sum(each.numel() for each in kind.from_config(config).parameters()) > MOST_PARAMETERS:
