@@ -6,6 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 ARM_KERNELS := arithmetic convolutions indexing loops narrow products random_graphs
 ARM_TESTS := tests/arm $(ARM_KERNELS:%=tests/executors/native/test_%.py)
+OPTIONAL_TESTS := tests/test_recipes.py tests/frontend/aten/test_detection.py tests/programs/test_ray.py tests/tasks/test_install.py
 
 .PHONY: demo serving test test-newest test-arm test-arm-slice test-recipes lint bench
 
@@ -32,7 +33,7 @@ test-newest:
 test-recipes:
 	$(PYTHON) -m venv .venv-recipes
 	.venv-recipes/bin/python -m pip install --quiet --editable ".[recipes]"
-	.venv-recipes/bin/python -m pytest -m "" tests/test_recipes.py tests/frontend/aten/test_detection.py tests/programs/test_ray.py
+	.venv-recipes/bin/python -m pytest -m "" $(OPTIONAL_TESTS)
 
 # Under qemu, on a baseline core and on one with every feature.
 test-arm: $(VENV)/.has-test .arm/ready

@@ -22,7 +22,15 @@ from fxlower.executors.native.kernels.resident import Axes, ResidentGemm
 from fxlower.executors.native.kernels.tasks import Block, Worker, equal_part
 from fxlower.executors.native.micro.gemm import MultiplyBlock
 from fxlower.executors.native.micro.operands import PackedBlock, Rows, Sums, Unit
-from fxlower.executors.native.micro.strips import MOST_STREAMED_ROWS, Compressed, DecodeStrips, Plain, Storage, StreamStrips, Strips
+from fxlower.executors.native.micro.strips import (
+    MOST_STREAMED_ROWS,
+    Compressed,
+    DecodeStrips,
+    Plain,
+    Storage,
+    StreamStrips,
+    Strips,
+)
 from fxlower.executors.native.micro.table import for_weights
 
 
