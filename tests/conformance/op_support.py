@@ -53,7 +53,7 @@ Of the {core} overloads tagged `torch.Tag.core`, {lowered} have a lowering. Thes
 
 ## Architectures
 
-TO BE MEASURED
+Counts.
 
 ## Conformance
 
