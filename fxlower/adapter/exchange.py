@@ -9,18 +9,15 @@ from fxlower.adapter.tensors import TENSORS
 from fxlower.adapter.vetting import as_ordinary, require_memory, require_untraced
 from fxlower.frontend.interpret.arrays import borrowed_array
 from fxlower.frontend.lowering import CORE_DTYPES
-from fxlower.runtime.dtypes import DType
-
-_NUMPY_DTYPES = {each.numpy for each in DType if each is not DType.OPAQUE}
+from fxlower.runtime.dtypes import DType, is_supported
 
 
 def tensor_of(x: Any, name: str, *, is_written: bool) -> Any:
     """Anything but a plain array is left for the program to judge."""
     if type(x) is not np.ndarray and not isinstance(x, np.memmap | np.generic):
         return x
-    if x.dtype not in _NUMPY_DTYPES:
+    if not is_supported(array := np.asarray(x)):
         raise TypeError(f"input {name!r} has the dtype {x.dtype}, which no program takes")
-    array = np.asarray(x)
     if not (array.flags.writeable and array.flags.aligned and min(array.strides, default=0) >= 0):
         if is_written:
             raise ValueError(f"input {name!r} is updated in place, so it must be writeable, aligned and not reversed")

@@ -13,7 +13,7 @@ from fxlower.frontend import torch_private
 from fxlower.frontend.lowering import TORCH_DTYPES
 from fxlower.runtime.arrays import Arrays, extent
 from fxlower.runtime.artifact import Artifact
-from fxlower.runtime.dtypes import Array, DType
+from fxlower.runtime.dtypes import Array, DType, is_bfloat16
 from fxlower.runtime.function import LoadedFunction
 from fxlower.runtime.preparation import Weights
 from fxlower.runtime.steps import Foreign
@@ -36,7 +36,7 @@ class Tensors(Arrays):
         return torch.tensor(number, dtype=dtype, device="cpu")
 
     def from_numpy(self, array: Array) -> torch.Tensor:
-        if array.dtype == DType.BF16.numpy:
+        if is_bfloat16(array):
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
 

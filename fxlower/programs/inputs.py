@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fxlower.runtime.dtypes import DType
+from fxlower.runtime.dtypes import DType, is_bfloat16
 
 if TYPE_CHECKING:
     from fxlower.ir.interface import Interface
@@ -42,7 +42,7 @@ class Inputs(NamedTuple):
         if array.dtype == dtype.numpy:
             return array
         is_float, is_blank = (
-            array.dtype.kind == "f" or array.dtype == DType.BF16.numpy,
+            array.dtype.kind == "f" or is_bfloat16(array),
             x is not array and not array.size,
         )
         if not (is_blank or np.can_cast(array.dtype, np.float64 if dtype.is_float else dtype.numpy, "same_kind")):

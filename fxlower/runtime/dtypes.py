@@ -4,7 +4,6 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -32,11 +31,15 @@ class DType(Enum):
 
     @staticmethod
     def of(array: Array) -> "DType":
-        return _FROM_NUMPY[array.dtype]
+        return DType.BF16 if is_bfloat16(array) else _FROM_NUMPY[array.dtype]
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return _NUMPY[self]
+        if self is not DType.BF16:
+            return _NUMPY[self]
+        import ml_dtypes  # Importing it takes longer than loading a program does.
+
+        return np.dtype(ml_dtypes.bfloat16)
 
     @property
     def itemsize(self) -> int:
@@ -86,8 +89,15 @@ _NUMPY: dict[DType, np.dtype[Any]] = {
     DType.I32: np.dtype(np.int32),
     DType.I64: np.dtype(np.int64),
     DType.F16: np.dtype(np.float16),
-    DType.BF16: np.dtype(ml_dtypes.bfloat16),
     DType.F32: np.dtype(np.float32),
     DType.F64: np.dtype(np.float64),
 }
 _FROM_NUMPY = {numpy: dtype for dtype, numpy in _NUMPY.items()}
+
+
+def is_bfloat16(array: Array) -> bool:
+    return array.dtype not in _FROM_NUMPY and array.dtype == DType.BF16.numpy
+
+
+def is_supported(array: Array) -> bool:
+    return array.dtype in _FROM_NUMPY or is_bfloat16(array)

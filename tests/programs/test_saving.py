@@ -201,7 +201,7 @@ import fxlower, numpy as np
 program = fxlower.load(sys.argv[1], threads=3)
 result = program.run(np.ones((512, 256), np.float32))
 time.sleep(0.5)
-print(round(float(result[0, 0]), 3), "sympy" in sys.modules, len(sys._current_frames()))
+print(round(float(result[0, 0]), 3), "sympy" in sys.modules or "ml_dtypes" in sys.modules, len(sys._current_frames()))
 """
 
 
