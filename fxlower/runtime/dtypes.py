@@ -39,7 +39,8 @@ class DType(Enum):
             return _NUMPY[self]
         import ml_dtypes  # Importing it takes longer than loading a program does.
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
 
     @property
     def itemsize(self) -> int:
