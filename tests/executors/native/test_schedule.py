@@ -131,7 +131,7 @@ def test_the_steps_of_an_unrolled_loop_share_their_kernels_and_pack_their_weight
         return {step.kernel for step in schedule(graph, HOST_ISA).launches}
 
     assert distinct_kernels(40) == distinct_kernels(9)
-    assert "PrepackedGemm" in {type(each).__name__ for each in distinct_kernels(9)}
+    assert "PrepackedGemv" in {type(each).__name__ for each in distinct_kernels(9)}
 
 
 def test_a_long_concatenation_is_one_small_kernel_many_times():
