@@ -23,6 +23,17 @@ _SAMPLES, _SAMPLE_LENGTH = 32, 128
 _SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 
+class _MasksAsMatrices(torch.overrides.TorchFunctionMode):
+    """Drops a mask's leading axes of 1. Export would compare their strides, and so rule out a single token."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        mask = kwargs.get("attn_mask") if function is nn.functional.scaled_dot_product_attention else None
+        if mask is not None and mask.shape[:-2] == (1, 1):
+            kwargs["attn_mask"] = mask[0, 0]
+        return function(*args, **kwargs)
+
+
 class Decoder(nn.Module):
     """Reads tokens from a position on, and gives the logits after those at `rows`."""
 
@@ -36,7 +47,8 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, position: int, rows: Tensor) -> Tensor:
         call = functools.partial(self.model, input_ids=tokens[None], cache=self.cache.at(position), use_cache=True)
-        logits: Tensor = call(logits_to_keep=rows).logits[0] if self._picks_rows else call().logits[0, rows]
+        with _MasksAsMatrices():
+            logits: Tensor = call(logits_to_keep=rows).logits[0] if self._picks_rows else call().logits[0, rows]
         return logits
 
 
