@@ -53,7 +53,21 @@ Of the {core} overloads tagged `torch.Tag.core`, {lowered} have a lowering. Thes
 
 ## Architectures
 
-Counts.
+`python -m tests.architectures.sweep` shrinks each architecture of transformers, and compares it with eager. These counts
+are of evenly spaced samples of transformers 5.27, and not of all its architectures. One is not counted if it cannot be
+shrunk so that eager runs it, or, for saving, if torch cannot export it.
+
+| Entry | Sample | Counted | Whole and right | Wrong |
+|---|---|--:|--:|--:|
+| `fxlower.compile` | A seventh of the causal, masked, image, encoder-decoder and audio ones | 35 of 50 | 35 | 0 |
+| Export, save and load | A fourteenth of those | 15 of 25 | 15 | 0 |
+| `fxlower convert`, and 40 greedy tokens | A fifth of the causal ones | 35 of 41 | 29 | 0 |
+
+| `fxlower convert` refuses | Cause |
+|---|---|
+| `deepseek_v4` `hy_v4` `recurrent_gemma` `roc_bert` | A cache of a kind that it does not know |
+| `flint` | Export rules out a single token |
+| `moshi` | Past its window, the program differs from transformers |
 
 ## Conformance
 
