@@ -53,9 +53,9 @@ Of the {core} overloads tagged `torch.Tag.core`, {lowered} have a lowering. Thes
 
 ## Architectures
 
-`python -m tests.architectures.sweep` shrinks each architecture of transformers, and compares it with eager. These counts
-are of evenly spaced samples of transformers 5.27, and not of all its architectures. One is not counted if it cannot be
-shrunk so that eager runs it, or, for saving, if torch cannot export it.
+`python -m tests.architectures.sweep` shrinks each architecture of transformers, and compares it with eager. These
+counts are of evenly spaced samples of transformers 5.27, and not of all its architectures. One is not counted if it
+cannot be shrunk so that eager runs it, or, for saving, if torch cannot export it.
 
 | Entry | Sample | Counted | Whole and right | Wrong |
 |---|---|--:|--:|--:|
