@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import fxlower
-from benchmarks.peers import NARROW_PEERS, PEERS, Runner
+from benchmarks.peers import NARROW_PEERS, PEERS, Runner, file_for_any_length
 from benchmarks.workloads import Workload
 
 OPTION_MODIFIERS = {
@@ -58,6 +58,13 @@ def in_place(contender: str, model: torch.nn.Module) -> torch.nn.Module:
     elif contender != "eager":
         model.compile(backend=contender, dynamic=True)
     return model
+
+
+def for_any_length(contender: str, name: str, workload: Workload) -> Runner:
+    """The workload as the contender runs it when its batch and length vary."""
+    if contender in ("onnxruntime", "openvino"):
+        return PEERS[contender](name, workload, file=file_for_any_length)
+    return in_place(contender, workload.model)
 
 
 def prepare(contender: str, name: str, workload: Workload) -> Runner:

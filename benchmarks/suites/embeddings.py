@@ -36,13 +36,7 @@ def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]
             "fxlower serve": lambda texts: client.embeddings.create(model="", input=texts),
         }
         for name in names:
-            is_exported = name in ("onnxruntime", "openvino")
-            runner = (
-                peers.PEERS[name]("minilm", workload, file=peers.file_for_any_length)
-                if is_exported
-                else contenders.in_place(name, workload.model)
-            )
-            functions[f"{name}, padded"] = partial(padded, runner)
+            functions[f"{name}, padded"] = partial(padded, contenders.for_any_length(name, "minilm", workload))
         for kind, lengths in {
             "log-normal": mixed,
             "equal": np.full_like(mixed, round(statistics.fmean(mixed.flat))),

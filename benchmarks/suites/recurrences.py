@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from benchmarks import contenders, measure, peers
+from benchmarks import contenders, measure
 from benchmarks.report import Table, log
 from benchmarks.workloads import Workload
 
@@ -22,12 +22,6 @@ class Outputs(nn.Module):
         return self.layer(x)[0]
 
 
-def prepared(contender: str, name: str, workload: Workload) -> peers.Runner:
-    if contender in ("onnxruntime", "openvino"):
-        return peers.PEERS[contender](name, workload, file=peers.file_for_any_length)
-    return contenders.in_place(contender, workload.model)
-
-
 @torch.no_grad()
 def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]:
     table = Table(f"Two layers of width {WIDTH}, on one sequence")
@@ -35,7 +29,8 @@ def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]
         log(name)
         torch.manual_seed(0)
         model = Outputs(LAYERS[name](WIDTH, WIDTH, num_layers=2, batch_first=True)).eval()
-        runners = {each: prepared(each, name, Workload(model, (torch.randn(1, 7, WIDTH),))) for each in names}
+        workload = Workload(model, (torch.randn(1, 7, WIDTH),))
+        runners = {each: contenders.for_any_length(each, name, workload) for each in names}
         for length in LENGTHS:
             x = torch.randn(1, length, WIDTH)
             errors = {each: measure.relative_error(runner(x), model(x)) for each, runner in runners.items()}
