@@ -48,7 +48,7 @@ class Compiled:
     find_root: FindRoot
     """The module that is being called, at which the paths of layers start."""
     fingerprint: str | None
-    """Of the lowered graph. None if its artifacts are not to be cached."""
+    """A digest of the lowered graph. None if its artifacts are not to be cached."""
 
     @property
     def graph(self) -> Graph:
@@ -69,12 +69,15 @@ class Compiled:
         return [at for at, each in types.items() if each and each.is_static and each.dtype is not DType.OPAQUE]
 
     def with_graph(self, graph: Graph, interface: Interface) -> "Compiled":
-        """For a rewriting of its refined graph."""
+        """The same compilation, for a graph that was rewritten from its refined one."""
         lowered, digest = replace(self.lowered, interface=interface), self.fingerprint and fingerprint(graph, interface)
         return replace(self, refine=lambda: graph, lowered=lowered, fingerprint=digest)
 
     def function(self) -> Function:
-        """If the graph is batched, the function's one result is a `Call` for `run_together`."""
+        """The graph as a function on tensors.
+
+        If the graph is batched, the function's one result is a `Call` for `run_together`.
+        """
 
         def for_layouts(layouts: Layouts) -> Function:
             def build(weights: Frozen) -> Function:

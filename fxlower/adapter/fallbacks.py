@@ -28,7 +28,7 @@ class Fallback(NamedTuple):
 
     @property
     def is_dropout(self) -> bool:
-        """Its mask is drawn by PyTorch so that seeds match, which no user can or need mend."""
+        """Whether the op is a dropout. PyTorch draws its mask so that seeds match, which no user can or need mend."""
         return self.op.startswith("aten.bernoulli")
 
     def __str__(self) -> str:
@@ -43,7 +43,7 @@ def fallbacks_of(graph: Graph) -> Iterator[Fallback]:
 
 
 def report_fallbacks(fallbacks: Sequence[Fallback], *, allowed: bool) -> None:
-    """One warning for a graph, or one error."""
+    """Tells the user what stays in PyTorch, in one warning or one error for the whole graph."""
     counts = collections.Counter(str(each) for each in fallbacks if not (allowed and each.is_dropout))
     if not counts:
         return

@@ -29,7 +29,7 @@ class _Copies:
 
 
 _copies: weakref.WeakValueDictionary[tuple[str, tuple[Stamp, ...]], _Copies] = weakref.WeakValueDictionary()
-"""Each lives as long as some function that reads it."""
+"""The frozen copies that graphs share. Each lives as long as some function that reads it."""
 
 
 class Frozen(dict[int, torch.Tensor]):
@@ -88,7 +88,7 @@ def _is_parameter(x: torch.Tensor) -> bool:
 
 
 def _identity(parameters: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
-    """It stays the same when a storage is resized, and so moves."""
+    """What tells a weight from others. It stays the same when a storage is resized, and so moves."""
     return [(id(x.untyped_storage()), int(x.storage_offset())) for x in parameters]
 
 

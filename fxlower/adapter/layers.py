@@ -48,7 +48,7 @@ def all_but(patterns: Sequence[str], name_of: NameOf) -> Choose:
 
 
 def matching_patterns(patterns: Sequence[str], lowered: Lowered) -> tuple[str, ...]:
-    """Those that name a module of this graph."""
+    """The patterns that name a module of this graph."""
     paths = _paths_in([lowered]) if patterns else ()
     return tuple(pattern for pattern in patterns if any(_matches(path, pattern) for path in paths))
 

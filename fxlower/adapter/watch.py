@@ -22,7 +22,10 @@ from fxlower.runtime.bulk import picker
 from fxlower.runtime.dtypes import Array
 
 MOST_ELEMENTS_COMPARED = 4096
-"""Of a tensor that has no version. All are compared, so a larger one that is no parameter must not be frozen."""
+"""The most elements of a tensor that has no version.
+
+All are compared, so a larger one that is no parameter must not be frozen.
+"""
 _SAMPLES, _CANDIDATES = 16, 256
 
 _serials: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -64,7 +67,7 @@ def _watch_optimizers() -> None:
 
 
 class Stamp(NamedTuple):
-    """Equal for as long as a weight is not seen to change."""
+    """A weight's fingerprint, which stays equal for as long as the weight is not seen to change."""
 
     serial: int
     address: int
@@ -95,7 +98,10 @@ class Seen:
 
 
 def _sample_offsets(x: torch.Tensor) -> Array:
-    """In elements. They are spread over the tensor, and most hold no zero, which a factor would leave as it is."""
+    """Where a weight is sampled, in elements.
+
+    The places are spread over it, and most hold no zero, which a factor would leave as it is.
+    """
     count = x.numel()
     if count <= (
         MOST_ELEMENTS_COMPARED if x.is_inference() and not isinstance(x, torch.nn.Parameter) else 4 * _SAMPLES

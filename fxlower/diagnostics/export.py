@@ -144,6 +144,6 @@ def _problem(node: Node) -> str:
 
 
 def _output_name(path: Sequence[object]) -> str:
-    """By its keys or fields, and otherwise by number."""
+    """An output's name, made of its keys or fields, and otherwise of its number."""
     is_named = bool(path) and isinstance(path[0], str)
     return "_".join(map(str, path if is_named else ["output", *path]))

@@ -58,7 +58,7 @@ class PrecisionReport:
     exact_weight_bytes: int
     weight_bytes: int
     layers: list[LayerError]
-    """All that are narrowed, the worst first."""
+    """All the layers that are narrowed, the worst first."""
     exact_weights: list[ExactWeight]
     """The large weights that are not narrowed, the largest first."""
 
@@ -80,7 +80,7 @@ class GraphReport:
     compile_seconds: dict[str, float]
     seconds: float | None
     eager_seconds: float | None
-    """Of a call, and of its aten ops in PyTorch. None if the graph was never called."""
+    """The seconds of a call, and of its aten ops in PyTorch. None if the graph was never called."""
     step_times: list[StepTime]
     """Slowest first, with each heavy op run as a step of its own."""
     precision: PrecisionReport | None
@@ -102,7 +102,7 @@ class Report:
         return dataclasses.asdict(self)
 
     def to_dot(self, graph: int = 0) -> str:
-        """One of the core graphs, for Graphviz."""
+        """One of the core graphs, as text for Graphviz."""
         return self.graphs[graph].dot
 
     def __rich__(self) -> RenderableType:

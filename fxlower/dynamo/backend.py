@@ -13,7 +13,10 @@ with collector_paused():
     from fxlower.verification import function_of
 
 _MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-"""These tune Inductor. They are accepted, and change nothing, so that switching backends is a change of one word."""
+"""The modes that tune Inductor.
+
+They are accepted, and change nothing, so that switching backends is a change of one word.
+"""
 
 
 def backend(

@@ -16,7 +16,7 @@ class GraphRecord:
     """The guard that failed, if the function had been compiled before."""
     calls: int = 0
     calls_in_pytorch: int = 0
-    """Those that ran whole in PyTorch. They are not among the others."""
+    """The calls that ran whole in PyTorch. They are not counted among the other calls."""
     fallbacks: list[str] = field(default_factory=list)
 
 
@@ -37,7 +37,7 @@ class ModelRecord:
     graph_breaks: dict[GraphBreak, None] = field(default_factory=dict)
     calls: int = 0
     calls_in_eager: int = 0
-    """Those that ran no compiled graph."""
+    """The calls that ran no compiled graph."""
 
 
 class _Thread(threading.local):

@@ -20,7 +20,7 @@ M = TypeVar("M", bound=nn.Module)
 
 class _Thread(threading.local):
     is_inside = False
-    """Of a compiled model's call."""
+    """Whether this thread is inside a compiled model's call."""
 
 
 _thread = _Thread()
@@ -43,7 +43,10 @@ def compile(model: M, *, dynamic: bool | None = True, **options: object) -> M:
 
 
 def tracer_of(model: object) -> Tracer | None:
-    """None unless it was given to `fxlower.compile`. A library may have wrapped its `forward` since."""
+    """The model's tracer, or None unless it was given to `fxlower.compile`.
+
+    A library may have wrapped its `forward` since.
+    """
     if not isinstance(model, nn.Module):
         return None
     forward = inspect.unwrap(model.forward, stop=lambda each: isinstance(each, CompiledForward))
@@ -145,7 +148,7 @@ class CompiledForward(_Entry):
         return unpickled, (make, args, settings, state is not None), state, *reduced[3:]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledForward":
-        """For a class that copies its `__dict__` itself, as a parametrized one does. Its copy is still empty."""
+        """Serves a class that copies its `__dict__` itself, as a parametrized one does. Its copy is still empty."""
         model, own, parts = copy.deepcopy((self._module, self.own_forward, _parts_of(self._module)), memo)
         (twin := CompiledForward(model, own, self.tracer.dynamic, self.tracer.options)).install(parts)
         return twin

@@ -57,7 +57,7 @@ class Stats:
 
 
 def stats(model: nn.Module | None = None) -> Stats:
-    """For a model that `fxlower.compile` has compiled, or else for all that this process has."""
+    """What has been compiled and called: for a model that `fxlower.compile` has compiled, or else in this process."""
     if model is None:
         breaks = dict.fromkeys(GraphBreak(*each) for each in torch_private.graph_breaks_so_far())
         return Stats(list(map(_snapshot, RECORDS.copy())), list(breaks), None, None)

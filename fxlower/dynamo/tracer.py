@@ -20,9 +20,9 @@ from fxlower.pipeline.progress import showing
 from fxlower.verification import function_of
 
 RECOMPILE_LIMIT = 32
-"""For each function of each model. A decoder needs a graph for each way of generating."""
+"""The most graphs for each function of each model. A decoder needs a graph for each way of generating."""
 _MOST_TRACES = 256
-"""Of one function for one model, with those that failed or whose graphs Dynamo has dropped."""
+"""The most traces of one function for one model, with those that failed or whose graphs Dynamo has dropped."""
 
 
 class Tracer:

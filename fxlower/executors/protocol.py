@@ -32,7 +32,10 @@ class Executor(Protocol):
         """All that its code depends on besides the graph. None if that code cannot be cached."""
 
     def supports(self, node: Node) -> bool:
-        """Not asked of host ops, except `Loop`. A refused composite is expanded; a refused primitive runs on numpy."""
+        """Whether it runs the node.
+
+        Host ops are not asked about, except `Loop`. A refused composite is expanded; a refused primitive runs on numpy.
+        """
 
     def passes(self) -> Sequence[Pass]:
         """What `compile` expects to have been run, in order."""

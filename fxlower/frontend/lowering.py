@@ -25,7 +25,7 @@ F = TypeVar("F", bound=Lowering)
 
 LOWERINGS: dict[OpOverload, Lowering] = {}
 LOWERINGS_BY_NAME: dict[str, Lowering] = {}
-"""For higher-order ops, and for ops that exist only once another library is imported."""
+"""The lowerings for higher-order ops, and for ops that exist only once another library is imported."""
 
 CORE_DTYPES = {
     torch.bool: DType.BOOL,

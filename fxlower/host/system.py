@@ -22,7 +22,7 @@ class Host:
     has_jit_link: ClassVar[bool] = True
     """LLVM's other linker may map an object's code and constants over 2 GiB apart, so addresses then need 64 bits."""
     tested_architectures: ClassVar[tuple[str, ...]] = ()
-    """Those on which generated code's results have been checked on this system."""
+    """The architectures on which generated code's results have been checked on this system."""
 
     @property
     def architecture(self) -> str:
@@ -57,14 +57,17 @@ class Host:
         return False
 
     def address_of(self, function: str) -> int:
-        """Of what generated code imports: a function of the C library, or `yield_thread`."""
+        """The address of what generated code imports: a function of the C library, or `yield_thread`."""
         return ctypes.cast(self._function(function), ctypes.c_void_p).value or 0
 
     def _function(self, name: str) -> Any:
         raise NotImplementedError
 
     def processor_features(self) -> tuple[str, ...] | None:
-        """None where LLVM reads them. On ARM it would take them from the core's name, yet a system may hide some."""
+        """The processor's features, or None where LLVM reads them.
+
+        On ARM it would take them from the core's name, yet a system may hide some.
+        """
         if self.architecture == "aarch64":
             return "neon", *self.arm_features()
         return None if self.architecture == "x86_64" else ()
@@ -74,7 +77,10 @@ class Host:
         return []
 
     def usable_cores(self) -> int:
-        """Those that this thread may run on. Where the system tells, a core's hardware threads count as one."""
+        """Counts the cores that this thread may run on.
+
+        Where the system tells, a core's hardware threads count as one.
+        """
         return os.cpu_count() or 1
 
     def cpu_quota(self) -> float:

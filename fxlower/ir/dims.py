@@ -121,7 +121,7 @@ def _symbolic_floor_div(dividend: Dim, divisor: Dim) -> Dim:
 
 
 def ceil_div(dividend: Dim, divisor: Dim) -> Dim:
-    """For a positive divisor."""
+    """The quotient, rounded up. The divisor is positive."""
     return floor_div(dividend + divisor - 1, divisor)
 
 
@@ -183,7 +183,7 @@ def _symbols(dim: sympy.Expr) -> frozenset[str]:
 
 @lru_cache(_CACHE_SIZE)
 def formula(dim: Dim) -> Formula:
-    """As plain data, which keeps sympy out of the call path."""
+    """The size as plain data, which keeps sympy out of the call path."""
 
     def combine(kind: str, left: Formula, right: Formula) -> Formula:
         return kind, left, right
@@ -216,7 +216,7 @@ def evaluate(dim: Dim, bindings: Bindings) -> int:
 
 
 def typical(dim: Dim) -> int:
-    """With a middling value for every symbol, for choices that decide only speed or memory."""
+    """The size with a middling value for every symbol, for choices that decide only speed or memory."""
     try:
         return evaluate(dim, dict.fromkeys(symbols(dim), 64))
     except ZeroDivisionError:  # The made-up sizes need not satisfy the graph's checks.

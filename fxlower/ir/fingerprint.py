@@ -13,12 +13,12 @@ from fxlower.ir.interface import Interface
 
 
 def fingerprint(graph: Graph, interface: Interface) -> str:
-    """It leaves out the functions that ops call, which an artifact does not hold."""
+    """A digest of the graph. It leaves out the functions that ops call, which an artifact does not hold."""
     return hashlib.sha256(repr(_plain((graph, interface))).encode()).hexdigest()
 
 
 def structure_digest(graph: Graph, *more: object) -> str:
-    """Equal for graphs without subgraphs that compute the same, wherever in a model they come from."""
+    """A digest that is equal for graphs without subgraphs that compute the same, wherever in a model they come from."""
     numbers = _numbers(graph)
     nodes = [(node.op, [numbers[each] for each in node.inputs]) for node in graph.nodes]
     parts = nodes, [value.type for value in graph.inputs], [numbers[each] for each in graph.outputs], more

@@ -43,12 +43,12 @@ class Node:
 class Graph:
     inputs: list[Value]
     nodes: list[Node]
-    """In an order in which they can run."""
+    """The nodes, in an order in which they can run."""
     outputs: list[Value]
     sizes: Sizes
 
     def walk(self) -> Iterator[Node]:
-        """Its nodes, and those of their subgraphs."""
+        """The graph's nodes, and those of its subgraphs."""
         for node in self.nodes:
             yield node
             for subgraph in node.subgraphs().values():

@@ -15,9 +15,9 @@ GENERATOR = TensorType(DType.I64, (2,))
 
 class Caller(Enum):
     DYNAMO = auto()
-    """Its guards vouch for the arguments' types and strides."""
+    """Dynamo's guards vouch for the arguments' types and strides."""
     AUTOGRAD = auto()
-    """It means to pass what was traced, but hooks and transforms come between."""
+    """Autograd means to pass what was traced, but hooks and transforms come between."""
     USER = auto()
 
 
@@ -41,7 +41,7 @@ class Argument:
     memory_order: tuple[int, ...] | None = None
     """Set if it is a permuted dense tensor, which enters as its dense base."""
     is_dense: bool = False
-    """Its traced strides leave no gaps. Dynamo guards that for the weights of an inference graph."""
+    """Whether its traced strides leave no gaps. Dynamo guards that for the weights of an inference graph."""
     is_number: bool = False
     """A Python float or bool, which enters as a rank-0 tensor."""
     constant: Any = None
@@ -60,7 +60,7 @@ class Interface:
     generator: int | None = None
     """The position of the piece of state from which a program's random ops draw."""
     is_batched: bool = False
-    """Its code serves many requests at once, each with its own inputs and state."""
+    """Whether the code serves many requests at once, each with its own inputs and state."""
 
     def positions(self, role: Role) -> list[int]:
         """Where the arguments with this role are."""

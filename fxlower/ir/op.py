@@ -22,7 +22,7 @@ class Op:
     is_pure: ClassVar[bool] = True
     """May be folded, merged with its equal, and run by an executor."""
     is_preparation: ClassVar[bool] = False
-    """On frozen weights it is evaluated once, even if its result is larger than they are."""
+    """Whether on frozen weights the op is evaluated once, even if its result is larger than they are."""
     is_heavy: ClassVar[bool] = False
     """A product, a convolution or the like, after which profiles name the step that holds it."""
     takes_any_value: ClassVar[bool] = False

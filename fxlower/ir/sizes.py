@@ -66,7 +66,7 @@ class Sizes:
     _counter: Iterator[int] = field(default_factory=itertools.count)
 
     def child(self) -> "Sizes":
-        """For a subgraph: it knows all that is known here, and what it requires holds only when it runs."""
+        """The sizes for a subgraph. They know all that is known here, and what they require holds only when it runs."""
         child = copy.copy(self)
         child.checks, child._simplified = [], {}
         child._ranges, child._solved, child._unsolved = dict(self._ranges), dict(self._solved), dict(self._unsolved)

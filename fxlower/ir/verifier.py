@@ -6,7 +6,7 @@ from fxlower.ir.graph import Graph
 
 
 def verify(graph: Graph) -> None:
-    """Each value is defined once, before its uses, with the type that its op infers."""
+    """Checks that each value is defined once, before its uses, with the type that its op infers."""
     defined = set(graph.inputs)
     sizes = graph.sizes.child()
     for node in graph.nodes:

@@ -45,7 +45,7 @@ class Attending(Composite):
         return self.hiding_later_keys(scores, iota(q.builder, q.shape[2]))
 
     def hiding_later_keys(self, scores: Tensor, queries: Tensor) -> Tensor:
-        """If it is causal. `queries` has the position of each row of the scores."""
+        """The scores with later keys hidden, if it is causal. `queries` has the position of each row of the scores."""
         if not self.causal:
             return scores
         return (iota(scores.builder, scores.shape[3]) <= queries.unsqueeze(1)).where(scores, -math.inf)
@@ -87,7 +87,7 @@ class AttentionWithNormalizer(Attending):
 
 @dataclass(frozen=True)
 class AttentionGradients(Attending):
-    """Those of q, k and v, from (grad, normalizer, expectation, q, k, v, mask). No operand is a 16-bit float.
+    """The gradients of q, k and v, from (grad, normalizer, expectation, q, k, v, mask). No operand is a 16-bit float.
 
     `grad` is the result's gradient, and `expectation` its dot product with the result for each query. An executor
     claims this op and `AttentionWithNormalizer` together, since the two must round the scores alike.

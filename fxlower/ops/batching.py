@@ -67,7 +67,7 @@ def _batched_node(builder: Builder, node: Node, operands: Sequence[Tensor], dept
 
 
 def _take(x: Tensor, axis: int, indices: Tensor, depth: int) -> Tensor:
-    """From one table of all the batch's slices, so that `x` is never stretched to the indices' batch."""
+    """Takes from one table of all the batch's slices, so that `x` is never stretched to the indices' batch."""
     x = x.move_axis(depth + axis, depth)
     batch, (size, *rest), rank = x.shape[:depth], x.shape[depth:], indices.rank
     rows, count = indices, dims.product(batch)

@@ -82,7 +82,7 @@ class LayerNorm(Composite):
 
 @dataclass(frozen=True)
 class RmsNorm(Composite):
-    """Over the last axis, without a weight."""
+    """Divides by the root mean square over the last axis, without a weight."""
 
     eps: float
 

@@ -72,7 +72,10 @@ FUNCTIONS: dict[str, Row] = {
 
 
 def broadcast_shapes(sizes: Sizes, *shapes: Shape) -> Shape:
-    """Only a missing axis or a literal 1 is stretched; all other sizes must be equal."""
+    """The shape that all broadcast to.
+
+    Only a missing axis or a literal 1 is stretched; all other sizes must be equal.
+    """
     result: list[Dim] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, dim in enumerate(shape, len(result) - len(shape)):

@@ -91,7 +91,7 @@ class TorchCall(Declared):
     reason: str | None = None
     """Why it was not lowered. None for what computes nothing of tensors, such as a view of an input."""
     is_view: bool = False
-    """It reads no elements, and its results share the memory of its first operand."""
+    """Whether it reads no elements, and its results share the memory of its first operand."""
     unprinted = (*Declared.unprinted, "function", "is_view")
 
     @property

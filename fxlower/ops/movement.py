@@ -134,7 +134,7 @@ class AsStrided(Op):
 
 
 def strided_view(memory: Array, shape: Shape, strides: Shape) -> Array:
-    """By way of integers, since numpy's own function does not know bfloat16."""
+    """A view with these strides, by way of integers, since numpy's own function does not know bfloat16."""
     bits, steps = memory.view(f"u{memory.itemsize}"), [stride * memory.strides[0] for stride in strides]
     return np.lib.stride_tricks.as_strided(bits, shape, steps).view(memory.dtype)
 

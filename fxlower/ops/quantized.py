@@ -27,7 +27,7 @@ LARGEST_FLOAT = float(np.finfo(np.float32).max)
 DEEPEST_SUM = 1 << 17
 """Products of quantised numbers that always fit an i32 together."""
 BIAS = 128
-"""Between an i8 and the u8 that stands for it."""
+"""The difference between an i8 and the u8 that stands for it."""
 COARSE = 2
 RESIDUAL_GAIN = 2 * LARGEST
 """Rounding loses at most half a step."""

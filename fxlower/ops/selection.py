@@ -9,7 +9,7 @@ _PLACE_MASK = 2**_PLACE_BITS - 1
 
 
 def top_indices(x: Array, axis: int, count: int, largest: bool) -> Array:
-    """Those of the first elements in a stable sort, where NaN is the largest."""
+    """The indices of the first elements in a stable sort, where NaN is the largest."""
     first = (slice(None),) * axis + (slice(count),)
     ranks = _ranks(x)
     ranks = ~ranks if largest else ranks

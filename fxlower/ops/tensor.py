@@ -21,7 +21,9 @@ Operand: TypeAlias = "Tensor | Number"
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """Each method appends core ops, and means just what they do: nothing is promoted, wrapped or checked here.
+    """A value under construction.
+
+    Each method appends core ops, and means just what they do: nothing is promoted, wrapped or checked here.
 
     A number beside a tensor takes the tensor's dtype. Methods that would change nothing append nothing.
     """
@@ -57,7 +59,7 @@ class Tensor:
         return emit(self.builder, op, self, *others)
 
     def apply_for_all(self, op: Op, *others: "Tensor") -> list["Tensor"]:
-        """For an op with several results."""
+        """Applies an op that has several results."""
         node = self.builder.add(op, self.value, *(other.value for other in others))
         return [Tensor(self.builder, value) for value in node.outputs]
 
@@ -65,7 +67,7 @@ class Tensor:
         return other if isinstance(other, Tensor) else scalar(self.builder, other, self.dtype)
 
     def map(self, function: str, *others: Operand) -> "Tensor":
-        """Any row of the elementwise table: `x.map("exp")`, `x.map("maximum", 0)`."""
+        """Applies any row of the elementwise table: `x.map("exp")`, `x.map("maximum", 0)`."""
         return self.apply(Elementwise(function), *(self.like(other) for other in others))
 
     def cast(self, dtype: DType) -> "Tensor":
@@ -75,7 +77,7 @@ class Tensor:
         return self.cast(self.dtype.widened)
 
     def where(self, then: Operand, otherwise: Operand) -> "Tensor":
-        """This tensor is the condition. At least one branch is a tensor."""
+        """Chooses between two branches. This tensor is the condition. At least one branch is a tensor."""
         model = then if isinstance(then, Tensor) else otherwise
         assert isinstance(model, Tensor)
         return self.apply(Where(), model.like(then), model.like(otherwise))
@@ -118,7 +120,7 @@ class Tensor:
         return self if whole else self.apply(Slice(axis, start, size, step))
 
     def with_slice(self, source: "Tensor", axis: int, start: Dim, step: int = 1) -> "Tensor":
-        """With the source in place of the slice that has its size."""
+        """The tensor with the source in place of the slice that has its size."""
         size = source.shape[axis]
         whole = step == 1 and self.sizes.is_equal(size, self.shape[axis])
         return source if whole else self.apply(SliceScatter(axis, start, size, step), source)

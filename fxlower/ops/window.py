@@ -82,7 +82,7 @@ class Window(NamedTuple):
         return None
 
     def read(self, x: Tensor) -> Tensor:
-        """These elements of `x`."""
+        """The elements of `x` at these places."""
         if self != Window.whole(self.shape) or not x.sizes.is_equal(x.numel, dims.product(self.shape)):
             x = x.reshape([x.numel]).apply(AsStrided(self.extents, self.strides, self.offset))
         return x.reshape(self.shape)

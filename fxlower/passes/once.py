@@ -40,7 +40,7 @@ class Rebuilding:
         return {at for value in ancestors([x.value])[0] for at in self._sources[value]}
 
     def replace(self, node: Node, replacement: Tensor | None) -> None:
-        """None keeps the node."""
+        """Puts a result in the node's place. None keeps the node."""
         if replacement is None:
             copy = self.builder.copy(node, [self.new[value] for value in node.inputs], self._with_new_bodies(node))
             self.new.update(zip(node.outputs, copy.outputs, strict=True))

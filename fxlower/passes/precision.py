@@ -167,7 +167,10 @@ def _under_logarithms(graph: Graph) -> set[Value]:
 
 
 def _transposed(matrix: Tensor) -> Tensor:
-    """Usually the weight itself. So its narrow form is computed alike for all its uses, and is held once."""
+    """The matrix's transpose, which is usually the weight itself.
+
+    So its narrow form is computed alike for all its uses, and is held once.
+    """
     made = made_by(matrix, ops.Transpose)
     return made[1][0] if made else matrix.swap_axes(0, 1)
 
@@ -186,7 +189,7 @@ def _rows(table: Tensor, indices: Tensor, precision: str) -> Tensor:
 
 
 def _convolution(op: ops.Conv, x: Tensor, weight: Tensor, precision: str) -> Tensor:
-    """It has no 4-bit form, since many pixels meet each weight."""
+    """A narrow convolution. It has no 4-bit form, since many pixels meet each weight."""
     if precision == "bfloat16":
         return x.cast(DType.BF16).apply(op, weight.cast(DType.BF16))
     rows = weight.move_axis(1, -1).reshape([weight.shape[0], dims.product(weight.shape[1:])])

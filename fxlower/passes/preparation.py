@@ -45,9 +45,9 @@ def _bytes(value: Value) -> int:
 
 class Hoisted(NamedTuple):
     graph: Graph
-    """It has further inputs, at the end."""
+    """The graph that runs in each call. It has further inputs, at the end."""
     preparation: Graph
-    """From the frozen inputs to those."""
+    """The graph that computes those further inputs from the frozen ones."""
 
 
 def hoist(graph: Graph, frozen: Sequence[int], replaced: Collection[int] = (), *, everywhere: bool = False) -> Hoisted:
@@ -166,7 +166,7 @@ def ancestors(values: Sequence[Value]) -> tuple[list[Value], set[Node]]:
 
 
 def with_constants(graph: Graph, arrays: Sequence[Array]) -> Graph:
-    """In place of its last inputs."""
+    """The graph with these constants in place of its last inputs."""
     builder, count = Builder(graph.sizes), len(graph.inputs) - len(arrays)
     new = {value: builder.input(value.type, value.name) for value in graph.inputs[:count]}
     new.update(zip(graph.inputs[count:], (builder.add(ops.Constant(each)).output for each in arrays), strict=True))
@@ -175,7 +175,7 @@ def with_constants(graph: Graph, arrays: Sequence[Array]) -> Graph:
 
 
 def without_large_constants(graph: Graph) -> tuple[Graph, list[Array]]:
-    """They become its last inputs."""
+    """The graph with its large constants as further inputs, at the end."""
     builder, arrays = Builder(graph.sizes), []
     new = {value: builder.input(value.type, value.name) for value in graph.inputs}
     for node in graph.nodes:

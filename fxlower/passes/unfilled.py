@@ -51,14 +51,14 @@ class _Cached(NamedTuple):
     source: Value
     """The last value on the way that lies in the state's memory."""
     steps: list[ops.Reshape | ops.Transpose | ops.Slice | ops.Cast]
-    """From there to the attention."""
+    """The ops from the source to the attention."""
 
 
 class Skipping(NamedTuple):
     graph: Graph
     interface: Interface
     rows: dict[int, Rows]
-    """For each argument that is a cache."""
+    """The rows, for each argument that is a cache."""
 
 
 def skipping_unfilled_rows(graph: Graph, interface: Interface, zeroed: Collection[int], name: str) -> Skipping | None:
@@ -145,7 +145,7 @@ class _Caches:
         return rows and _Cached(self._arguments[self._places[value].version], rows, value, steps)
 
     def _rows_of(self, window: Window) -> Rows | None:
-        """Those by which all of each key lies in the row that has its number."""
+        """The rows by which all of each key lies in the row that has its number."""
         if not (axes := window.by_axis()) or len(axes[_ROW_AXIS]) != 1:
             return None
         ((capacity, stride),) = axes.pop(_ROW_AXIS)

@@ -34,7 +34,7 @@ class Settings:
     """Whether embeddings get that precision too."""
     note_exact: NoteExact = lambda weights, reason: None
     threads: int = 1
-    """For preparing weights."""
+    """The threads for preparing weights."""
     is_standalone: bool = False
     """The graph will outlive the model, so it keeps its weights itself, and they are no longer among its inputs."""
     repacks: bool = True
@@ -64,7 +64,7 @@ def _narrow(graph: Graph, settings: Settings) -> Graph:
 
 
 def _merged(graph: Graph) -> Graph:
-    """So that an operand is quantised or packed once for all its readers."""
+    """Merges equal nodes, so that an operand is quantised or packed once for all its readers."""
     return passes.Driver(fuel=0).run(graph) if any(node.op.is_preparation for node in graph.walk()) else graph
 
 
@@ -114,12 +114,12 @@ STAGES = [
     Stage("specialise", _specialise),
 ]
 PORTABLE = slice(2)
-"""These depend on neither the executor nor the values of the weights."""
+"""The stages that depend on neither the executor nor the values of the weights."""
 SPECIFIC = slice(PORTABLE.stop, None)
 NARROWING = slice(PORTABLE.stop, 3)
-"""The first of those. A saved program holds its result."""
+"""The stage that narrows. A saved program holds its result."""
 PREPARING = slice(PORTABLE.stop, 4)
-"""Those whose result any executor can still take."""
+"""The stages whose result any executor can still take."""
 
 
 def run_stages(graph: Graph, settings: Settings, which: slice = slice(None)) -> Graph:

@@ -32,7 +32,10 @@ def plan_function(
     spanned: Sequence[artifact.SpannedInput] = (),
     preparation: artifact.Preparation | None = None,
 ) -> Planned:
-    """After the interface's own, the graph's inputs are the `spanned` ones and then the preparation's results."""
+    """Plans a graph.
+
+    After the interface's own, the graph's inputs are the `spanned` ones and then the preparation's results.
+    """
     arguments, inputs = interface.arguments, dict(zip(interface.input_positions, graph.inputs, strict=False))
     steady = {value for at, value in inputs.items() if arguments[at].role is not Role.INPUT and arguments[at].is_dense}
     memories = dict(zip((each.argument for each in spanned), graph.inputs[len(inputs) :], strict=False))

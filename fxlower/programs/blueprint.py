@@ -9,7 +9,10 @@ from fxlower.runtime.convention import Convention
 
 
 class Blueprint(NamedTuple):
-    """It has the name of one of the file's tensors wherever a loaded function has an array."""
+    """A function as the cache keeps it.
+
+    It has the name of one of the file's tensors wherever a loaded function has an array.
+    """
 
     artifact: Artifact
     convention: Convention

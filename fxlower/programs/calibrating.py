@@ -17,12 +17,12 @@ from fxlower.programs.lowered import Part, session_of
 from fxlower.runtime.convention import Convention
 
 MOST_MOMENT_BYTES = 768 << 20
-"""That one pass over the samples collects, unless a single layer needs more."""
+"""The most bytes of moments that one pass over the samples collects, unless a single layer needs more."""
 
 _Tap = tuple[str, Value, Value | None]
 """A function, the rows that enter some of its layers, and for experts the ends of their groups."""
 _Inputs = tuple[_Tap, ...]
-"""All that meets one weight."""
+"""All the rows that meet one weight."""
 
 
 def calibrated(parts: Mapping[str, Part], samples: Sequence[Example]) -> dict[str, Part]:

@@ -16,13 +16,16 @@ from fxlower.runtime.convention import paths_of
 
 _LEAST_TOLERANCE = 1e-3
 _ROUNDINGS = 16
-"""That a 16-bit result may be off by."""
+"""How many roundings a 16-bit result may be off by."""
 
 
 def require_eagers_answers(
     program: Program, functions: Functions, examples: Sequence[Example], *, compares_values: bool
 ) -> None:
-    """Both go through the examples in order, and then through calls in which sizes that vary are 1."""
+    """Compares a program with its model.
+
+    Both go through the examples in order, and then through calls in which sizes that vary are 1.
+    """
     for number, example in enumerate(examples, 1):
         cause = "Does the model keep state in Python, or branch on a size?"
         _compare(program, _eagers(functions, example), example, f"call {number}", cause, compares_values)
@@ -48,7 +51,7 @@ def _with_sizes_of_one(examples: Sequence[Example]) -> Iterator[Example]:
 
 
 def _called(function: Any, example: Example) -> Any:
-    """On copies of the arguments, since it may write them, and with the random numbers that the other side draws."""
+    """Calls a function on copies of the arguments, since it may write them, with the other side's random numbers."""
     args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, example[1:])
     with torch.no_grad(), torch.random.fork_rng([]):
         return pytree.tree_map_only(torch.Tensor, torch.clone, torch_private.as_plain_tree(function(*args, **kwargs)))

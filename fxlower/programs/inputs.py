@@ -31,7 +31,10 @@ class Inputs(NamedTuple):
         return Inputs([each.name for each in given.values()], dtypes, written)
 
     def converted(self, at: int, x: Any) -> Any:
-        """As an array of the input's dtype, if numpy's `same_kind` rule allows that. Else as it is, to be refused."""
+        """The value as an array of the input's dtype, if numpy's `same_kind` rule allows that.
+
+        Else as it is, to be refused.
+        """
         dtype, name = self.tensors[at], self.names[at]
         if not (type(x) in _PLAIN or isinstance(x, np.generic)) or dtype is DType.OPAQUE or at in self.written:
             return x

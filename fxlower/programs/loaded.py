@@ -43,7 +43,10 @@ class _LoadOptions(NamedTuple):
 
 
 class LoadedModule(Module):
-    """It runs on numpy arrays, and maps its weights from its file or from the cache."""
+    """The functions of a saved file.
+
+    They run on numpy arrays, and map their weights from the file or from the cache.
+    """
 
     def __init__(self, file: OpenedFile, options: _LoadOptions) -> None:
         self._file, self._options, self.arrays = file, options, Arrays(options.threads)
@@ -124,7 +127,10 @@ class _LoadedCode(Code):
 
     @functools.cached_property
     def _batched(self) -> LoadedFunction:
-        """Only the native executor gains from code of its own, and the others would copy the weights for it."""
+        """The function for many requests at once.
+
+        Only the native executor gains from code of its own, and the others would copy the weights for it.
+        """
         is_native = cache_target(self._compiler.executor) is not None
         return self._loaded(self._compiler.batched(self._name)) if is_native else self._function
 

@@ -111,7 +111,7 @@ class LoweredModule(Module):
 
 
 class _LoweredCode(Code):
-    """It generates its code when it is first called, since a program that is only saved needs none."""
+    """A function that generates its code when it is first called, since a program that is only saved needs none."""
 
     def __init__(self, name: str, part: Part, initial: Mapping[str, Any], written_by_others: set[str]) -> None:
         compiled, interface = part.compiled, part.compiled.lowered.interface

@@ -48,13 +48,13 @@ class Code(ABC):
 
     @abstractmethod
     def source(self) -> tuple[Graph, Interface]:
-        """Its core graph, and how that is called."""
+        """The function's core graph, and how that is called."""
 
 
 class Module(ABC):
     functions: Mapping[str, Code]
     sizes: Mapping[str, int]
-    """Those that a session may choose, with their usual values."""
+    """The sizes of state that a session may choose, with their usual values."""
     attachments: Mapping[str, bytes] = {}
     arrays: Arrays
     """The kind of tensor that its code runs on."""

@@ -21,7 +21,7 @@ from fxlower.saved.opened import OpenedFile
 LIMIT_BYTES = 32 << 30
 FOLDER = "weights"
 _FEWEST_BYTES = 1 << 20
-"""With less in all, packing is quicker than opening a file."""
+"""With fewer bytes of weights in all, packing is quicker than opening a file."""
 
 _Key = tuple[str, ...]
 """A recipe, and the names of the tensors that it reads."""
@@ -97,7 +97,7 @@ def _key(blueprint: Blueprint, derivation: Derivation) -> _Key:
 
 
 def _mapped(path: Path) -> Mapping[str, Array] | None:
-    """None if the entry is missing or damaged, or if another user could have written it."""
+    """The entry's arrays, or None if it is missing or damaged, or if another user could have written it."""
     with contextlib.suppress(OSError, ProgramFileError):
         if HOST.is_private(path, path.stat()):
             (file := OpenedFile(path)).verify_once()

@@ -64,7 +64,7 @@ class _Seeded:
                 self._builder.copy_all([node], self._new)
 
     def finish(self, *, advance: int | None = None) -> Graph:
-        """With `advance`, the last output is the generator after that many draws."""
+        """Finishes the graph. With `advance`, the last output is the generator after that many draws."""
         advanced = [] if advance is None else [self._stream(advance).value]
         return self._builder.finish([*(self._new[each] for each in self._graph.outputs), *advanced])
 

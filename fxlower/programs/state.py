@@ -36,7 +36,7 @@ class StatePiece(NamedTuple):
     """An array, None for zeros, or a tensor if the dtype is opaque."""
     filled: Filled | None = None
     is_generator: bool = False
-    """It holds the seed and the counter of the program's random ops."""
+    """Whether this piece holds the seed and the counter of the program's random ops."""
 
 
 class State:

@@ -26,7 +26,10 @@ class Located(np.ndarray[Any, Any]):
 
 
 class Arrays:
-    """Where a method is called for each of hundreds of weights, a subclass may replace it by a function of C."""
+    """How the runtime makes and reads one kind of array.
+
+    Where a method is called for each of hundreds of weights, a subclass may replace it by a function of C.
+    """
 
     def __init__(self, threads: int | None = None) -> None:
         self._threads = threads or default_count()

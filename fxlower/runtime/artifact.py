@@ -63,10 +63,10 @@ class SizeCondition(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Step:
     name: str
-    """As a profiler shows it."""
+    """The name as a profiler shows it."""
     module: str = ""
     op: str = ""
-    """With `module`, where its main work comes from."""
+    """The op that, with `module`, says where its main work comes from."""
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
     spent: tuple[int, ...] = ()
@@ -138,7 +138,7 @@ class Repeat(Step):
 
 @dataclass(frozen=True)
 class OnFailure(Step):
-    """Its result is a function that runs `undo` on its operands. That is called if a later step raises."""
+    """A step whose result is a function that runs `undo` on its operands. That is called if a later step raises."""
 
     undo: Plan
 
@@ -161,9 +161,9 @@ class Derivation(NamedTuple):
     inputs: tuple[int, ...]
     """The graph's inputs that it reads."""
     outputs: tuple[int, ...]
-    """Where its results go among the plan's bound inputs."""
+    """Where the results go among the plan's bound inputs."""
     types: tuple[tuple[DType, tuple[int, ...]], ...]
-    """Its results' dtypes and shapes."""
+    """The results' dtypes and shapes."""
 
 
 class Preparation(NamedTuple):
@@ -189,11 +189,11 @@ class ExpectedTensor(NamedTuple):
     dtype: DType
     rank: int | None
     shapes: tuple[tuple[Formula, ...], ...]
-    """As declared and as refined. Without a rank, each is just the element count."""
+    """The shapes as declared and as refined. Without a rank, each is just the element count."""
     declared: str
     refined: str
     symbols: tuple[str, ...]
-    """Those worth showing in an error."""
+    """The symbols that are worth showing in an error."""
 
 
 class ExpectedValue(NamedTuple):
@@ -223,7 +223,7 @@ class WriteBack(NamedTuple):
     argument: int
     output: int
     shares_memory: bool = False
-    """It takes the output's memory, as by `set_`, and not a copy."""
+    """Whether the argument takes the output's memory, as by `set_`, and not a copy."""
 
 
 @dataclass(frozen=True)

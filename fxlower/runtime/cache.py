@@ -33,7 +33,7 @@ _refused: set[Path] = set()
 
 
 def directory(kind: str = "kernels") -> Path | None:
-    """None for a user who has no home directory, unless the variable names another."""
+    """The cache's folder. None for a user who has no home directory, unless the variable names another."""
     if chosen := os.environ.get("FXLOWER_CACHE_DIR"):
         return Path(chosen) / kind
     has_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~") != "~"
@@ -41,7 +41,7 @@ def directory(kind: str = "kernels") -> Path | None:
 
 
 def key(*parts: str) -> str:
-    """It covers fxlower's own source too."""
+    """A cache entry's name, which covers fxlower's own source too."""
     return hashlib.sha256(repr((_source_digest(), *parts)).encode()).hexdigest()
 
 

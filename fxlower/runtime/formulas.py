@@ -19,7 +19,7 @@ _ANYWHERE: dict[str, Any] = {"lineno": 1, "col_offset": 0}
 
 
 def largest(formulas: Iterable[Formula]) -> Formula:
-    """At least 0."""
+    """The formula for the largest of these, which is at least 0."""
     distinct = dict.fromkeys(formulas)
     known = max([0, *(each for each in distinct if isinstance(each, int))])
     others = [each for each in distinct if not isinstance(each, int)]
@@ -50,7 +50,7 @@ def evaluator_of_each(groups: Iterable[Sequence[Formula]]) -> Callable[[Bindings
 
 
 def _compiled(body: ast.expr) -> Callable[[Bindings], Any]:
-    """From a syntax tree and never from text, so that no name can be taken for code."""
+    """Compiles from a syntax tree and never from text, so that no name can be taken for code."""
     parameters = ast.arguments(
         posonlyargs=[], args=[ast.arg("sizes", **_ANYWHERE)], kwonlyargs=[], kw_defaults=[], defaults=[]
     )

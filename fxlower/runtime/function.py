@@ -75,7 +75,7 @@ class LoadedFunction:
 
 
 class Call(NamedTuple):
-    """One that has been checked, and waits to be run."""
+    """A call that has been checked, and waits to be run."""
 
     function: LoadedFunction
     args: Sequence[Any]

@@ -8,7 +8,7 @@ U = TypeVar("U")
 
 
 def outcomes_of(function: Callable[..., T], calls: Iterable[Sequence[Any]]) -> list[T | Exception]:
-    """Each call is a sequence of arguments."""
+    """What each call returns or raises. Each call is a sequence of arguments."""
 
     def outcome(args: Sequence[Any]) -> T | Exception:
         try:

@@ -156,7 +156,10 @@ class _Run:
         return with_the_rest(run, outcomes_of(self._prepare, calls))
 
     def _prepare(self, inputs: list[Any], sizes: SymbolValues) -> tuple[artifact.Request, Sequence[Any]]:
-        """Also gives the outputs. `inputs` comes to hold the dense copies, which keeps them alive."""
+        """Makes a request, and also gives its outputs.
+
+        `inputs` comes to hold the dense copies, which keeps them alive.
+        """
         arrays = self._arrays
         for promise, shape in self._promises:
             self._hold_to(promise, shape(sizes), inputs[promise.operand])

@@ -48,7 +48,7 @@ class Draft(NamedTuple):
     text: bytes
     types: Mapping[str, ArrayType]
     tensors: Iterable[tuple[str, Array]]
-    """In any order."""
+    """The tensors, in any order."""
     tensors_checksum: str | None = None
     """Given for a copy of a file, so that damage to the original stays visible."""
     version: int = VERSION
@@ -58,7 +58,7 @@ class Draft(NamedTuple):
         return Draft(text, types_of(tensors), tensors.items())
 
     def with_tensors(self, more: Mapping[str, Array]) -> "Draft":
-        """They replace any of the same names."""
+        """The same contents with these tensors, which replace any of the same names."""
         kept = (each for each in self.tensors if each[0] not in more)
         return Draft(self.text, {**self.types, **types_of(more)}, itertools.chain(kept, more.items()))
 
@@ -67,9 +67,9 @@ class Contents(NamedTuple):
     text: bytes
     tensors: Mapping[str, Array]
     checksum: str
-    """Of the text, and of each tensor's name and type."""
+    """The checksum of the text, and of each tensor's name and type."""
     tensors_checksum: str
-    """Of the tensors' elements, as the file states it."""
+    """The checksum of the tensors' elements, as the file states it."""
     version: int
     mapping: mmap.mmap
 

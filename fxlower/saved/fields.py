@@ -18,7 +18,7 @@ MOST_OPERANDS = 256
 """The numbers and symbols in one size."""
 
 Symbols = Mapping[str, Dim]
-"""Those that have a value at this point of the graph, by their names in the file."""
+"""The symbols that have a value at this point of the graph, by their names in the file."""
 
 
 class Field(NamedTuple):
@@ -65,7 +65,7 @@ def for_each_axis(item: Field, count: int | None = None) -> Field:
 
 
 def _read_size(found: Any, symbols: Symbols) -> Dim:
-    """Its degree and terms are bounded before each step, since sympy multiplies everything out."""
+    """Reads a size. Its degree and terms are bounded before each step, since sympy multiplies everything out."""
     budget = MOST_OPERANDS
 
     def read(formula: Any) -> Dim:
@@ -159,7 +159,7 @@ def _read_literal(found: Any, symbols: Symbols) -> Any:
 BOOLEAN = Field(bool, lambda found, symbols: of_type(bool, found))
 TEXT = Field(str, lambda found, symbols: of_type(str, found))
 REAL = Field(lambda number: repr(float(number)), lambda found, symbols: float(of_type(str, found)))
-"""As text, since JSON has no infinity."""
+"""A float is stored as text, since JSON has no infinity."""
 AXIS = integer(0, MAX_RANK - 1)
 DTYPE = one_of({each.value: each for each in DType if each is not DType.OPAQUE})
 ERROR = one_of(ERRORS)

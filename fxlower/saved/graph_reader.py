@@ -42,7 +42,7 @@ from fxlower.saved.fields import (
 from fxlower.saved.op_table import HOST_OPS, PLAIN_OPS
 
 MOST_NODES = 200_000
-"""With the size checks, and those of subgraphs."""
+"""The most nodes in a file, counting its size checks and its subgraphs' nodes."""
 MOST_NESTING = 16
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ class CautiousSizes(Sizes):
 
 
 def require_bounded(type: TensorType, sizes: Sizes) -> None:
-    """So that no address overflows, and sympy stays quick."""
+    """Refuses sizes past the limits, so that no address overflows, and sympy stays quick."""
     require(type.rank <= MAX_RANK, f"the limit is {MAX_RANK} axes")
     require_small_product(type.shape)
     known = math.prod(size for size in type.shape if isinstance(size, int) and size)

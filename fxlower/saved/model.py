@@ -9,9 +9,9 @@ from fxlower.runtime.convention import Convention
 
 class SavedFunction(NamedTuple):
     graph: Graph
-    """Its inputs are the tensors among the caller's arguments, then the state, and then the weights."""
+    """The core graph. Its inputs are the tensors among the caller's arguments, then the state, and then the weights."""
     interface: Interface
-    """Its arguments are the caller's, and then the state. Functions share the pieces whose names are equal."""
+    """The arguments are the caller's, and then the state. Functions share the pieces whose names are equal."""
     convention: Convention
     state: list[str | None]
     """The tensor that each piece starts as. None stands for zeros."""

@@ -90,4 +90,7 @@ HOST_OPS: dict[str, type[Op]] = {
     "cond": ops.Cond,
     "while": ops.Loop,
 }
-"""These bind symbols or hold graphs, so the writer and the reader have code for each. A count is since version 3."""
+"""The ops that bind symbols or hold graphs, so the writer and the reader have code for each.
+
+A count is since version 3.
+"""

@@ -15,7 +15,7 @@ from fxlower.saved.container import ProgramFileError
 _SETTLING_NS = 2 * 10**9
 """Some file systems count time this coarsely, so a younger file could be written again and keep its stamp."""
 _HEAD_BYTES = 512
-"""They hold the checksums."""
+"""The file's first bytes, which hold the checksums."""
 
 
 class _Stamp(NamedTuple):
@@ -46,7 +46,7 @@ class OpenedFile:
                 cache.store(key, b"")
 
     def require_unchanged(self) -> None:
-        """It costs one system call, unless the file has been touched."""
+        """Raises if the file has been overwritten. That costs one system call, unless the file has been touched."""
         if self._stamp_now() == self._stamp and self._head[:] == self._first_head:
             return
         with self._lock:

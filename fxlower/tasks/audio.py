@@ -14,12 +14,12 @@ Audio = str | os.PathLike[str] | BinaryIO
 _FORMATS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,mov,mp4,m4a,matroska,webm,asf,amr,avi,mpeg,mpegts"
 """Playlists are left out, since they would have other files and addresses opened."""
 _SEARCHED_SHARE = 1 / 5
-"""Of a window's end, for the quietest place to cut it."""
+"""The share of a window, at its end, that is searched for the quietest place to cut it."""
 _QUIET_SECONDS = 0.2
 
 
 def read(audio: Audio, rate: int) -> Iterator[Samples]:
-    """Its first audio stream as one channel at that rate, in short pieces."""
+    """A file's first audio stream as one channel at that rate, in short pieces."""
     import av
 
     if isinstance(audio, str | os.PathLike):

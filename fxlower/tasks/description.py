@@ -17,7 +17,7 @@ class Speech:
 
     sampling_rate: int
     samples: int
-    """That the encoder takes at once."""
+    """The samples that the encoder takes at once."""
     start: int
     languages: dict[str, int]
     """The token of each. It is empty for a model of one language."""
@@ -32,7 +32,7 @@ class Description:
     task: Literal["generate", "embed", "rerank", "transcribe"]
     name: str
     tokenizer: str
-    """As the `tokenizers` package saves one."""
+    """The tokenizer, as the `tokenizers` package saves one."""
     longest: int
     """The most tokens that the model takes."""
     vocabulary: int = 0
@@ -43,7 +43,7 @@ class Description:
     special_tokens: dict[str, str] = field(default_factory=dict)
     """The template's names for them."""
     is_recurrent: bool = False
-    """Its state cannot be taken back to an earlier position."""
+    """Whether the state cannot be taken back to an earlier position."""
     start_token: int | None = None
     """For an encoder-decoder, what its decoder begins with."""
     prefix: str = ""

@@ -9,7 +9,10 @@ _MATCHED = 3
 
 
 class Drafter:
-    """For one answer. Its drafts grow while they are right, since each guessed token costs a little."""
+    """Guesses the next tokens of one answer.
+
+    Its drafts grow while they are right, since each guessed token costs a little.
+    """
 
     def __init__(self) -> None:
         self._followers: dict[tuple[int, ...], int] = {}

@@ -23,9 +23,9 @@ from fxlower.tasks.text import Transcript
 USUAL_CONTEXT = 4096
 MOST_WAITING = 64
 SPARE_ROWS = 2
-"""Of a cache, beyond the context. Export takes for granted that a slice of one is never the whole."""
+"""The rows of a cache, beyond the context. Export takes for granted that a slice of one is never the whole."""
 _PROMPT_TOKENS, _PROMPT_TOKENS_BESIDE_ANSWERS = 512, 128
-"""That one step reads."""
+"""The tokens of prompts that one step reads."""
 
 
 class Busy(RuntimeError):
@@ -39,7 +39,10 @@ class TooLong(ValueError):
 class Token(NamedTuple):
     id: int
     logprob: float | None = None
-    """Under the model itself, before penalties and temperature. Only if `logprobs` was asked for."""
+    """The log-probability under the model itself, before penalties and temperature.
+
+    Only if `logprobs` was asked for.
+    """
     likeliest: tuple[tuple[int, float], ...] = ()
 
 
@@ -105,7 +108,10 @@ class _Turn(NamedTuple):
 
 
 class Engine:
-    """One thread steps it while it has requests. It holds at most 2 * `parallel` sessions of `context` tokens."""
+    """Generates for many requests at once.
+
+    One thread steps it while it has requests. It holds at most 2 * `parallel` sessions of `context` tokens.
+    """
 
     def __init__(
         self,

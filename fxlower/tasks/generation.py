@@ -18,7 +18,7 @@ Prompt = str | Sequence[int] | Sequence[Message]
 
 
 class Answer(Iterator[Piece]):
-    """Its pieces, as they are made. Generating stops if it is closed or dropped before its end."""
+    """An answer's pieces, as they are made. Generating stops if it is closed or dropped before its end."""
 
     def __init__(self, submit: Callable[[Deliver], Request]) -> None:
         self._pieces: queue.SimpleQueue[Piece | Exception] = queue.SimpleQueue()
@@ -62,7 +62,7 @@ class Generator:
         self.engine.warm_up()
 
     def sampling(self, **settings: Any) -> Sampling:
-        """With the model's own defaults for what is not given."""
+        """The settings of sampling, with the model's own defaults for what is not given."""
         return Sampling(**(self.description.sampling | settings))
 
     def encode(self, prompt: Any) -> list[int]:
@@ -73,7 +73,7 @@ class Generator:
         return self._template.encode(prompt)
 
     def submit(self, tokens: list[int], sampling: Sampling, deliver: Deliver) -> Request:
-        """For a caller that must not block. Set the request's `is_cancelled` to stop it."""
+        """Starts a request, for a caller that must not block. Set the request's `is_cancelled` to stop it."""
         request, start = Request(tokens, sampling, deliver), self.description.start_token
         if start is not None:
             self.engine.require_fit(tokens)

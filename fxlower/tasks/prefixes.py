@@ -34,7 +34,7 @@ class Prefixes:
         self._idle: list[Memory] = []
 
     def keep(self, memory: Memory) -> None:
-        """Beyond the limit, the one that was used longest ago is dropped."""
+        """Keeps a session for later prompts. Beyond the limit, the one that was used longest ago is dropped."""
         if memory.tokens:
             self._idle = [*(each for each in self._idle if each.tokens != memory.tokens), memory][-self._limit :]
 
@@ -43,7 +43,7 @@ class Prefixes:
         return max((each.shared_with(prompt) for each in (*self._idle, *busy)), default=0)
 
     def take(self, prompt: Sequence[int], busy: Iterable[Memory]) -> Memory:
-        """One that has read as much of the prompt as possible, and nothing else that counts."""
+        """A session that has read as much of the prompt as possible, and nothing else that counts."""
         usable = {each: self._usable(each, prompt) for each in (*self._idle, *busy)}
         best = max(usable, key=lambda each: (usable[each], -len(each.tokens)), default=None)
         if best is None or not (count := usable[best]):

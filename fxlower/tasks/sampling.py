@@ -21,7 +21,7 @@ class Sampling:
     """How an answer is made. Penalties come first, then the temperature, and then top-k, top-p and min-p."""
 
     max_tokens: Annotated[int, Field(ge=1)] | None = None
-    """By default, until the context is full."""
+    """The most tokens to generate. By default it goes on until the context is full."""
     temperature: Annotated[float, Field(ge=0)] = 1.0
     """0 always takes the likeliest token."""
     top_k: Annotated[int, Field(ge=0)] = 0
@@ -29,10 +29,10 @@ class Sampling:
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e3)] = 1.0
-    """As in transformers: for each token of the prompt and the answer."""
+    """A penalty as in transformers, for each token of the prompt and the answer."""
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
-    """Both as in OpenAI's protocol: for each token of the answer."""
+    """This and the presence penalty are as in OpenAI's protocol: for each token of the answer."""
     seed: int | None = None
     stop: Annotated[
         tuple[Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)], ...],
@@ -45,7 +45,7 @@ class Sampling:
 
 
 class Sampler:
-    """For one answer. It draws one random number for each token, so drafts change nothing."""
+    """Chooses the tokens of one answer. It draws one random number for each token, so drafts change nothing."""
 
     def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
         self._settings, self._seen, self._counts = settings, set(prompt), collections.Counter[int]()

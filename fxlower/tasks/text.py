@@ -17,7 +17,7 @@ from tokenizers.decoders import DecodeStream
 from fxlower.tasks.description import Description
 
 Message = Mapping[str, str]
-"""It has a `role` and a `content`."""
+"""A turn of a chat, which has a `role` and a `content`."""
 
 
 def tokenizer_of(description: Description) -> Tokenizer:

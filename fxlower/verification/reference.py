@@ -54,7 +54,10 @@ class VerificationError(RuntimeError):
 
 
 def difference(got: Any, want: Any, noisy: Any = None) -> Difference | None:
-    """None if rounding explains it. `noisy` is `want` as computed with other roundings."""
+    """Describes how a result differs, or None if rounding explains it.
+
+    `noisy` is `want` as computed with other roundings.
+    """
     if isinstance(want, int | float):
         got, want, noisy = (
             None if x is None else torch.tensor(float(x), dtype=torch.float32) for x in (got, want, noisy)

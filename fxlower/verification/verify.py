@@ -77,7 +77,7 @@ def _checking(compiled: Compiled) -> Function:
 
 
 def _fault(stage: str, node: Node, found: Difference) -> VerificationError:
-    """One of several results is named by the op that gave them."""
+    """Describes a fault. One of several results is named by the op that gave them."""
     return VerificationError(
         stage, origin_of(node.all_input_nodes[0] if node.target is operator.getitem else node), found
     )

@@ -19,7 +19,7 @@ OPSET = 23
 LATER_OPS = {"BitCast": 26, "CumProd": 26}
 IR_VERSION, _OLDER_IR_VERSION = 11, 10
 LARGEST_SMALL_CONSTANT = 1024
-"""In bytes."""
+"""The size of the largest constant that counts as small, in bytes."""
 
 
 def onnx_dtype(dtype: DType) -> ir.DataType:

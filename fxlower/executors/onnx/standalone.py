@@ -39,7 +39,7 @@ def save(model: ir.Model, path: Path) -> None:
 
 
 def model_of(graph: Graph, output_names: Sequence[str], opset: int | None) -> ir.Model:
-    """Its opset is later than the one asked for if an op needs that."""
+    """The graph as an ONNX model. Its opset is later than the one asked for if an op needs that."""
     e = Emitter()
     inputs = [e.placeholder(value.type, value.name) for value in graph.inputs]
     _read_sizes(e, {emitted: value.type for value, emitted in zip(graph.inputs, inputs, strict=True)})

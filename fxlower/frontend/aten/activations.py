@@ -88,7 +88,7 @@ def softshrink(ctx: Context, x: Tensor, limit: Operand) -> Tensor:
 
 @functools.cache
 def _softshrink_rounds_its_limit() -> bool:
-    """To 16 bits, as the other shrinks do. That depends on PyTorch's release."""
+    """Whether `softshrink` rounds its limit to 16 bits, as the other shrinks do. That depends on PyTorch's release."""
     with torch_private.real_tensors():
         return not torch.nn.functional.softshrink(torch.tensor(0.3, dtype=torch.bfloat16, device="cpu"), 0.3)
 

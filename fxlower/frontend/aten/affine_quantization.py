@@ -21,7 +21,7 @@ def _lowers(name: str, *overloads: str) -> Callable[[F], F]:
 
 
 def _number(ctx: Context, x: Operand) -> Scalar:
-    """As `item` would give it."""
+    """The value as `item` would give it."""
     return Scalar(ctx.builder, convert(ctx, x, DType.F64).reshape(()).value)
 
 
@@ -119,7 +119,7 @@ def dequantize_per_token(
 
 
 def _in_groups(ctx: Context, x: Tensor, scales: Tensor, size: Dim) -> Tensor:
-    """With a row for each scale. A matrix that is narrower than a group has one group in a row."""
+    """The matrix with a row for each scale. A matrix that is narrower than a group has one group in a row."""
     require_rank(x, "the input", 2)
     if static_int(size) <= 1:
         raise Unsupported("a group must have more than one element")

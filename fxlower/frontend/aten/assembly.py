@@ -230,7 +230,7 @@ def as_strided_scatter(
     strides: Sequence[Dim],
     offset: "Dim | None",
 ) -> Tensor:
-    """For an `x` that fills its storage, with its axes in this order."""
+    """Lowers the op for an `x` that fills its storage, with its axes in this order."""
     ctx.sizes.require_same_shape(source.shape, tuple(shape), "expected src to have the size of the view of self")
     start, writes = offset or 0, dims.minimum(source.numel, 1)
     positions, last = ctx.scalar(start, DType.I64), start

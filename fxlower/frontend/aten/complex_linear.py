@@ -42,7 +42,7 @@ _PARTWISE = {
 }
 """Ops that only move, add or scale elements, by the positions of the arguments that supply those."""
 _PROMOTING = {aten.add, aten.full, aten.rsub, aten.sub, aten.where}
-"""Any complex argument makes their result complex. For the others, a `dtype` or the first argument decides."""
+"""The ops whose result any complex argument makes complex. For the others, a `dtype` or the first argument decides."""
 _REAL_VALUED = "eye eye.m new_ones ones ones_like"
 _SIZES = "sym_size.int sym_numel"
 _PRODUCTS = "bmm dot matmul mm mv"
@@ -126,7 +126,7 @@ def vdot(ctx: Context, a: Tensor | Complex, b: Tensor | Complex) -> Complex:
 def _biased_product(
     target: OpOverload, ctx: Context, bias: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1
 ) -> Any:
-    """With a `beta` of 0 the bias is not read, so its NaNs do not spread."""
+    """The scaled product plus the scaled bias. With a `beta` of 0 the bias is not read, so its NaNs do not spread."""
     product = _product(target, ctx, a, b)
     if not isinstance(bias, Complex) or bias.real.dtype is not product.real.dtype:
         raise Unsupported("its operands' dtypes differ")

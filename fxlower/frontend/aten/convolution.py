@@ -17,7 +17,10 @@ from fxlower.runtime.dtypes import FLOATS
 
 _MOST_SLICED_TAPS = 25
 _MOST_GATHERED_TAPS = 9
-"""For each element of an input. The patches from which a weight's gradient is computed are that much larger."""
+"""The most taps for each element of an input.
+
+The patches from which a weight's gradient is computed are that much larger.
+"""
 
 
 def _geometry(count: int, strides: Ints, padding: Ints, dilations: Ints, groups: int = 1) -> ops.Conv:

@@ -108,7 +108,7 @@ def arange(ctx: Context, start: Dim, end: Dim, step: Dim = 1, **options: Any) ->
 
 
 def _evenly_spaced(ctx: Context, start: Operand, end: Operand, count: Dim, working: DType) -> Tensor:
-    """Each half is measured from its own end, so that both ends are exact."""
+    """Evenly spaced numbers. Each half is measured from its own end, so that both ends are exact."""
     ctx.sizes.require(count, ">=", 0, "number of steps must be non-negative")
     first, last = (convert(ctx, bound, working).reshape([]) for bound in (start, end))
     index, step = ctx.iota(count), (last - first) / dims.maximum(count - 1, 1)

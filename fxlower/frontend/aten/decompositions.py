@@ -26,7 +26,10 @@ _EXACT_IN_TORCH = {
         smooth_l1_loss_backward soft_margin_loss_backward softplus_backward
     """,
 }
-"""By the dtypes that eager takes as a first operand. None of these hides a check that eager makes on data."""
+"""The ops whose decomposition in torch is exact, by the dtypes that eager takes as a first operand.
+
+None of these hides a check that eager makes on data.
+"""
 
 
 def _decompose(target: OpOverload, accepted: frozenset[DType], first: Any, *args: Any, **kwargs: Any) -> Any:

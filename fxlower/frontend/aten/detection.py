@@ -34,7 +34,7 @@ def nms(ctx: Context, boxes: Tensor, scores: Tensor, threshold: Operand) -> Tens
 
 
 def _intersection_over_union(a: list[Tensor], b: list[Tensor]) -> Tensor:
-    """Of boxes that are given by their left, top, right and bottom."""
+    """The overlap of boxes that are given by their left, top, right and bottom."""
     width, height = (
         (a[at + 2].map("minimum", b[at + 2]) - a[at].map("maximum", b[at])).map("maximum", 0) for at in range(2)
     )

@@ -19,7 +19,7 @@ from fxlower.ops import Tensor
 _USUAL_FACTOR = 32
 """A larger factor costs more arithmetic for each element than the further pass over memory that it saves."""
 _LARGEST_FACTOR = 128
-"""Up to this, a prime is cheaper as one product than as a convolution."""
+"""Up to this length, a prime is cheaper as one product than as a convolution."""
 _FACTORS_OF_UNKNOWN_LENGTH = 4
 """The graph is fixed, so it is the factors that grow with the length: to 38 for a million points."""
 
@@ -87,7 +87,7 @@ def _table(ctx: Context, rows: Dim, columns: Dim, order: Dim, dtype: DType) -> C
 
 
 def _multiply(matrix: Complex, x: Tensor | Complex) -> Complex:
-    """As one real product, with the imaginary parts below the real ones."""
+    """Multiplies complex matrices as one real product, with the imaginary parts below the real ones."""
     weights = ops.concat([matrix.real, matrix.imag], 0)
     if isinstance(x, Complex):
         weights = ops.concat([weights, ops.concat([-matrix.imag, matrix.real], 0)], 1)

@@ -16,7 +16,7 @@ _MOST_ROWS_COMPARED_DIRECTLY = 25
 
 
 def _length(gap: Tensor, order: float) -> Tensor:
-    """Along the last axis. Unlike the 0-norm, a count of differences passes NaN on."""
+    """The norm along the last axis. Unlike the 0-norm, a count of differences passes NaN on."""
     if order == 0:
         gap, order = floats.ceil(gap.map("abs")).map("minimum", 1), 1
     return p_norm(gap, order, [gap.rank - 1]).squeeze(gap.rank - 1)
@@ -40,7 +40,7 @@ def cdist(ctx: Context, a: Tensor, b: Tensor, order: Operand, mode: int | None) 
 
 
 def _distance_gradient(grad: Tensor, gap: Tensor, distance: Tensor, order: float) -> Tensor:
-    """With respect to each coordinate of the gap between two points."""
+    """The gradient with respect to each coordinate of the gap between two points."""
     size = gap.map("abs")
     if order in (0, 1, math.inf):
         counts = size.eq(distance).cast(gap.dtype) if order == math.inf else order

@@ -45,7 +45,10 @@ def _bag_of_each(ctx: Context, offsets: Tensor, count: Dim) -> Tensor:
 
 
 def _bag_maxima(ctx: Context, rows: Tensor, indices: Tensor, bag: Tensor, bags: Dim) -> tuple[Tensor, Tensor]:
-    """As in eager, a later row replaces an earlier only if it is greater: a NaN counts only in a bag's first row."""
+    """Each bag's maximum.
+
+    As in eager, a later row replaces an earlier only if it is greater: a NaN counts only in a bag's first row.
+    """
     count, shape, column = indices.numel, [bags, rows.shape[1]], bag.unsqueeze(1)
     place = ctx.iota(count).unsqueeze(1)
     first = ctx.full([bags, 1], count, DType.I64).scatter(0, column, place, "min").take(0, bag)

@@ -23,7 +23,7 @@ from fxlower.runtime.dtypes import FLOATS
 
 _MOST_QUERIES = 64
 _AXES = 4
-"""Of the scores: batch, head, query and key."""
+"""The axes of the scores: batch, head, query and key."""
 
 
 @lowers_named("flex_attention")

@@ -85,7 +85,7 @@ class _Corner(NamedTuple):
         return reduce(operator.mul, (tap.slope if at == axis else tap.weight for at, tap in enumerate(self.taps)))
 
     def pixels(self, x: Tensor) -> Tensor:
-        """With the channels last, since they all share a position."""
+        """The pixels with the channels last, since they all share a position."""
         positions = self.position.swap_axes(1, 2).broadcast([x.shape[0], self.position.shape[2], x.shape[1]])
         return self.inside.where(flatten_from(x, 2).swap_axes(1, 2).gather(1, positions).swap_axes(1, 2), 0)
 

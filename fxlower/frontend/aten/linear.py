@@ -45,7 +45,7 @@ def _scaled(ctx: Context, x: Tensor, factor: Operand) -> Tensor:
 
 
 def _plus_bias(ctx: Context, product: Tensor, bias: Tensor, beta: Operand = 1) -> Tensor:
-    """With a `beta` of 0 the bias is not read, so its NaNs do not spread."""
+    """The scaled product plus the scaled bias. With a `beta` of 0 the bias is not read, so its NaNs do not spread."""
     expand(ctx, bias, product.shape)
     addend = _scaled(ctx, bias.widened(), beta)
     if beta != 1:
@@ -83,7 +83,7 @@ _register_product(aten.mv.default, aten.addmv.default, (2, 1))
 
 @lowers(aten.dot.default, aten.vdot.default)
 def dot(ctx: Context, a: Tensor, b: Tensor) -> Tensor:
-    """As a sum, which threads can share."""
+    """Lowers the product as a sum, which threads can share."""
     dtype = same_dtype(a, b, accepted=ARITHMETIC)
     require_rank(a, "the first factor", 1)
     ctx.sizes.require_same_shape(a.shape, b.shape, "the factors of a dot product must have one size")

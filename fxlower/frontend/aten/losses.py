@@ -23,7 +23,10 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
 
 
 class _Targets(NamedTuple):
-    """The last three have the scores' rank, with size 1 along the axis of the classes."""
+    """The classes that a loss compares with.
+
+    The last three fields have the scores' rank, with size 1 along the axis of the classes.
+    """
 
     axis: int
     classes: Tensor

@@ -27,7 +27,7 @@ def _parameter_dtype(x: Tensor, *parameters: Tensor | None) -> DType:
 
 
 class _Statistics(NamedTuple):
-    """Over some axes, which are kept."""
+    """A tensor's statistics over some axes, which are kept."""
 
     mean: Tensor
     variance: Tensor

@@ -32,7 +32,10 @@ class _Slide(NamedTuple):
 
     @property
     def far_padding(self) -> int:
-        """In ceil mode the last window may overhang the padding, but must not start inside it."""
+        """The padding after the input.
+
+        In ceil mode the last window may overhang the padding, but must not start inside it.
+        """
         widest = max(min(self.padding + self.stride - 1, self.reach), self.padding)
         return widest if self.ceil_mode and self._count(widest) != self._count(self.padding) else self.padding
 

@@ -66,4 +66,4 @@ ON_FLOATS: dict[tuple[Any, int], Callable[..., Tensor]] = {
     (torch.sym_int, 1): _to_integer(lambda x: x),
     (round, 1): _to_integer(lambda x: x.map("round")),
 }
-"""By the function and its number of arguments."""
+"""The lowerings of Python's arithmetic on floats, by the function and its number of arguments."""

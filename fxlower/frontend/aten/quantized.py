@@ -67,7 +67,10 @@ def int4_weight_mm(ctx: Context, x: Tensor, packed: Tensor, group_size: int, sca
 
 @functools.cache
 def _distance_within_a_byte() -> int:
-    """Between the two columns that share a byte. It depends on the instruction set that PyTorch has chosen."""
+    """The distance between the two columns that share a byte.
+
+    It depends on the instruction set that PyTorch has chosen.
+    """
     with torch_private.real_tensors():
         sixteens = torch.arange(_WIDEST_BLOCK, dtype=torch.int32, device="cpu").unsqueeze(1).repeat(1, 2) // 16
         return int(aten._convert_weight_to_int4pack_for_cpu(sixteens, 1)[0, 0] >> 4) * 16 or 1

@@ -61,12 +61,12 @@ def _draw(ctx: Context, shape: _Shape, generator: object) -> _Bits:
 
 
 def _lowest(bits: Tensor, count: int, dtype: DType) -> Tensor:
-    """So many bits as a whole number. Not every vector unit converts an i64."""
+    """The lowest bits as a whole number. Not every vector unit converts an i64."""
     return (bits & (1 << count) - 1).cast(DType.I32 if count < 32 else DType.I64).cast(dtype)
 
 
 def _fraction(bits: Tensor, dtype: DType) -> Tensor:
-    """In [0, 1), widened, on a grid that `dtype` holds exactly."""
+    """Random numbers in [0, 1), widened, on a grid that `dtype` holds exactly."""
     return _lowest(bits, _DIGITS[accept(dtype, FLOATS)], dtype.widened) * 2.0 ** -_DIGITS[dtype]
 
 
@@ -92,7 +92,7 @@ def _checked(ctx: Context, x: Operand, dtype: DType, holds: Callable[[Tensor], T
 
 
 def trials(ctx: Context, shape: _Shape, chance: Operand, generator: object = None) -> Tensor:
-    """Each element is true with that chance."""
+    """Random bools, each of which is true with that chance."""
     bits, dtype = _draw(ctx, shape, generator), chance.dtype.widened if is_tensor(chance) else DType.F64
     chance = _checked(ctx, chance, dtype, lambda p: (p >= 0) & (p <= 1), "bernoulli expects p to be in [0, 1]")
     return _fraction(bits.first, dtype) < expand(ctx, chance, shape)
@@ -113,7 +113,7 @@ def _last_integer(dtype: DType) -> int:
 
 
 def _integers(ctx: Context, shape: _Shape, dtype: DType, low: Dim, high: Dim | None, generator: object) -> Tensor:
-    """In [low, high), or else from `low` as far as the dtype counts."""
+    """Random integers in [low, high), or else from `low` as far as the dtype counts."""
     bits = _draw(ctx, shape, generator).first & DType.I64.highest
     last = _last_integer(dtype)
     first, high = -last if dtype.is_float else int(dtype.lowest), last + 1 if high is None else high

@@ -24,7 +24,7 @@ Total: TypeAlias = Literal["sum", "prod"]
 
 
 def reduced_axes(x: Tensor, dim: Axes) -> list[int]:
-    """No list, or an empty one, means every axis."""
+    """The axes that a reduction runs over. No list, or an empty one, means every axis."""
     return list(range(x.rank)) if dim is None or dim in ([], ()) else wrap_axes(dim, x.rank)
 
 
@@ -33,7 +33,7 @@ def finish(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
 
 
 def orderable(x: Tensor) -> Tensor:
-    """The same order, in a dtype that has comparisons."""
+    """Values in the same order, in a dtype that has comparisons."""
     return x.cast(DType.U8) if x.dtype is DType.BOOL else x.widened()
 
 
@@ -188,7 +188,7 @@ lowers(aten.cumprod.default)(partial(_running, "prod"))
 
 
 def _running_extreme(kind: Extreme, ctx: Context, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """Among equals, and among NaNs, the latest wins."""
+    """The extremes so far, and their places. Among equals, and among NaNs, the latest wins."""
     axis, line = wrap_axis(dim, x.rank), orderable(at_least_1d(x))
     values = line.apply(ops.RunningExtreme(kind, axis))
     records = (line.eq(values) | floats.is_nan(line)).where(along(ctx.iota(line.shape[axis]), axis, line.rank), 0)

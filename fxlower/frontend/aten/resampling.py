@@ -101,7 +101,10 @@ def _cubic(axis: _Axis) -> Taps:
 
 
 def _antialiased(radius: int, kernel: Callable[[Tensor], Tensor], axis: _Axis) -> Taps:
-    """When shrinking, the kernel is stretched to cover the source; it is renormalised where a border cuts it."""
+    """The taps of an antialiased resize.
+
+    When shrinking, the kernel is stretched to cover the source; it is renormalised where a border cuts it.
+    """
     # An upper bound on the step, whichever way that was found.
     longest = dims.ceil_div(axis.source, dims.maximum(axis.target - 1, 1))
     stretch, centres = axis.step.map("maximum", 1), axis.step * (axis.places + 0.5)
@@ -124,7 +127,7 @@ _NEAREST: tuple[Sampler, ...] = (_nearest, _nearest_exact)
 
 
 def _is_vectorised(ctx: Context, x: Tensor, target: Sequence[Dim]) -> Tensor:
-    """For more than three channels that come last in memory, and for small images."""
+    """Whether eager takes its vectorised kernel: for more than three channels that come last, and for small images."""
     is_small = ctx.scalar(sum(target), DType.I64) <= 128 if x.rank == 4 else ctx.scalar(False, DType.BOOL)
     if x.rank == 3 or (layout := ctx.example_layout(x)) is None:
         return is_small

@@ -66,7 +66,7 @@ def _median(skips_nan: bool, ctx: Context, x: Tensor, dim: int, keepdim: bool) -
 
 
 def _median_of_all(skips_nan: bool, ctx: Context, x: Tensor) -> Tensor:
-    """That of nothing is NaN, converted."""
+    """The median of all elements. That of none is NaN, converted to the dtype."""
     nothing = 1 - dims.minimum(x.numel, 1)
     return _median(skips_nan, ctx, x.reshape([x.numel]).pad([(0, nothing)], float("nan")), 0, False)[0]
 

@@ -35,7 +35,10 @@ def solve_triangular(
 
 
 def _forward_substitution(a: Tensor, b: Tensor, has_unit_diagonal: bool) -> Tensor:
-    """For the lower triangle of a [batch, size, size]. Rows of the solution that are not known yet hold zeros."""
+    """Solves for the lower triangle of a [batch, size, size].
+
+    Rows of the solution that are not known yet hold zeros.
+    """
     count, size, width = b.shape
     blocks = dims.ceil_div(size, _BLOCK)
 

@@ -51,7 +51,7 @@ REAL_FUNCTIONS: dict[str, Formula] = {
     "angle": lambda x: floats.is_nan(x).where(x, (x < 0).cast(x.dtype) * math.pi),
     "special_entr": _entropy,
 }
-"""They take integers as floats."""
+"""The functions that take integers as floats."""
 
 _ROUNDINGS: dict[str, Formula] = {
     "floor": lambda x: x.map("floor"),

@@ -111,7 +111,7 @@ def unsqueeze(ctx: Context, x: Tensor, dim: int) -> Tensor:
 
 
 def _reinterpreted(x: Tensor, dtype: DType) -> Tensor:
-    """At the same width."""
+    """The same bits as another dtype of the same width."""
     return x.apply(ops.Bitcast(dtype)) if x.dtype.is_float or dtype.is_float else x.cast(dtype)
 
 

@@ -48,7 +48,7 @@ class WrittenInputs(NamedTuple):
     names: list[str]
     written: list[int]
     tracked: list[int]
-    """Those whose writes autograd must record."""
+    """The written inputs whose writes autograd must record."""
 
     @staticmethod
     def of(graph: Graph, aliasing: Aliasing) -> "WrittenInputs":

@@ -95,7 +95,7 @@ def _partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphMo
 
 
 def _mended(module: GraphModule) -> GraphModule:
-    """So that AOTAutograd keeps its meaning."""
+    """Dynamo's graph, rewritten so that AOTAutograd keeps its meaning."""
     _retarget_prims_squeeze(module)
     keep_layouts_of_destinations(module)
     keep_unused_ops(module)

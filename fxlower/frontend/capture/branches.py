@@ -74,7 +74,7 @@ def _describe(node: Node, cond: Node, example: object) -> None:
 
 
 def editable_copy(module: GraphModule) -> GraphModule:
-    """With a graph of its own."""
+    """A copy of the module with a graph of its own."""
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     return GraphModule(module, graph)

@@ -12,7 +12,7 @@ from fxlower.frontend.capture.aliases import Function, WrittenInputs
 class DirectCall(NamedTuple):
     written: WrittenInputs
     dynamic_axes: list[tuple[int, set[int]]]
-    """Of the results. After a graph break, Dynamo takes those for symbolic from the start."""
+    """The dynamic axes of the results. After a graph break, Dynamo takes those for symbolic from the start."""
 
     def of(self, function: Function) -> Callable[..., Any]:
         """What Dynamo can call."""

@@ -25,7 +25,7 @@ from fxlower.runtime.dtypes import FLOATS, REALS
 
 
 def _dropout(x: torch.Tensor, chance: float, train: bool) -> Any:
-    """One that does nothing gives its input, so a write to the result must reach that."""
+    """A dropout that does nothing gives its input, so a write to the result must reach that."""
     return aten.native_dropout(x, chance, train)[0] if train and chance != 0 else x
 
 
@@ -146,7 +146,7 @@ for _name in SAMPLERS:
 
 
 def _pad_circular(x: torch.Tensor, padding: Sequence[int]) -> Any:
-    """As one concatenation for each axis. Eager's definition would be a chain of writes to slices."""
+    """Pads as one concatenation for each axis. Eager's definition would be a chain of writes to slices."""
     axes = range(-1, -1 - len(padding) // 2, -1)
     is_plain = len(padding) % 2 == 0 and x.dim() - len(axes) in (1, 2)
     if not (is_plain and all(0 <= width <= x.shape[axes[at // 2]] for at, width in enumerate(padding))):
@@ -173,4 +173,4 @@ EAGER_KERNELS: dict[OpOverload, Callable[..., Any] | None] = {
     **{packet.default: None for packet in _RESAMPLERS},
     **{packet.vec: partial(_resample, packet.default) for packet in _RESAMPLERS},
 }
-"""None stands for eager's own definition."""
+"""The definitions to trace in place of torch's Python ones. None stands for eager's own definition."""

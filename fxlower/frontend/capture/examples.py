@@ -81,7 +81,10 @@ def varying_sizes(calls: Sequence[Example]) -> list[list[Place]]:
 
 
 def private_copy(functions: Functions) -> Functions:
-    """It shares the parameters. Whatever tracing or running does to the rest, the user's model stays as it is."""
+    """A copy of the model that shares its parameters.
+
+    Whatever tracing or running does to the rest, the user's model stays as it is.
+    """
     parameters = {id(x): x for each in functions.values() for x in _owner_of(each).parameters()}
     return copy.deepcopy(dict(functions), parameters)
 
@@ -159,7 +162,7 @@ def _spec(leaf: Any, varying: Collection[int | None]) -> Any:
 
 
 def _name_inputs(source: Source, function: Callable[..., Any]) -> None:
-    """After the function's own parameters, and not the wrapper's."""
+    """Names the inputs after the function's own parameters, and not the wrapper's."""
     args, kwargs, _ = source.convention.parameters.values()
     assert isinstance(args, tuple)
     assert isinstance(kwargs, dict)

@@ -130,5 +130,8 @@ def _has_gaps(x: torch.Tensor) -> bool:
 
 
 def _may_repeat_elements(x: torch.Tensor) -> bool:
-    """As the example is. A size that changes keeps a slice a slice, and a window's step is a constant."""
+    """Whether a view may hold an element twice, judged by the example.
+
+    A size that changes keeps a slice a slice, and a window's step is a constant.
+    """
     return may_repeat_elements(torch_private.example_values(x.shape), torch_private.example_values(x.stride()))

@@ -61,7 +61,10 @@ def _in_the_callers_modes(graph: Graph) -> Iterator[list[Node]]:
 
 
 def _described(nodes: list[Node], depth: int) -> tuple[object, Block]:
-    """Its results must have memory of their own, since AOTAutograd would make a view anew, with `as_strided`."""
+    """Describes a block.
+
+    Its results must have memory of their own, since AOTAutograd would make a view anew, with `as_strided`.
+    """
     (description, inputs), own = structure_of(nodes), set(nodes)
     positions = [at for at, node in enumerate(nodes) if not own.issuperset(node.users)]
     outputs = [nodes[at] for at in positions]

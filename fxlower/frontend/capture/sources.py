@@ -80,7 +80,7 @@ def share_state(sources: Sequence[Source]) -> None:
 
 
 def _place_of(x: torch.Tensor) -> object:
-    """Equal for two names of one tensor."""
+    """Where a tensor lies, which is equal for two names of one tensor."""
     if not torch_private.is_plain(x) or not x.numel():
         return id(x)
     return x.untyped_storage().data_ptr(), x.storage_offset(), x.shape, x.stride(), x.dtype

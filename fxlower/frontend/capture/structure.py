@@ -65,7 +65,10 @@ def describe_graph(module: GraphModule) -> str:
 
 
 def changes_a_layout(node: Node) -> bool:
-    """As `t_` does. Dynamo's examples of the earlier nodes then no longer show what those gave."""
+    """Whether a node changes a tensor's layout, as `t_` does.
+
+    Dynamo's examples of the earlier nodes then no longer show what those gave.
+    """
     name = call_name(node)
     return name in _CHANGING_FLAGS or torch.Tag.inplace_view in tags_of(name)
 
@@ -89,7 +92,7 @@ def _target_of(node: Node) -> object:
 
 @functools.lru_cache(1024)
 def _is_torchs_own(function: types.FunctionType) -> bool:
-    """One that its module has by its name. Any other could be a wrapper of a user's."""
+    """Whether torch's module has the function by its name. Any other could be a wrapper of a user's."""
     is_inside = Path(function.__code__.co_filename).is_relative_to(_TORCH_FOLDER)
     return is_inside and torch_private.is_registered(function)
 

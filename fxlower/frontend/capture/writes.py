@@ -70,7 +70,7 @@ def keep_layouts_of_destinations(module: GraphModule) -> None:
 
 
 def _computes_in_place(node: Node) -> bool:
-    """As `tril_` does. A random fill must see the real layout, and `t_` changes it."""
+    """Whether an op computes in place, as `tril_` does. A random fill must see the real layout, and `t_` changes it."""
     name = call_name(node)
     if name in ("rrelu", "rrelu_"):  # It draws in the order of the axes.
         return True
@@ -84,14 +84,14 @@ def _is_in_place(name: str) -> bool:
 
 @functools.cache
 def tags_of(name: str) -> frozenset[torch.Tag]:
-    """Of all overloads of the in-place aten op that has this name."""
+    """The tags of all overloads of the in-place aten op that has this name."""
     packet = getattr(aten, name, None) if _is_in_place(name) else None
     overloads = packet.overloads() if isinstance(packet, OpOverloadPacket) else []
     return frozenset(tag for overload in overloads for tag in getattr(packet, overload).tags)
 
 
 def _is_row_major(node: Node) -> bool:
-    """Perhaps with gaps."""
+    """Whether the axes lie in row-major order, perhaps with gaps."""
     x = dynamo_example(node)
     sizes, strides = torch_private.example_values(x.shape), torch_private.example_values(x.stride())
     moving = [stride for size, stride in zip(sizes, strides, strict=True) if size > 1]

@@ -26,7 +26,10 @@ def require_assumptions(
     *,
     pins_sizes: bool,
 ) -> None:
-    """If `pins_sizes`, an input's static sizes are assumptions too, as they are for an ExportedProgram."""
+    """Requires what tracing assumed of the sizes.
+
+    If `pins_sizes`, an input's static sizes are assumptions too, as they are for an ExportedProgram.
+    """
     sizes, symbolic = declarations.sizes, []
     sizes.origin = Origin()
     for argument, example in zip(arguments, examples, strict=True):
@@ -69,7 +72,7 @@ def _require_guard(ctx: Context, declarations: Declarations, guard: sympy.Basic)
 
 
 def _as_relation(guard: sympy.Basic, declarations: Declarations) -> tuple[Dim, Relation, Dim] | None:
-    """None unless it compares integers."""
+    """The condition as a relation of sizes, or None unless it compares integers."""
     if isinstance(guard, sympy.And | sympy.Or):
         parts = [each for each in (_as_relation(part, declarations) for part in guard.args) if each]
         combine = dims.maximum if isinstance(guard, sympy.Or) else dims.minimum
@@ -83,7 +86,7 @@ def _as_relation(guard: sympy.Basic, declarations: Declarations) -> tuple[Dim, R
 
 
 def _evaluated(ctx: Context, declarations: Declarations, expression: sympy.Basic) -> Any:
-    """As the Python arithmetic that it stands for would be lowered."""
+    """The expression, lowered as the Python arithmetic that it stands for would be."""
     if (dim := declarations.convert(expression)) is not None:
         return dim
     if expression.is_Number:

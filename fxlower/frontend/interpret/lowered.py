@@ -18,5 +18,5 @@ class Lowered:
     """What each FX node that gives one tensor became."""
 
     def without_source(self) -> "Lowered":
-        """It can be pickled, compiled and run, but no longer compared with eager."""
+        """A copy without the FX graph. It can be pickled, compiled and run, but no longer compared with eager."""
         return replace(self, module=None, values={})  # type: ignore[arg-type]

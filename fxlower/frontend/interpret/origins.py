@@ -52,7 +52,7 @@ def _dotted(source: str) -> str:
 
 @functools.lru_cache(4096)
 def _module_path(source: str) -> str:
-    """From the compiled model down. Dynamo's paths start with the variable that holds it."""
+    """A node's module, from the compiled model down. Dynamo's paths start with the variable that holds it."""
     return _dotted(source).partition(".")[2] if _SCOPE.match(source) else source
 
 

@@ -26,7 +26,7 @@ class Complex:
 
     @staticmethod
     def from_pairs(pairs: Tensor) -> "Complex":
-        """From a tensor whose last axis holds the two parts."""
+        """A complex tensor from a tensor whose last axis holds the two parts."""
         last = pairs.rank - 1
         return Complex(pairs.slice(last, 0, 1).squeeze(last), pairs.slice(last, 1, 1).squeeze(last))
 

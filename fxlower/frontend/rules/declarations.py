@@ -53,7 +53,7 @@ class Declarations:
         return child
 
     def dim(self, number: Integer) -> Dim | None:
-        """None if it mentions a symbol, or uses a function, that has no dim yet."""
+        """A traced size as a dim. None if it mentions a symbol, or uses a function, that has no dim yet."""
         return number if isinstance(number, int) else self.convert(torch_private.expression(number))
 
     def dims(self, numbers: Iterable[Integer]) -> Shape | None:
@@ -81,7 +81,10 @@ class Declarations:
         return functools.reduce(_ON_DIMS[function], operands)
 
     def _rounded(self, rounding: Callable[[float], int], real: sympy.Expr) -> Dim | None:
-        """In integers, if the float is exact but for one last division. That never rounds past a whole number."""
+        """A rounded size in integers, if the float is exact but for one last division.
+
+        That never rounds past a whole number.
+        """
         if torch_private.PYTHON_FUNCTIONS.get(type(real)) is operator.truediv:
             top, bottom = map(self._fraction, real.args)
             fraction = top and bottom and (top[0] * bottom[1], top[1] * bottom[0])

@@ -39,7 +39,7 @@ def accept(dtype: DType, accepted: Collection[DType]) -> DType:
 
 
 def same_dtype(*tensors: Tensor | None, accepted: Collection[DType] = EVERY_DTYPE) -> DType:
-    """For the ops that do not promote."""
+    """The operands' one dtype, for the ops that do not promote."""
     first, *others = (tensor.dtype for tensor in tensors if tensor is not None)
     if any(dtype is not first for dtype in others):
         raise Unsupported("its operands' dtypes differ")
@@ -82,7 +82,7 @@ def convert(ctx: Context, operand: Operand, dtype: DType) -> Tensor:
 
 
 def convert_checked(ctx: Context, operand: Operand, dtype: DType) -> Tensor:
-    """As a fill value or a bound converts: eager refuses a number that does not fit."""
+    """Converts as a fill value or a bound converts: eager refuses a number that does not fit."""
     if dtype is not DType.BOOL and not isinstance(operand, Tensor):
         limits = (torch.finfo if dtype.is_float else torch.iinfo)(TORCH_DTYPES[dtype])
         lowest = -limits.max if dtype is DType.U8 and not isinstance(operand, float) else limits.min

@@ -17,7 +17,10 @@ from fxlower.frontend.torch_private.reuse import pickled_with_closures
 
 @contextlib.contextmanager
 def without_torchs_disk_cache() -> Iterator[None]:
-    """Its key does not name the backend, so it would mix fxlower's graphs with those of another."""
+    """Turns torch's disk cache off.
+
+    Its key does not name the backend, so it would mix fxlower's graphs with those of another.
+    """
     with (
         mock.patch.object(AOTAutogradCache, "_lookup", return_value=None),
         mock.patch.object(AOTAutogradCache, "_write_to_local_cache"),

@@ -99,7 +99,7 @@ class _SymbolicExtremes(ast.NodeTransformer):
 def functionalized(
     program: torch.export.ExportedProgram, kernels: Mapping[OpOverload, Callable[..., Any] | None]
 ) -> torch.export.ExportedProgram:
-    """As AOTAutograd does: removes mutation, and expands just the ops that torch itself defines by others.
+    """Removes mutation as AOTAutograd does, and expands just the ops that torch itself defines by others.
 
     `kernels` replace some of those definitions, as for `python_kernels_replaced`.
     """
@@ -115,7 +115,10 @@ def functionalized(
 
 
 def _assume_sizes_above_one(program: torch.export.ExportedProgram) -> None:
-    """As exporting did. A reloaded program has forgotten that, and tracing it again would guard against a size of 1."""
+    """Assumes that no size is 0 or 1, as exporting did.
+
+    A reloaded program has forgotten that, and tracing it again would guard against a size of 1.
+    """
     for node in program.graph.find_nodes(op="placeholder"):
         for size in getattr(node.meta.get("val"), "shape", ()):
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and (size.node.hint or 0) > 1:
@@ -139,7 +142,7 @@ def convention_of(program: torch.export.ExportedProgram) -> Convention:
 
 
 def as_plain_tree(tree: Any, leaf: Callable[[Any], Any] = lambda each: each) -> Any:
-    """With a dict, a list or a tuple for each container that torch can flatten."""
+    """The tree with a dict, a list or a tuple for each container that torch can flatten."""
     kind = pytree.SUPPORTED_NODES.get(pytree._get_node_type(tree))
     if kind is None:
         return leaf(tree)

@@ -40,7 +40,7 @@ despite_other_tracers = torch._dynamo.config.patch(force_compile_during_fx_trace
 
 
 def never_a_frame(function: F) -> F:
-    """After a graph break, Dynamo compiles what this calls, but not the function itself."""
+    """Marks a function so that after a graph break, Dynamo compiles what it calls, but not the function itself."""
     skip_code(function.__code__)
     return function
 
@@ -58,12 +58,18 @@ def call_interceptor(module: torch.nn.Module) -> Callable[..., Any] | None:
 
 
 def intercept_calls(module: torch.nn.Module, call: Callable[..., Any]) -> None:
-    """As `Module.compile` does. Dynamo ignores this when it traces a caller, and copies of the module drop it."""
+    """Takes over a module's calls, as `Module.compile` does.
+
+    Dynamo ignores this when it traces a caller, and copies of the module drop it.
+    """
     module._compiled_call_impl = call
 
 
 def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
-    """Its hooks and its `forward`. Dynamo traces PyTorch's own modules only from inside another function."""
+    """Runs a module's hooks and its `forward`.
+
+    Dynamo traces PyTorch's own modules only from inside another function.
+    """
     is_builtin = str(type(module).forward.__module__).startswith("torch.")
     return functools.partial(module._call_impl) if is_builtin else module._call_impl
 
@@ -131,7 +137,10 @@ def _shared_among_siblings(create: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _constant_until_it_changes(wrap: Callable[[Any, float], Any]) -> Callable[[Any, float], Any]:
-    """For a float that is no argument. As symbols, a model's epsilons and rates would have it traced twice."""
+    """Has Dynamo take a float that is no argument for a constant.
+
+    As symbols, a model's epsilons and rates would have it traced twice.
+    """
 
     def wrap_symfloat(builder: Any, value: float) -> Any:
         if is_from_local_source(builder.source, only_allow_input=True) and not _is_from_a_module(builder.source):

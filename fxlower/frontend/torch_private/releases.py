@@ -30,7 +30,7 @@ def importing_private_names(package: str) -> Iterator[None]:
 
 
 def look_up_names(module: ModuleType) -> None:
-    """Each dotted name in its source that starts at a global, and each attribute or setting that it patches."""
+    """Looks up each dotted name in a module's source that starts at a global, and each setting that it patches."""
 
     def value_of(node: ast.expr) -> object:
         if isinstance(node, ast.Attribute):

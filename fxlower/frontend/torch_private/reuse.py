@@ -98,7 +98,7 @@ def has_memory_budget(module: torch.fx.GraphModule) -> bool:
 
 
 def describe_settings() -> str:
-    """All of PyTorch's that tracing may read."""
+    """Describes all of PyTorch's settings that tracing may read."""
     settings = (
         (torch.__version__, torch.version.git_version, torch.backends.cpu.get_cpu_capability()),
         (torch._C._dynamo.guards.GlobalStateGuard().__getstate__(), torch.is_inference_mode_enabled()),
@@ -125,7 +125,7 @@ class Guards:
         return repr(sorted(map(str, self._symbols.items())))
 
     def added(self) -> list[sympy.Basic] | None:
-        """Since this object was made. None if a later process could not add them."""
+        """The guards that were added since this object was made. None if a later process could not add them."""
         added = [each.expr for each in self._environment.guards[self._count :]]
         is_closed = all(each.free_symbols <= self._symbols.keys() for each in added)
         return added if is_closed and all(each.is_integer for each in self._symbols) else None
@@ -138,7 +138,9 @@ class Guards:
 
 
 def dynamic_axes_of_plain_results(count: int) -> list[tuple[int, set[int]]] | None:
-    """For the inference graph being compiled from `count` inputs. None unless marking those is all that is left to do.
+    """The results' dynamic axes, for the inference graph being compiled from `count` inputs.
+
+    None unless marking those is all that is left to do.
 
     AOTAutograd otherwise wraps it: to rebuild views, unwrap subclasses, thread tokens or restore the mode of gradients.
     """

@@ -11,7 +11,7 @@ aten = torch.ops.aten
 
 
 def written_operands(target: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """Those that an op's schema declares it to write to."""
+    """The operands that an op's schema declares it to write to."""
     if isinstance(target, OpOverloadPacket) and target.overloads() == ["default"]:
         target = target.default
     parameters = target._schema.arguments if isinstance(target, OpOverload) else []

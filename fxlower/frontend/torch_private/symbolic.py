@@ -106,7 +106,7 @@ def example_value(number: torch.SymInt) -> int | None:
 
 
 def example_values(numbers: Sequence[int | torch.SymInt]) -> list[int]:
-    """Where data decides a size, any that is not special will do."""
+    """A value for each symbol. Where data decides a size, any that is not special will do."""
     return [optimization_hint(number, fallback=2) for number in numbers]
 
 

@@ -57,7 +57,7 @@ def same_kind_as(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 
 address_of: Callable[[torch.Tensor], int] = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
-"""For reading. `data_ptr` would copy a tensor that is copy-on-write."""
+"""A tensor's address, for reading. `data_ptr` would copy a tensor that is copy-on-write."""
 
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
@@ -71,7 +71,7 @@ def version_counter_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """These count most in-place updates. A tensor made in inference mode has no counter."""
+    """The tensors' counts of most in-place updates. A tensor made in inference mode has no counter."""
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 

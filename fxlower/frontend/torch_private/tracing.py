@@ -161,7 +161,7 @@ class Aliasing(NamedTuple):
     updates: dict[torch.fx.Node, torch.fx.Node]
     """The new value of each input whose elements the graph writes."""
     tracked: set[torch.fx.Node]
-    """Those of them whose writes autograd must record."""
+    """The tensors whose writes autograd must record."""
     views: dict[int, torch.fx.Node]
     """The input on which AOTAutograd rebuilds a result, by the result's position."""
 
@@ -273,13 +273,13 @@ def source_text(placeholder: torch.fx.Node) -> str:
 
 
 def position_in_dynamo_graph(placeholder: torch.fx.Node) -> int | None:
-    """For an input of an aten graph. None for one that AOTAutograd added."""
+    """The position for an input of an aten graph. None for one that AOTAutograd added."""
     description = placeholder.meta.get("desc")
     return description.idx if isinstance(description, PlainAOTInput) else None
 
 
 def is_effect_token(placeholder: torch.fx.Node) -> bool:
-    """It is traced as an empty tensor, but a call passes None."""
+    """Whether an input is a token that orders effects. That is traced as an empty tensor, but a call passes None."""
     return isinstance(placeholder.meta.get("desc"), ForwardTokenAOTInput | BackwardTokenAOTInput)
 
 
@@ -290,7 +290,7 @@ def static_input_positions() -> frozenset[int]:
 
 
 def supply_fake_kernel(target: OpOverload, kernel: Callable[..., torch.Tensor]) -> None:
-    """For an op that only C++ can type, and so only for static sizes."""
+    """Supplies a fake kernel for an op that only C++ can type, and so only for static sizes."""
     if torch._C.DispatchKey.Meta not in target.py_kernels:
         target.py_impl(torch._C.DispatchKey.Meta)(kernel)
 

@@ -89,7 +89,7 @@ class Chains:
 
 
 def _update(target: Tensor, op: ops.Update, *operands: Tensor) -> Tensor:
-    """With its axes in the order of memory, so that the innermost loop writes neighbours."""
+    """Makes the update with its axes in the order of memory, so that the innermost loop writes neighbours."""
     if axes := op.window.by_axis():
         moving = [axis for axis, stretches in enumerate(axes) if stretches]
         ordered = iter(sorted(moving, key=lambda axis: -dims.typical(axes[axis][-1][1])))

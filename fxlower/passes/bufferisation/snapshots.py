@@ -93,7 +93,10 @@ class _Deadlines:
 
 
 def _last_reads(graph: Graph) -> Mapping[Value, float]:
-    """By position. An executor may write out what it returns, or hands to the host, at the very end of its run."""
+    """The position of each value's last read.
+
+    An executor may write out what it returns, or hands to the host, at the very end of its run.
+    """
     reads: dict[Value, float] = {}
     for at, node in enumerate(graph.nodes):
         for value in node.inputs[isinstance(node.op, ops.Update) :]:

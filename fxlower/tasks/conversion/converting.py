@@ -17,7 +17,7 @@ from fxlower.tasks.conversion.recipe import ConversionError as ConversionError
 from fxlower.tasks.conversion.recipe import Recipe
 
 LIMITS = {"exact": 0.001, "bfloat16": 0.1, "int8": 0.3, "int4": 0.6}
-"""Of the relative error in any one call. A program that has lost track of its state is off by about 1."""
+"""The limits of the relative error in any one call. A program that has lost track of its state is off by about 1."""
 
 Say = Callable[[str], None]
 

@@ -29,7 +29,7 @@ class Recipe:
     functions: dict[str, Callable[..., Any]]
     examples: list[tuple[str, tuple[Any, ...]]]
     comparisons: Callable[["fxlower.Program"], Iterator[tuple[str, torch.Tensor, torch.Tensor]]]
-    """Each says what was run, and has the program's result and transformers'."""
+    """Gives comparisons. Each says what was run, and has the program's result and transformers'."""
     calibration: Callable[[], list[tuple[str, tuple[Any, ...]]]] | None = None
     while_lowering: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 

@@ -16,7 +16,7 @@ _FLOOR, _DECADES = 1e-10, 8
 
 
 class Listener(decoders.EncoderDecoder):
-    """Its encoder takes the sound itself, so the log-mel spectrogram is part of the program."""
+    """A speech model whose encoder takes the sound itself, so the log-mel spectrogram is part of the program."""
 
     def __init__(self, model: Any, dtype: torch.dtype, extractor: Any) -> None:
         self._size, self._hop = extractor.n_fft, extractor.hop_length

@@ -36,7 +36,10 @@ _log = logging.getLogger(__name__)
 
 
 def application(task: Task, api_key: str | None = None, hosts: Collection[str] | None = None) -> Starlette:
-    """With `hosts`, a request that names another is refused, as one from a web page in the user's browser would."""
+    """The server's routes.
+
+    With `hosts`, a request that names another is refused, as one from a web page in the user's browser would.
+    """
     server = _Server(task, api_key, hosts)
     posts = {
         "/v1/chat/completions": server.chat,

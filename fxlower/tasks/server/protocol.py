@@ -53,7 +53,7 @@ class _Strict(pydantic.BaseModel, extra="forbid"):
 
 class Body(_Strict):
     model: str = ""
-    """There is only one, so any name will do."""
+    """There is only one model, so any name will do."""
     user: str = ""
 
 
@@ -80,7 +80,7 @@ class Generation(Body):
     stream_options: _StreamOptions = _StreamOptions()
 
     def settings(self) -> dict[str, Any]:
-        """Those that were given, as `Sampling` names them."""
+        """The settings that were given, as `Sampling` names them."""
         return self.model_dump(include=set(Sampling.__dataclass_fields__), exclude_none=True)
 
 

@@ -142,7 +142,10 @@ def _truncate(x: Register, element: str) -> Register:
 
 
 def _round_to_bf16(x: Register) -> Register:
-    """To nearest even. The processor's own conversion flushes denormals, so it serves only vectors without any."""
+    """Rounds to nearest even.
+
+    The processor's own conversion flushes denormals, so it serves only vectors without any.
+    """
     if (quick := x.fn.isa.rounded_to_bf16(x)) is None:
         return _round_bits(x)
     result = Variable(quick[0])

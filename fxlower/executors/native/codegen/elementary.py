@@ -11,7 +11,7 @@ _LN2 = Fraction("0.69314718055994530941723212145817656807550013436026")
 _HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529104874722961539")
 _LARGEST_SQUARED = 1e18
 _LARGEST_REDUCED_ANGLE = 2.0**30
-"""Beyond it, three doubles of pi are too few."""
+"""Beyond this angle, three doubles of pi are too few."""
 
 
 class _Format(NamedTuple):
@@ -19,7 +19,7 @@ class _Format(NamedTuple):
     fraction_bits: int
     bias: int
     terms: int
-    """Of a series in x^2 that converges like the sine's up to pi/4."""
+    """The number of terms of a series in x^2 that converges like the sine's up to pi/4."""
 
     @property
     def rounder(self) -> float:
@@ -182,7 +182,7 @@ def _signed_like(x: Register, magnitude: Register) -> Register:
 
 
 def _half_exp(x: Register) -> Register:
-    """It is halved first, so that it overflows no sooner than it must."""
+    """Half of exp(x). It is halved first, so that it overflows no sooner than it must."""
     first, second, fraction = _exponential(x)
     return (first * 0.5).fma(fraction, first * 0.5) * second
 
@@ -200,7 +200,7 @@ def sinh(x: Register) -> Register:
 
 
 def _log_of_one_and(excess: Register, x: Register) -> Register:
-    """Where x is too large to square, 1 + excess is 2x."""
+    """log(1 + excess). Where x is too large to square, 1 + excess is 2x."""
     fn, is_large = x.fn, x > _LARGEST_SQUARED
     return log1p(fn.select(is_large, x, excess)) + fn.select(is_large, fn.constant(math.log(2), x.element), 0)
 
@@ -220,7 +220,10 @@ def atanh(x: Register) -> Register:
 
 
 def _angle(rise: Register, run: Register) -> Register:
-    """Of a point with no negative coordinate. It is reduced to within an eighth of pi of a multiple of a quarter."""
+    """The angle of a point with no negative coordinate.
+
+    It is reduced to within an eighth of pi of a multiple of a quarter.
+    """
     fn, form, element = rise.fn, _FORMATS[rise.element], rise.element
     is_steep = rise > run
     slope = fn.select(is_steep, run, rise) / fn.select(is_steep, rise, run)
@@ -234,7 +237,7 @@ def _angle(rise: Register, run: Register) -> Register:
 
 
 def _turned_back(angle: Register, x: Register) -> Register:
-    """Its mirror image, where x has its sign bit."""
+    """The angle's mirror image where x has its sign bit, and otherwise the angle."""
     return x.fn.select(x.bitcast(_FORMATS[x.element].bits) < 0, math.pi - angle, angle)
 
 

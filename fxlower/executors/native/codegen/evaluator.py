@@ -171,7 +171,7 @@ class Evaluator:
         self._vector_axis, self.mask, self.lanes = outer
 
     def address(self, place: Load) -> Pointer:
-        """Of the first lane."""
+        """The address of the first lane."""
         return self._buffers[place.buffer].to(MEMORY[place.dtype]) + self.index(place.offset)
 
     def prefetch(self, *exprs: Expr) -> None:
@@ -205,7 +205,7 @@ class Evaluator:
         address.store(arithmetic.in_memory(value).splat(self.lanes), self.mask)
 
     def index(self, index: Index) -> Register:
-        """Its value in the first lane."""
+        """The index's value in the first lane."""
         if index not in self.fn.known:
             self.fn.known[index] = self._polynomial(index, self._atom)
         return self.fn.known[index]
@@ -404,7 +404,10 @@ class Evaluator:
         return Variable(self(literal(identity(fold.kind, dtype), dtype)).splat(lanes))
 
     def _add_in_blocks(self, fold: Fold, span: Span, total: Variable, dtype: DType, *, wide: bool = False) -> None:
-        """Each block has an accumulator of its own, which may be wider in lanes and narrower in dtype."""
+        """Sums block by block.
+
+        Each block has an accumulator of its own, which may be wider in lanes and narrower in dtype.
+        """
         lanes = total.get().lanes
         own_lanes = lanes * (WIDE if wide else 1)
         with self.fn.blocks(span.start, span.stop, _LONGEST_F32_SUM * own_lanes) as (start, length):

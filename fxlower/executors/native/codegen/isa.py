@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from fxlower.executors.native.codegen.function import FunctionBuilder, Pointer, Register
 
 MOST_LANES = 16
-"""Of any instruction set. Scratch memory is sized for it."""
+"""The most lanes of any instruction set. Scratch memory is sized for it."""
 CACHE_LINE = 64
 SMALLEST_L2 = 256 * 1024
 

@@ -3,7 +3,7 @@
 from fxlower.executors.native.codegen.function import BITS, Pointer, Register, Variable
 
 _WINDOWS = 2
-"""Each is two vectors."""
+"""The most windows that a table is shuffled from. Each is two vectors."""
 
 
 def look_up(base: Pointer, places: Register, mask: Register | None) -> Register:

@@ -96,7 +96,7 @@ def _needs_of(launch: Launch) -> tuple[Formula, Formula, list[Formula]]:
 
 @functools.lru_cache(256)
 def _needs(kernel: Kernel, sizes: tuple[tuple[Size, Dim], ...]) -> tuple[Formula, Formula, list[Formula]]:
-    """Its work, its shared bytes and its scratch bytes."""
+    """A kernel's work, its shared bytes and its scratch bytes."""
     indices = kernel.work, kernel.shared_bytes, *kernel.scratch_bytes
     work, shared, *scratch = (each.as_formula(dict(sizes)) for each in indices)
     return work, shared, scratch

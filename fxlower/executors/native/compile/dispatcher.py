@@ -14,7 +14,10 @@ from fxlower.executors.native.loader import table as layout
 
 @dataclass(frozen=True)
 class Dispatch(Routine):
-    """Each thread of a run calls this, and is numbered as it arrives. Any one of them can do the whole run."""
+    """Runs the launches in order.
+
+    Each thread of a run calls this, and is numbered as it arrives. Any one of them can do the whole run.
+    """
 
     def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
         return (fn.pointer_parameter("i64"),)
@@ -62,7 +65,10 @@ class Dispatch(Routine):
 
 @dataclass(frozen=True)
 class NoteFloatMode(Routine):
-    """The caller's, for all threads to take. Otherwise a result would depend on which one computed it."""
+    """Records the caller's float mode, for all threads to take.
+
+    Otherwise a result would depend on which one computed it.
+    """
 
     def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
         return (fn.pointer_parameter("i64"),)

@@ -22,7 +22,7 @@ def format_schedule(schedule: Schedule) -> str:
 
 
 def format_llvm(schedule: Schedule, isa: Isa) -> str:
-    """One module for each distinct routine, before optimisation."""
+    """LLVM's text of one module for each distinct routine, before optimisation."""
     modules: dict[str, str] = {}
     pending: list[Routine] = [launch.kernel for launch in reversed(schedule.launches)]
     while pending:

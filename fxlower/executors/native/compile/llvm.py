@@ -34,7 +34,7 @@ class Object(NamedTuple):
 
 
 class Compiler:
-    """For any instruction set and system, whether or not they are this machine's."""
+    """Compiles for any instruction set and system, whether or not they are this machine's."""
 
     def __init__(self, target: Target) -> None:
         llvm.initialize_all_targets()
@@ -81,7 +81,7 @@ _compiler = functools.cache(Compiler)
 
 
 def compile_all(texts: Sequence[str], target: Target, cores: int) -> list[Object]:
-    """Each process gets an equal share of the text."""
+    """The modules' object code. Each process gets an equal share of the text."""
     is_python = Path(sys.executable or "").name.lower().startswith("python")  # It is not in a frozen application.
     count = max(min(cores, sum(map(len, texts)) // _LEAST_TEXT_FOR_A_HELPER), 1) if is_python else 1
     shares: list[list[str]] = [[] for _ in range(count)]

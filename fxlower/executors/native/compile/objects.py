@@ -25,7 +25,7 @@ def object_code(routine: Routine, isa: Isa) -> ObjectCode:
 
 
 def object_codes(routines: Sequence[Routine], isa: Isa) -> list[ObjectCode]:
-    """Equal routines are compiled once."""
+    """Each routine's object code. Equal routines are compiled once."""
     codes, missing = dict[str, ObjectCode](), dict[str, tuple[str, list[str]]]()
 
     with _lock:

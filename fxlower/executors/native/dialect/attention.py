@@ -12,7 +12,7 @@ _MOST_QUERIES_AT_ONCE = 64
 
 @one_shot(ops.Attention)
 def attention_in_blocks(op: ops.Attention, is_frozen: IsFrozen, q: Tensor, *others: Tensor) -> Tensor | None:
-    """Its expansion for a few queries at a time, so that the scores take memory in proportion to the keys alone."""
+    """Expands attention for a few queries at a time, so that the scores take memory in proportion to the keys alone."""
     if q.dtype.widened is DType.F32:
         return None
 

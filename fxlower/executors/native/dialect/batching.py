@@ -106,7 +106,10 @@ class _Batcher:
         return [self._joined[x].apply(on_matrix, *map(self.own, others))] if on_matrix else None
 
     def _pointwise(self, node: Node, leading: Shape) -> list[Tensor] | None:
-        """Each operand must have a row for each of the result's, or be one row of weights."""
+        """Applies the op to joined rows.
+
+        Each operand must have a row for each of the result's, or be one row of weights.
+        """
         vectors = {each for each in node.inputs if each in self._weights and _rows(each) == 1}
         if not all(
             each in vectors or (_has_fixed_rows(each) and each.type.shape[:-1] == leading) for each in node.inputs

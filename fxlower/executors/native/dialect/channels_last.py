@@ -18,11 +18,11 @@ from fxlower.passes.once import IsFrozen
 Taps = TypeVar("Taps", bound=Any)
 
 FEWEST_CHANNELS = 8
-"""With fewer, most lanes would be empty."""
+"""With fewer channels, most lanes would be empty."""
 _WIDEST_DEPTHWISE_WINDOW = 64
 _FEWEST_WINOGRAD_CHANNELS, _WINOGRAD_CHANNEL_MULTIPLE, _FEWEST_WINOGRAD_PIXELS = 32, 16, 36
 _FEWEST_PIXELS_TO_PACK = 256
-"""With fewer, packing weights that are not frozen costs more than transposing the activations."""
+"""With fewer pixels, packing weights that are not frozen costs more than transposing the activations."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,10 @@ def has_narrow_groups(op: ops.Conv, weight: Shape) -> bool:
 
 
 def method_for(node: Node) -> Method | None:
-    """None for a node that is no convolution or pool, or that is quicker with its channels first."""
+    """How to run a node with its channels last.
+
+    None for a node that is no convolution or pool, or that is quicker with its channels first.
+    """
     op = node.op
     if isinstance(op, ops.QuantizedConv):
         return Method.QUANTIZED
@@ -105,7 +108,7 @@ class Lowering:
     is_frozen: IsFrozen
 
     def __call__(self, node: Node, method: Method, x: Tensor, *weights: Tensor) -> Tensor | None:
-        """Both x and the result have their channels last. None leaves the node as it is."""
+        """The node's result. Both x and the result have their channels last. None leaves the node as it is."""
         op, places = node.op, node.output.type.shape[2:]
         if isinstance(op, ops.Pool):
             return x.apply(ChannelsLast(op))

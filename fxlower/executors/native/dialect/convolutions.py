@@ -10,7 +10,10 @@ from fxlower.passes.once import Frozen, IsFrozen, Rebuilding, one_shot
 
 _MOST_SPREAD_FILTERS = 4
 _MOST_OVERLAPPING_TAPS = 9
-"""For each element of a transposed convolution's result. The product that `Overlap` reads is that much larger."""
+"""The most taps for each element of a transposed convolution's result.
+
+The product that `Overlap` reads is that much larger.
+"""
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,10 @@ class Overlap(Op):
 
 @one_shot(ops.Conv)
 def few_filters(op: ops.Conv, is_frozen: IsFrozen, x: Tensor, weight: Tensor) -> Tensor | None:
-    """As a transposed convolution, whose product has a column for each tap of a filter, and so fills the lanes."""
+    """Rewrites a convolution of few filters as a transposed one.
+
+    Its product has a column for each tap of a filter, and so fills the lanes.
+    """
     if op.transposed or op.groups > 1 or max(op.strides) > 1 or not weight.type.is_static:
         return None
     filters, channels, *window = weight.shape
@@ -41,7 +47,10 @@ def few_filters(op: ops.Conv, is_frozen: IsFrozen, x: Tensor, weight: Tensor) ->
 
 @one_shot(ops.Conv)
 def wide_transposed_windows(op: ops.Conv, is_frozen: IsFrozen, x: Tensor, weight: Tensor) -> Tensor | None:
-    """As plain convolutions with mirrored weights: one for each place within a stride, whose results interleave."""
+    """Rewrites a transposed convolution as plain ones with mirrored weights.
+
+    There is one for each place within a stride, and their results interleave.
+    """
     if not (op.transposed and weight.type.is_static):
         return None
     channels, filters, *window = map(int, weight.shape)

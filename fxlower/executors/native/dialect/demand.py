@@ -31,7 +31,7 @@ class _Part(NamedTuple):
 
 
 _Demand = _Part | None
-"""None stands for the whole."""
+"""The part of a value that is read. None stands for the whole."""
 
 
 def only_rows_that_are_read(graph: Graph, frozen: Frozen) -> Graph:
@@ -82,7 +82,10 @@ def _sliced(node: Node) -> _Demand:
 
 
 def _of_operands(node: Node, part: _Part) -> Sequence[_Demand] | None:
-    """None if the node cannot compute that part alone."""
+    """The parts of its operands that a part of a node's result needs.
+
+    None if the node cannot compute that part alone.
+    """
     op, shape = node.op, node.outputs[0].type.shape
     from_end = len(shape) - part.axis
 

@@ -7,7 +7,7 @@ from fxlower.passes.once import IsFrozen, one_shot
 
 _PARTS = 64
 _SHORTEST_PART = 512
-"""Each must be long enough to be worth its own sum across lanes."""
+"""Each part of a reduction must be long enough to be worth its own sum across lanes."""
 _MOST_ROWS, _MOST_COLUMNS = 4, 256
 """Results before and after the reduced axes. With more, threads can share the results."""
 

@@ -25,7 +25,7 @@ _GAINS = {
     Method.WINOGRAD: 2.0,
     Method.QUANTIZED: math.inf,
 }
-"""For each element read or written, in units of transposing one."""
+"""What channels-last gains for each element read or written, in units of transposing one."""
 
 
 def channels_last_methods(graph: Graph) -> dict[Node, Method]:

@@ -150,7 +150,10 @@ def _has_many_rows(x: Tensor, matrix: Tensor) -> bool:
 
 
 def is_worth_packing(matrix: Tensor, rows: Dim) -> bool:
-    """In every call. A plain product transposes its rows on the way in and out, which with many is more work."""
+    """Whether to pack a matrix in every call.
+
+    A plain product transposes its rows on the way in and out, which with many is more work.
+    """
     return bool(dims.typical(rows) * sum(matrix.shape) > 2 * matrix.numel)
 
 
@@ -198,7 +201,7 @@ def prepacked(x: Tensor, weight: Tensor, form: Format, *, is_compressed: bool = 
 
 
 def _strips(weight: Tensor, form: Format) -> Tensor:
-    """With [groups, N, K] for the weight, each group gets whole strips."""
+    """The weight, prepacked. With [groups, N, K] for the weight, each group gets whole strips."""
     if weight.rank == 3:
         weight = weight.pad([(0, 0), (0, -weight.shape[1] % form.lanes), (0, 0)])
         weight = weight.reshape([dims.product(weight.shape[:2]), weight.shape[2]])

@@ -281,7 +281,10 @@ def _(op: ops.Pool, out: Indexable, point: Point, x: Indexable) -> Expr:
 
 @define.register
 def _(op: ops.Conv, out: Indexable, point: Point, x: Indexable, weight: Indexable) -> Expr:
-    """For the dtypes that the templates do not have. The convolution is not transposed."""
+    """A convolution as a plain loop, for the dtypes that the templates do not have.
+
+    The convolution is not transposed.
+    """
     batch, channel, *place = point
     group = channel // ix.size(dims.floor_div(weight.shape[0].as_dim(), op.groups))
 
@@ -295,7 +298,7 @@ def _(op: ops.Conv, out: Indexable, point: Point, x: Indexable, weight: Indexabl
 
 @define.register
 def _(op: ops.Matmul, out: Indexable, point: Point, a: Indexable, b: Indexable) -> Expr:
-    """For the dtypes that have no GEMV, where there are too few columns for a GEMM."""
+    """A product as a plain loop, for the dtypes that have no GEMV, where there are too few columns for a GEMM."""
     *batch, row, column = point
     return fold("sum", "k", a.shape[-1:], lambda k: a[(*batch, row, *k)] * b[(*batch, *k, column)])
 

@@ -73,7 +73,7 @@ class Var(Atom):
 
     @property
     def step(self) -> Index:
-        """Its index, which is plainly 0 if there is only one step."""
+        """The variable as an index, which is plainly 0 if there is only one step."""
         return ZERO if self.extent == ONE else self.index
 
 
@@ -165,7 +165,7 @@ class Index(Term):
         return None if self.parts else self.terms.get((), 0)
 
     def as_dim(self) -> Dim:
-        """For an index that holds only sizes."""
+        """The index as a size of the graph. It must hold only sizes."""
 
         def magnitude(atom: Atom) -> Dim:
             assert isinstance(atom, Size)

@@ -28,7 +28,7 @@ class Neon(Isa):
         fn.call("llvm.aarch64.isb", "void", [fn.constant(_WHOLE_SYSTEM, "i32")])
 
     def ticks_per_second(self, fn: FunctionBuilder) -> Register:
-        """From 24 million to a billion, by the processor."""
+        """The counter's rate: from 24 million to a billion, by the processor."""
         return fn.define('call i64 @llvm.read_volatile_register.i64(metadata !{!"cntfrq_el0"})', "i64")
 
     def float_mode(self, fn: FunctionBuilder) -> Register:

@@ -85,7 +85,7 @@ class TiledAttention(Kernel):
     epilogue: Epilogue
     narrowed: Narrowed | None = None
     normalizers: Load | None = None
-    """The first of a head's, if they are wanted."""
+    """The load of a head's first normalizer, if those are wanted."""
 
     @property
     def work(self) -> Index:

@@ -62,9 +62,9 @@ class _Memory(NamedTuple):
 @dataclass(frozen=True)
 class AttentionGradients(Kernel):
     group: Var
-    """Over the batch and the heads of keys."""
+    """Runs over the batch and the heads of keys."""
     member: Var
-    """Over the heads of queries in a group."""
+    """Runs over the heads of queries in a group."""
     query: Var
     keys: Index
     scoring: Side
@@ -184,7 +184,7 @@ def _pitch(ev: Evaluator, side: Side) -> Register:
 
 
 def _with_room(panels: Panels) -> Panels:
-    """For a packer that transposes whole squares."""
+    """The size with room for a packer that transposes whole squares."""
     return Panels(panels.micro, panels.start, panels.pitch, panels.depth.round_up(MOST_LANES))
 
 

@@ -12,7 +12,7 @@ from fxlower.executors.native.kernels.tasks import Worker
 
 @dataclass(frozen=True)
 class LoopEnd(Kernel):
-    """If it sets its thread's `jumps`, the thread goes on after the loop's other end."""
+    """One end of a loop. If it sets its thread's `jumps`, the thread goes on after the loop's other end."""
 
     depth: int
     """How many loops are around this one."""

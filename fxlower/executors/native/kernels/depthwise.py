@@ -26,16 +26,16 @@ class Sliding:
     """One spatial axis of a convolution."""
 
     place: Var
-    """In the result."""
+    """The position in the result."""
     padded: Var
-    """In the padded input."""
+    """The position in the padded input."""
     tap: Var
     stride: int
     dilation: int
     padding: int
-    """Before the input."""
+    """The zeros before the input."""
     length: Index
-    """Of the input."""
+    """The length of the input."""
 
     @property
     def source(self) -> Index:
@@ -44,7 +44,7 @@ class Sliding:
 
     @property
     def reach(self) -> int:
-        """From the window's first element to just past its last."""
+        """The distance from the window's first element to just past its last."""
         assert self.tap.extent.constant
         return (self.tap.extent.constant - 1) * self.dilation + 1
 
@@ -54,7 +54,7 @@ class Stencil:
     """The sum over y.tap and x.tap of element * weight; or, without a weight, the largest element."""
 
     plane: Var
-    """Over the batch and the output channels."""
+    """Runs over the batch and the output channels."""
     y: Sliding
     x: Sliding
     inside: Expr
@@ -139,7 +139,7 @@ class Depthwise(Kernel):
         return register * WIDE if is_long_line else register
 
     def _add_column(self, ev: Evaluator, top: Register, left: Register, totals: list[Variable], lanes: int) -> None:
-        """One column of the window, whose first element is at (top, left) of the padded input."""
+        """Adds one column of the window, whose first element is at (top, left) of the padded input."""
         y, x, element = self.taps.y, self.taps.x, self.taps.element
         readers = defaultdict(list)
         for tap, reach in enumerate(range(0, y.reach, y.dilation)):

@@ -98,13 +98,13 @@ class _Shape(NamedTuple):
 
     depth: Register
     step: Register
-    """Along the depth."""
+    """The length of a block along the depth."""
     vectors: Register
-    """Of columns in one batch, without the remainder."""
+    """The vectors of columns in one batch, without the remainder."""
     remainder: Register
     """Columns past the last whole vector that are taken one by one."""
     blocks: Register
-    """In one batch."""
+    """The blocks in one batch."""
 
 
 @dataclass(frozen=True)

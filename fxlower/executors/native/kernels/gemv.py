@@ -22,7 +22,10 @@ _PITCH = tuning.GEMV_ROWS + MOST_LANES
 
 @dataclass(frozen=True)
 class Gemv(Kernel):
-    """Each thread evaluates the columns for itself, since they are little beside the rows."""
+    """A product with few columns.
+
+    Each thread evaluates the columns for itself, since they are little beside the rows.
+    """
 
     batch: Var
     rows: Index

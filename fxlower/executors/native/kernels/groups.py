@@ -53,7 +53,7 @@ class Groups(ABC):
 class ByEnds(Groups):
     number: Var
     end: Expr
-    """The group's, as `ops.groups` has it."""
+    """The group's end, as `ops.groups` has it."""
     tasks_for_each_thread = tuning.GROUP_TASKS_FOR_EACH_THREAD
 
     @property

@@ -31,7 +31,7 @@ class Kernel(Routine):
 
     @property
     def scratch_bytes(self) -> Sequence[Index]:
-        """Of each buffer that a thread needs for itself."""
+        """The size of each buffer that a thread needs for itself."""
         return ()
 
     @property
@@ -67,7 +67,7 @@ class Choice(Kernel):
     size: Index
     limit: int
     small: Kernel
-    """For a size up to the limit."""
+    """The kernel for a size up to the limit."""
     large: Kernel
 
     @property

@@ -41,7 +41,7 @@ class Loop(Kernel):
 
     @property
     def is_vectorised(self) -> bool:
-        """Along the innermost axis. Otherwise reductions are vectorised along their own."""
+        """Whether the lanes run along the innermost axis. Otherwise reductions are vectorised along their own."""
         inner = self.axes[-1]
         if self.out.offset.stride(inner) != ONE or any(inner in row.variables for row in find(CachedRow, [self.value])):
             return False
@@ -105,7 +105,10 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class SegmentedLoop(Kernel):
-    """For rows that are pieced together, as padded or concatenated ones are. Each piece has a loop without a test."""
+    """A loop for rows that are pieced together, as padded or concatenated ones are.
+
+    Each piece has a loop without a test.
+    """
 
     outer: tuple[Var, ...]
     inner: Var

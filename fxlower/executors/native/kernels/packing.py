@@ -46,7 +46,7 @@ class Matrix:
         return Unit.DEPTH if self.depth_stride == ONE else Unit.ROWS if self.row_stride == ONE else Unit.NEITHER
 
     def rows(self, ev: Evaluator, micro: Microkernel, rows: Block, word: Integer) -> Rows:
-        """From one word of the depth on."""
+        """These rows, from one word of the depth on."""
         stride, depth_stride = ev.index(self.row_stride) // micro.depth, ev.index(self.depth_stride)
         start = ev.address(self.first).to(micro.broadcast_word) + rows.start * stride + depth_stride * word
         return Rows(start, stride, depth_stride, rows.length)
@@ -61,7 +61,7 @@ class Staged:
     """An operand that is an expression, such as a weight to dequantise. A few rows at a time are evaluated in cache."""
 
     packer: Packer
-    """Its columns are the rows."""
+    """Copies the rows, which to it are columns."""
     rows_ahead: int = tuning.ROWS_AHEAD
     """Which later row to fetch, if any."""
     unit = Unit.DEPTH
@@ -82,7 +82,7 @@ class Indirect:
     row: Var
     taps: tuple[Var, ...]
     words: int
-    """Of a run."""
+    """The words of a run."""
     first: Load
     is_inside: Expr
 
@@ -123,7 +123,7 @@ class Panels:
     start: Pointer
     pitch: Register
     depth: Register
-    """That a panel has room for."""
+    """The depth that a panel has room for."""
 
     @staticmethod
     def of(micro: Microkernel, start: Pointer, columns: Register, depth: Register) -> Panels:
@@ -268,7 +268,10 @@ class Packer:
     def copy_columns(
         self, ev: Evaluator, depth: Block, columns: Block, out: Pointer, pitch: Integer, ahead: int = 0
     ) -> None:
-        """For an operand that is read along the depth: each column as a row of words. It can fetch a later column."""
+        """Copies each column as a row of words, for an operand that is read along the depth.
+
+        It can fetch a later column.
+        """
         per_word = 4 // self.value.dtype.itemsize
         with (
             ev.fn.loop(0, columns.length) as n,

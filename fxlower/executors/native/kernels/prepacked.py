@@ -89,7 +89,7 @@ class _Prepacked(Kernel):
     rows: Index
     group: Var
     columns: Index
-    """Of each group."""
+    """The columns of each group."""
     depth: Index
     matrix: Matrix | Indirect | Staged
     weights: Load
@@ -151,7 +151,7 @@ class PrepackedGemm(_Prepacked):
 
     @property
     def _width(self) -> int:
-        """Of a block of columns. Windows are copied again for each."""
+        """The width of a block of columns. Windows are copied again for each."""
         return tuning.PREPACKED_COLUMNS * (2 if isinstance(self.matrix, Staged) else 1)
 
     @property

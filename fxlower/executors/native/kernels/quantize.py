@@ -28,13 +28,13 @@ _OPERATIONS = 16
 class QuantizeRows(Kernel):
     row: Var
     axes: tuple[Var, ...]
-    """Along a row."""
+    """The variables along a row."""
     depth: int
     value: Expr
     codes: Load
     scale: Load
     residuals: tuple[Load, ...]
-    """For `QuantizeTwice`, their codes and their scale."""
+    """For `QuantizeTwice`, where the residuals' codes and their scale go."""
 
     @staticmethod
     def of(var: Var, value: Expr, length: Index, is_twice: bool) -> QuantizeRows:
@@ -97,7 +97,7 @@ class QuantizeRows(Kernel):
             (codes + k).store(_codes((scaled - (scaled + _ROUNDER - _ROUNDER)) * RESIDUAL_GAIN))
 
     def _rotate(self, row: Pointer) -> Register:
-        """In place. Returns the largest magnitude, which is taken of the bits, so that NaN wins."""
+        """Rotates a row in place. Returns the largest magnitude, which is taken of the bits, so that NaN wins."""
         fn = row.address.fn
         lanes, larger = fn.isa.lanes, functools.partial(fn.intrinsic, "umax")
         peak = Variable(fn.constant(0, "i32", lanes))

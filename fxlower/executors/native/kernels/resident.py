@@ -23,7 +23,7 @@ from fxlower.executors.native.micro.totals import Totals
 
 _WORDS_AT_ONCE = 4
 _INDEPENDENT_SUMS = 10
-"""With fewer, a tile waits for the latency of its multiply-adds."""
+"""With fewer sums, a tile waits for the latency of its multiply-adds."""
 
 
 class Axes(NamedTuple):
@@ -38,13 +38,13 @@ class ResidentGemm(Kernel):
     micro: Microkernel
     lines: tuple[Var, ...]
     row: Var
-    """Along a line, which has at least `height`."""
+    """Runs along a line, which has at least `height` rows."""
     group: Var
     column: Var
     runs: tuple[Var, ...]
     """The depth is runs of consecutive words, as the rows of a window are."""
     words: int
-    """Of a run."""
+    """The words of a run."""
     left: Load
     """The start of a row's run."""
     weights: Load
@@ -52,11 +52,11 @@ class ResidentGemm(Kernel):
     value: Expr
     height: int
     width: int
-    """In vectors."""
+    """A tile's width in vectors."""
 
     @staticmethod
     def of(micro: Microkernel, axes: Axes, left: Load, weights: Load, out: Load, value: Expr) -> ResidentGemm | None:
-        """None unless a line's rows are evenly spaced, and the runs are whole words."""
+        """The kernel, or None unless a line's rows are evenly spaced, and the runs are whole words."""
         (*runs, element), (left,) = split_axis(axes.depth, [left])
         rows, (left,) = split_axis(axes.row, [left])
         words, rest = divmod(element.extent.constant or 0, micro.depth)

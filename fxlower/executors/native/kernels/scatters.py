@@ -22,7 +22,7 @@ class Scatter(Kernel):
     update: Var
     columns: tuple[Var, ...]
     width: Index
-    """Of all the columns."""
+    """The width of all the columns."""
     place: Index
     places: Index
     out: Load
@@ -107,7 +107,7 @@ class SegmentSums(Kernel):
     column: Var
     edge: Var
     bound: Expr
-    """At each edge."""
+    """The bound at each edge."""
     out: Load
     value: Expr
 

@@ -19,7 +19,7 @@ from fxlower.executors.native.kernels.tasks import Worker
 from fxlower.ir import DType
 
 _SHORT_DIGIT, _LONG_DIGIT = 8, 11
-"""In bits. Long ones save a pass, if the keys far outnumber their buckets."""
+"""The lengths of a digit in bits. Long ones save a pass, if the keys far outnumber their buckets."""
 
 
 def key_of(x: Expr, *, descending: bool) -> Expr:
@@ -34,7 +34,7 @@ def key_of(x: Expr, *, descending: bool) -> Expr:
 
 
 class _Entries(NamedTuple):
-    """Each has room for whole vectors."""
+    """The arrays that are sorted together. Each has room for whole vectors."""
 
     keys: Pointer
     places: Pointer
@@ -146,7 +146,7 @@ def _sort_by_counting(entries: _Entries, out: Pointer, count: Register) -> None:
 
 
 def _sort_by_digits(entries: _Entries, spare: _Entries, count: Register) -> None:
-    """From the lowest digit up, skipping those that all keys share."""
+    """Sorts from the lowest digit up, skipping those that all keys share."""
     fn, lanes, key = count.fn, count.fn.isa.lanes, entries.keys.element
     differing, starts = Variable(fn.constant(0, key, lanes)), fn.allocate("i64", 1 << _LONG_DIGIT)
     with fn.blocks(0, count, lanes) as (first, width):

@@ -25,17 +25,17 @@ class ChannelTaps:
     """The sum over `tap`, x.tap and `member` of element * weight; or, without a weight, the largest element."""
 
     line: Var
-    """Over the batch and all places but the last."""
+    """Runs over the batch and all places but the last."""
     tap: Var
-    """Over all axes of the window but the last."""
+    """Runs over all axes of the window but the last."""
     x: Sliding
     channel: Var
     member: Var
-    """Over the channels of a group, which a shuffle brings to all its lanes in turn."""
+    """Runs over the channels of a group, which a shuffle brings to all its lanes in turn."""
     has_row: Expr
     """Whether the tap's row lies in the input. If not, it is all padding."""
     element: Expr
-    """Of such a row, padded, at any x.padded."""
+    """An element of such a row, padded, at any x.padded."""
     weight: Expr | None
     padding: Expr
 
@@ -54,7 +54,7 @@ class ChannelStencil(Kernel):
 
     @property
     def _pixels(self) -> int:
-        """Of a tile. A known width is cut into equal ones."""
+        """The pixels of a tile. A known width is cut into equal ones."""
         width = self.taps.x.place.extent.constant or tuning.MOST_STENCIL_PIXELS
         return math.ceil(width / math.ceil(width / tuning.MOST_STENCIL_PIXELS))
 

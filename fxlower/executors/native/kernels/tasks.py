@@ -61,7 +61,7 @@ class State(NamedTuple):
     failed: Pointer
     jumps: Pointer
     rounds_left: Pointer
-    """The first of a word for each depth of loops."""
+    """The rounds that are left in the outermost loop. A word for each deeper loop follows."""
 
     @staticmethod
     def at(address: Pointer) -> State:
@@ -149,14 +149,14 @@ class Blocks(NamedTuple):
 
     length: Register
     pieces: Register
-    """In which a block can be packed."""
+    """The number of pieces in which a block can be packed."""
     units: Register
     """The tasks that use a block."""
     most_units: Integer
-    """That the body can take at a time."""
+    """The most units that the body can take at a time."""
     step: Integer
     words: Register
-    """Of a packed block."""
+    """The words of a packed block."""
     can_be_kept: Register
 
 
@@ -167,12 +167,15 @@ class BlockTask(NamedTuple):
     to_compute: Block
     """Either may be empty."""
     is_kept: Register
-    """Other tasks will use the packed block."""
+    """Whether other tasks will use the packed block."""
 
 
 @contextmanager
 def packed_blocks(worker: Worker, blocks: Blocks, own_memory: Pointer) -> Iterator[BlockTask]:
-    """With a block for each thread, each packs those that it meets. With fewer, all pack them together first."""
+    """Shares out the packing.
+
+    With a block for each thread, each packs those that it meets. With fewer, all pack them together first.
+    """
     fn = worker.work.fn
     is_shared = (blocks.length < worker.threads) & blocks.can_be_kept & (worker.work >= tuning.LEAST_SHARED_WORK)
     held = Variable(fn.integer(-1))
@@ -194,7 +197,10 @@ def packed_blocks(worker: Worker, blocks: Blocks, own_memory: Pointer) -> Iterat
 
 
 def wait_while(fn: FunctionBuilder, condition: Callable[[], Register]) -> None:
-    """It spins, as the wait is usually short, but gives the core up in case the awaited thread has none."""
+    """Waits while the condition holds.
+
+    It spins, as the wait is usually short, but gives the core up in case the awaited thread has none.
+    """
     spins = Variable(fn.integer(0))
     with fn.repeat_while(condition):
         fn.isa.pause(fn)

@@ -19,7 +19,7 @@ from fxlower.executors.native.micro.transpose import transposed
 
 @dataclass(frozen=True)
 class TransposingLoop(Kernel):
-    """It works in squares. The `crossed` parts of the value are evaluated along `across`, and transposed."""
+    """A loop that works in squares. The `crossed` parts of the value are evaluated along `across`, and transposed."""
 
     outer: tuple[Var, ...]
     across: Var

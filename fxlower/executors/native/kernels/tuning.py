@@ -7,9 +7,9 @@ from fxlower.executors.native.codegen.isa import Isa
 
 # Work.
 ELEMENT_WORK = 4
-"""Of one operation on one element, in a loop."""
+"""The cost of one operation on one element, in a loop."""
 STREAMING_WORK = 8
-"""Of bringing in one element of a product's broadcast operand."""
+"""The cost of bringing in one element of a product's broadcast operand."""
 
 # Threads.
 LEAST_WORK_TO_WAKE = 1 << 19
@@ -25,18 +25,18 @@ The time between two offers is a little less than such a slice. Each offer forfe
 """
 SPINS_BEFORE_YIELDING = 1 << 12
 SPINS_BEFORE_SLEEPING = 1 << 14
-"""For a helper with nothing to do. It outlasts the Python between two calls."""
+"""How long a helper with nothing to do keeps spinning. It outlasts the Python between two calls."""
 
 # Loops.
 LOOP_TASK_ELEMENTS = 64
 PATCH_SIDE = 64
-"""Of the patches in which a transposition uses up each page and cache line that it touches."""
+"""The side of the patches in which a transposition uses up each page and cache line that it touches."""
 MOST_CROSSED_LOADS = 4
 SHORTEST_CROSSED_AXIS = 8
 SQUARES_AHEAD = 4
 SHORTEST_VECTOR_SEGMENT = 3
 MOST_SEGMENT_TERMS = 512
-"""Of a row's pieces together, each of which repeats what is done with its elements."""
+"""The most terms of a row's pieces together, each of which repeats what is done with its elements."""
 SHORTEST_WIDE_LOOP = 256
 LONGEST_LONE_ROW = 1 << 15
 """The softmax of a longer row, if it is the only one, is expanded so that threads can share it."""
@@ -45,11 +45,11 @@ LONGEST_LONE_ROW = 1 << 15
 LISTED_UPDATES = 256
 GATHERED_ROWS_AHEAD = 16
 FILTER_WORK, SORT_WORK = 16, 512
-"""For each element, and for each that is wanted."""
+"""The cost of filtering each element, and of sorting each one that is wanted."""
 FEWEST_IN_GROUP = 8
 """With fewer elements for each wanted one, a filter would keep too many."""
 LONGEST_COUNTED_SORT = 8
-"""In vectors."""
+"""The longest line that is sorted by counting, in vectors."""
 
 # GEMM and GEMV.
 TASK_ROWS = 16
@@ -66,7 +66,7 @@ SHALLOWEST_BLOCK = 128
 SHALLOWEST_REMAINDER = 64
 GEMV_ROWS = 64 * CHUNK_ROWS
 FEWEST_STREAMED_ROWS = 12
-"""With fewer, packing the other operand would be most of the work."""
+"""With fewer rows, packing the other operand would be most of the work."""
 STAGED_WORDS = 256
 LONGEST_PACKED_WINDOW = 512
 ROWS_AHEAD = 8
@@ -80,7 +80,7 @@ PREPACKED_COLUMNS = 64
 DEEPEST_PREPACKED_BLOCK = 1024
 STREAMED_COLUMNS = 256
 FEWEST_RESIDENT_ROWS = 48
-"""With fewer, even weights that fit in the cache must be fetched ahead."""
+"""With fewer rows, even weights that fit in the cache must be fetched ahead."""
 INDIRECT_RUN_WORDS = range(8, DEEPEST_PREPACKED_BLOCK // 2 + 1)
 """A convolution with fewer channels, or more, has its windows copied."""
 
@@ -101,11 +101,11 @@ QUERY_BLOCK = 64
 KEYS_AT_ONCE = 4
 """An exponential is one long chain of dependent steps, so several are interleaved."""
 MOST_SEPARATE_QUERIES = 8
-"""Up to this many are quicker with the keys in the lanes of a vector."""
+"""Up to this many queries are quicker with the keys in the lanes of a vector."""
 FEWEST_UNHURRIED_QUERIES = 32
-"""With fewer, keys and values come too slowly from memory unless they are fetched ahead."""
+"""With fewer queries, keys and values come too slowly from memory unless they are fetched ahead."""
 MOST_WIDE_KEYS = 32
-"""With no more, rounding the values to bfloat16 costs what it saves."""
+"""With no more keys, rounding the values to bfloat16 costs what it saves."""
 FEWEST_SPLIT_KEYS = 256
 TASKS_FOR_EACH_THREAD = 4
 """Keys are split until there are this many."""
@@ -113,7 +113,7 @@ TASKS_FOR_EACH_THREAD = 4
 # Convolutions and pools.
 MOST_STENCIL_PIXELS = 8
 FEWEST_PLAIN_FILTERS = 4
-"""Of a group, for a dtype without a microkernel to be worth packing."""
+"""The fewest filters of a group, for a dtype without a microkernel to be worth packing."""
 FEWEST_PIXELS_ALONE = 48
 TALLEST_DEPTHWISE_WINDOW = 64
 LONGEST_DEPTHWISE_STRIDE = 16
@@ -139,4 +139,4 @@ MOST_INLINED = 256
 """With `DEEPEST_FUSION`, this bounds the size of one kernel, and with it recursion and LLVM's time."""
 
 EARLY_LEVELS, LARGEST_EARLY_RESULT, EARLY_BYTES = 2, 128 << 10, 4 << 20
-"""Of the launches that are moved to the start of a run. Their results stay live, and leave the cache."""
+"""The limits of the launches that are moved to the start of a run. Their results stay live, and leave the cache."""

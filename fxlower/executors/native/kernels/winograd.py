@@ -53,18 +53,18 @@ class Windows:
     filter: Var
     group: Var
     channel: Var
-    """Of a group."""
+    """Runs over the channels of a group."""
     padded_y: Var
     padded_x: Var
     y_dilation: int
     x_dilation: int
     """A tile's pixels lie as far apart as the taps."""
     element: Expr
-    """Of the padded input; zero anywhere outside it."""
+    """An element of the padded input; zero anywhere outside it."""
     weights: Expr
-    """The first of them."""
+    """The load of the first weight."""
     transform: TransformFilters | None
-    """None if they are transformed already, as [vector of filters][16][channel][lane]."""
+    """Transforms the weights. None if they are transformed already, as [vector of filters][16][channel][lane]."""
 
 
 @dataclass(frozen=True)

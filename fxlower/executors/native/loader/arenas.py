@@ -13,11 +13,11 @@ from fxlower.host import HOST
 _HUGE_PAGE = 2 << 20
 _ALIGNMENT = 64
 _STAGGER = 5 * _ALIGNMENT
-"""Between buffers, so that those whose sizes are powers of two do not all start in the same cache sets."""
+"""The gap between buffers, so that those whose sizes are powers of two do not all start in the same cache sets."""
 
 
 def padded(length: int) -> int:
-    """From a buffer's start to the next one's."""
+    """The distance from a buffer's start to the next one's."""
     return length // _ALIGNMENT * _ALIGNMENT + _STAGGER
 
 

@@ -15,7 +15,7 @@ from fxlower.runtime.formulas import Formula
 @dataclass(frozen=True, eq=False)
 class ObjectCode:
     key: str
-    """Equal keys mean equal code."""
+    """Names the code: equal keys mean equal code."""
     symbol: str
     callees: tuple[ObjectCode, ...]
     imports: tuple[str, ...]
@@ -43,7 +43,7 @@ class KernelCall(NamedTuple):
     other_end: int | None = None
     """For an end of a loop, the position of the other among the calls."""
     is_shared: bool = False
-    """In a batch it runs once, on all requests' rows."""
+    """Whether in a batch it runs once, on all requests' rows."""
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class _Arrangement(NamedTuple):
     threads: int
     magnitudes: Sequence[int]
     starts: list[int]
-    """In the arena: of the slots, the shared memory and each thread's scratch buffers, and then the end."""
+    """Where the slots, the shared memory and each thread's scratch buffers start in the arena, and then its end."""
 
 
 class NativeExecutable:

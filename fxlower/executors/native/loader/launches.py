@@ -12,7 +12,10 @@ from fxlower.runtime.errors import Failure
 
 
 class Launches:
-    """Each call is launched for each request, or once if it is shared. Nothing waits between two requests."""
+    """The order of a run's kernels.
+
+    Each call is launched for each request, or once if it is shared. Nothing waits between two requests.
+    """
 
     def __init__(self, calls: Sequence[KernelCall], codes: Sequence[int], sections: Sequence[int], shared: int) -> None:
         """`codes` are the calls' addresses. `sections` and `shared` are where those start in the table."""

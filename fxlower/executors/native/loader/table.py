@@ -15,13 +15,19 @@ FLOAT_MODE, PROGRAM, THREADS, SHARED, THREAD_PARTS, THREAD_WORDS = range(2 * LIN
 HEADER_WORDS = THREAD_WORDS + 1
 
 FAILED_TIME, FAILED_LAUNCH, SIZES = range(3)
-"""In a section. For its first check that failed: how many launches came before it, and where it is in the program."""
+"""The words of a section.
+
+For its first check that failed: how many launches came before it, and where it is in the program.
+"""
 
 CODE, FLAGS, NEXT, JUMP, SECTION, ARGUMENTS = range(6)
-"""In a launch: its code's address, its flags, where the program goes on, as usual and after a jump, and its section."""
+"""The words of a launch.
+
+They hold its code's address, its flags, where the program goes on, as usual and after a jump, and its section.
+"""
 
 CLAIMED, SCRATCH = LINE_WORDS, 2 * LINE_WORDS
-"""In a thread's part: the counter of its share of the tasks, and then the addresses of its scratch buffers."""
+"""The words of a thread's part: the counter of its share of the tasks, and then its scratch buffers' addresses."""
 
 WAITS, IS_CHECK, UPDATES_INPUT = 1, 2, 4
 """Flags of a launch. Either of the last two has it skipped once a check has failed."""

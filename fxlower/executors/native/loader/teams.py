@@ -92,11 +92,14 @@ class Team:
 
 
 class Teams:
-    """All compiled graphs share them. They end when the last of those has gone."""
+    """The teams of helper threads, which all compiled graphs share. They end when the last of those has gone."""
 
     _shared: weakref.ref[Teams] | None = None
     _lasting: Teams | None = None
-    """In a forked child of PyTorch. A thread's end frees the stacks of the parent's, which PyTorch reads at exit."""
+    """Teams that must never end, in a forked child of PyTorch.
+
+    A thread's end frees the stacks of the parent's, which PyTorch reads at exit.
+    """
 
     def __init__(self) -> None:
         self._idle: list[Team] = []
@@ -119,7 +122,7 @@ class Teams:
         self._busy_helpers, self._lock = 0, system_threads.allocate_lock()
 
     def borrow(self, entries: Entries, helpers: int) -> Team | None:
-        """None if other callers' helpers already fill the processors."""
+        """A team, or None if other callers' helpers already fill the processors."""
         with self._lock:
             team = next((each for each in self._idle if len(each.bells) == helpers), None)
             if team is not None:

@@ -14,7 +14,7 @@ I8, I16, I32, F16, BF16, F32 = DType.I8, DType.I16, DType.I32, DType.F16, DType.
 
 
 def _instruction(name: str, element: str) -> Callable[[Register, Register, Register], Register]:
-    """One that takes the sums, and then words of the rows and of the columns, which it reads as this element."""
+    """An instruction that takes the sums, and then words of the rows and of the columns, read as this element."""
 
     def apply(rows: Register, columns: Register, total: Register) -> Register:
         operands = [total, rows.bitcast(element), columns.bitcast(element)]
@@ -24,7 +24,10 @@ def _instruction(name: str, element: str) -> Callable[[Register, Register, Regis
 
 
 def _swapped(function: Callable[..., Register]) -> Callable[[Register, Register, Register], Register]:
-    """Only an instruction's last operand can be one lane of a register, which saves broadcasting it."""
+    """The instruction with its factors swapped.
+
+    Only an instruction's last operand can be one lane of a register, which saves broadcasting it.
+    """
     return lambda broadcast, packed, total: function(packed, broadcast, total)
 
 

@@ -20,18 +20,21 @@ class Unrolling(NamedTuple):
 
     dense: tuple[int, ...]
     strided: tuple[int, ...]
-    """Where the broadcast operand's step is not known to be 1. Each then takes a register."""
+    """The steps where the broadcast operand's stride is not known to be 1. Each then takes a register."""
     fetches_every_row: bool
-    """Each tile prefetches all the next rows, and not just its share. That suits tiles that are few and wide."""
+    """Whether each tile prefetches all the next rows, and not just its share.
+
+    That suits tiles that are few and wide.
+    """
 
 
 @dataclass(frozen=True, repr=False)
 class Microkernel:
     name: str
-    """It stands for the whole row in the names of routines."""
+    """Stands for the whole microkernel in the names of routines."""
     isa: type[Isa]
     features: tuple[str, ...]
-    """Those that it needs beside the instruction set's own."""
+    """The processor's features that it needs beside the instruction set's own."""
     broadcast: DType
     packed: DType
     accumulator: DType
@@ -54,7 +57,7 @@ class Microkernel:
 
     @property
     def columns(self) -> int:
-        """Of a tile, and of a panel."""
+        """The columns of a tile, and of a panel."""
         return self.vectors * self.isa.lanes
 
     @property

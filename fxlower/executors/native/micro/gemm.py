@@ -35,7 +35,7 @@ class MultiplyBlock(Routine):
     in_strips: bool = False
     """The block's panels are one vector wide."""
     in_pairs: bool = False
-    """They are strips in the order that `multiply_pairs` takes."""
+    """Whether the panels are strips in the order that `multiply_pairs` takes."""
 
     def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
         return *_operands(fn, self.micro), Wanted.declare(fn)

@@ -117,7 +117,7 @@ class RemainderColumns(_FewColumns):
 
 
 def _sum_each(vectors: list[Register]) -> Register:
-    """One lane for the sum of each vector."""
+    """A vector with one lane for the sum of each vector."""
     count = len(vectors)
     while len(vectors) > 1 or vectors[0].lanes > count:
         lanes = vectors[0].lanes * min(len(vectors), 2)

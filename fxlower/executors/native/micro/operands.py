@@ -19,7 +19,7 @@ class Unit(Enum):
 
 
 class Rows(NamedTuple):
-    """Of the broadcast operand."""
+    """Some rows of the broadcast operand."""
 
     start: Pointer
     stride: Register
@@ -63,7 +63,7 @@ class Sums(NamedTuple):
     start: Pointer
     pitch: Register
     accumulate: Register
-    """Unless it is 0, what is there is added to."""
+    """Unless this is 0, the new sums are added to those that are there."""
 
     @staticmethod
     def declare(fn: FunctionBuilder, word: str) -> Sums:

@@ -22,9 +22,9 @@ from fxlower.ops.quantized import BIAS, BLOCK, BLOCK_BYTES, GROUP
 _LOOKAHEAD_BYTES = 4096
 _WORDS_AT_ONCE = 8
 _INDEPENDENT_SUMS = 8
-"""Enough to hide the latency of a multiply-add."""
+"""So many sums are enough to hide the latency of a multiply-add."""
 MOST_STREAMED_ROWS = _INDEPENDENT_SUMS
-"""Up to there, a row costs no further register, and its arithmetic hides behind the reading of the weights."""
+"""Up to so many rows, one costs no further register, and its arithmetic hides behind the reading of the weights."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Plain:
     micro: Microkernel
     dtype: DType
     words = 1
-    """Along the depth, that are decoded together."""
+    """The words along the depth that are decoded together."""
 
     @property
     def bytes(self) -> int:
-        """That those words of a strip take."""
+        """The bytes that those words of a strip take."""
         return self.micro.isa.lanes * self.micro.depth * self.dtype.itemsize
 
     @property
@@ -94,7 +94,7 @@ Storage: TypeAlias = Plain | Compressed
 class Strips(NamedTuple):
     start: Pointer
     stride: Register
-    """In bytes."""
+    """The bytes from one strip to the next."""
     length: Register
     depth: Register
 
@@ -109,7 +109,7 @@ class DecodeStrips(Routine):
 
     storage: Storage
     in_pairs: bool = False
-    """Each two words of a column then lie together, for `multiply_pairs`. The depth is even."""
+    """Whether each two words of a column lie together, for `multiply_pairs`. The depth is then even."""
 
     def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
         return Strips.declare(fn), fn.pointer_parameter(self.storage.micro.packed_word)

@@ -10,7 +10,7 @@ from fxlower.executors.native.micro.descriptor import Microkernel
 
 class Totals:
     words = 1
-    """Of the depth, in one step."""
+    """The words of the depth that one step takes."""
 
     def __init__(self, fn: FunctionBuilder, micro: Microkernel, height: int, width: int) -> None:
         self._micro, self._lanes = micro, micro.isa.lanes

@@ -16,7 +16,7 @@ class Squares(NamedTuple):
     start: Pointer
     pitch: Integer
     step: Integer
-    """From one square to the next."""
+    """The distance from one square to the next."""
 
     @staticmethod
     def declare(fn: FunctionBuilder) -> Squares:

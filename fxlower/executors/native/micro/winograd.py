@@ -19,7 +19,7 @@ TAPS, PRODUCTS = 9, 16
 TILES, CHANNELS, FILTERS = 56, 64, 64
 """The most that a block has of each. The planes of its inputs, filters and sums then fit in L2 together."""
 FILTER_PLANE_DEPTH = CHANNELS + 1
-"""Without the spare row, the planes would share cache sets."""
+"""The rows of a plane of transformed filters. Without the spare row, the planes would share cache sets."""
 
 
 @dataclass(frozen=True)

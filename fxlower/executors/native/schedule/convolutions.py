@@ -43,7 +43,7 @@ _ONE_ROW = Sliding(Var("y", ONE), Var("py", ONE), Var("ky", ONE), stride=1, dila
 
 
 def template_for(node: Node) -> Template | None:
-    """None where a plain loop is as good."""
+    """The template for a convolution, or None where a plain loop is as good."""
     op, weight = node.op, node.inputs[1].type
     assert isinstance(op, ops.Conv)
     if node.output.type.dtype is not DType.F32:
@@ -58,7 +58,7 @@ def template_for(node: Node) -> Template | None:
 
 
 def channels_last_template_for(node: Node) -> Template | None:
-    """None where a plain loop is as good."""
+    """The template for a convolution with its channels last, or None where a plain loop is as good."""
     assert isinstance(node.op, dialect.ChannelsLast)
     op, out = node.op.op, node.output.type
     if isinstance(op, ops.Conv):
@@ -68,7 +68,7 @@ def channels_last_template_for(node: Node) -> Template | None:
 
 
 def pooling_template_for(node: Node) -> Template | None:
-    """None where a plain loop is better, as it is for a global pool."""
+    """The template for a pool, or None where a plain loop is better, as it is for a global one."""
     op, out = node.op, node.output.type
     assert isinstance(op, ops.Pool)
     if out.dtype is not DType.F32 or len(op.window) != 2:

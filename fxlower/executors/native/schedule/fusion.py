@@ -85,9 +85,9 @@ class _Use:
 
     depth: int = 0
     is_repeated: bool = False
-    """The same element is read many times."""
+    """Whether the same element is read many times."""
     is_nested: bool = False
-    """It is inside a reduction or a template, where no other reduction may go."""
+    """Whether it is read inside a reduction or a template, where no other reduction may go."""
 
 
 class _Scheduler:
@@ -289,7 +289,7 @@ class _Scheduler:
         self._record(self._groups[-1], source[point], lambda _: _Use())
 
     def _start_quantize(self, node: Node, x: Indexable) -> None:
-        """It is a loop over rows, so a norm can be computed in it. Anything else is best left to an epilogue."""
+        """Starts a loop over rows, so a norm can be computed in it. Anything else is best left to an epilogue."""
         var, _, point = templates.all_points(x)
         self._groups.append(
             _Group(node.outputs, [node], self._loops[-1], var=var, element=x[point], row=x.shape[-1], has_folds=True)
@@ -355,7 +355,7 @@ class _Scheduler:
         self._record(group, element, use_of)
 
     def _store_in_rows(self, source: Indexable) -> None:
-        """Its elements are read many times, so they are transposed or padded only once."""
+        """Stores an operand whose elements are read many times, so that they are transposed or padded only once."""
         row = source[(*[ZERO] * (len(source.shape) - 1), (along := Var("x", source.shape[-1])).index)]
         self.in_place_if_strided(row, along)
         if isinstance(first := self._through_views(row), Read):
@@ -434,7 +434,7 @@ def _gathers_most_rows(node: Node) -> bool:
 
 
 def _template(node: Node) -> convolutions.Template | None:
-    """For a node that is a product with an epilogue."""
+    """The template for a node that is a product with an epilogue."""
     if isinstance(node.op, ops.Conv):
         return convolutions.template_for(node)
     if isinstance(node.op, ops.Pool):

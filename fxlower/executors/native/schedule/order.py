@@ -13,7 +13,7 @@ from fxlower.ir import Value, dims
 
 
 def small_work_first(schedule: Schedule) -> Schedule:
-    """In levels, each of which reads only the inputs and the levels before."""
+    """Moves small launches to the start, in levels, each of which reads only the inputs and the levels before."""
     writers = collections.Counter(value for launch in schedule.launches for value in launch.written)
     levels: list[list[Launch]] = [[] for _ in range(tuning.EARLY_LEVELS + 1)]
     ready: dict[Value, int] = {}

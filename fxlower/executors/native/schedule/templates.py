@@ -37,7 +37,7 @@ class Memory(Protocol):
         """In terms of the graph's inputs, if it is a little arithmetic on those alone, as a dequantised weight is."""
 
     def leading_read(self, formula: Expr) -> Expr:
-        """Its read of the largest tensor."""
+        """The formula's read of the largest tensor."""
 
     def strides(self, element: Expr, *variables: Var) -> list[Index | None]:
         """How far apart in memory the element's steps along each variable lie, looking through views."""
@@ -70,10 +70,10 @@ class Contraction(Generic[Operands]):
     """A product before its epilogue is known."""
 
     build: Callable[[Isa, Operands, Load, Expr], Kernel]
-    """Also takes the place that is written, and the value for it."""
+    """Makes the kernel from the operands, the place that is written, and the value for it."""
     operands: Operands
     offset: Index
-    """Of an element of the result, in the operands' variables."""
+    """The offset of an element of the result, in the operands' variables."""
     accumulator: Expr
     """What stands for that element in the epilogue."""
 

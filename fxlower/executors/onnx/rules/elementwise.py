@@ -62,7 +62,7 @@ def _integer_division(e: Emitter, function: str, dividend: Value, divisor: Value
 
 
 def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
-    """By squaring, since Pow goes through floats. The exponent is a constant that is not negative."""
+    """A power by squaring, since Pow goes through floats. The exponent is a constant that is not negative."""
     remaining, result = int(number_of(exponent.value) or 0), base.like(1).broadcast(base.shape)
     while remaining:
         if remaining & 1:

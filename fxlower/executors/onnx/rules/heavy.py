@@ -35,7 +35,10 @@ def _int_matmul(op: IntMatmul, e: Emitter, node: Node) -> ir.Value:
 
 @translate.register
 def _sparse_matmul(op: SparseMatmul, e: Emitter, node: Node) -> ir.Value:
-    """One row is always multiplied, since the kernel takes no empty operand."""
+    """Multiplies the rows whose scale is not 0.
+
+    One row is always multiplied, since the kernel takes no empty operand.
+    """
     a, b, scales = node.inputs
     count, flat = scales.type.numel, node.output.type.with_shape((scales.type.numel, b.type.shape[0]))
 
@@ -63,7 +66,10 @@ def _unsigned_rows(e: Emitter, a: Value) -> ir.Value:
 
 
 def _integer_product(e: Emitter, rows: ir.Value, a: Value, b: Value) -> ir.Value:
-    """For some rows of `a`. Both operands are unsigned, since without VNNI the kernel for mixed signs saturates."""
+    """The product for some rows of `a`.
+
+    Both operands are unsigned, since without VNNI the kernel for mixed signs saturates.
+    """
     if (array := constant_of(b)) is not None and b.type.dtype is DType.I8:
         right = e.shared(("unsigned", b), lambda: e.constant(np.ascontiguousarray((array.view(np.uint8) ^ BIAS).T)))
     else:

@@ -48,7 +48,7 @@ def _scatter(op: Scatter, e: Emitter, node: Node) -> ir.Value:
 
 @translate.register
 def _slice_scatter(op: SliceScatter, e: Emitter, node: Node) -> ir.Value:
-    """As a scatter, which ONNX Runtime does in place if nothing else reads the data."""
+    """Writes the slice as a scatter, which ONNX Runtime does in place if nothing else reads the data."""
 
     def scatter(x: Tensor, source: Tensor) -> Tensor:
         places = iota(x.builder, op.size) * op.step + op.start
