@@ -84,7 +84,7 @@ def hoist(graph: Graph, frozen: Sequence[int], replaced: Collection[int] = (), *
 
 
 def _lifted_from_bodies(graph: Graph, frozen: Sequence[int]) -> Graph:
-    """What a branch or a loop computes from frozen weights alone becomes one more of its operands."""
+    """What a branch computes from frozen weights alone, or a loop alike in each round, becomes one more operand."""
     if not any(isinstance(node.op, ops.Nested) for node in graph.nodes):
         return graph
     builder, known = Builder(graph.sizes), Known(graph.inputs[at] for at in frozen)
@@ -96,6 +96,7 @@ def _lifted_from_bodies(graph: Graph, frozen: Sequence[int]) -> Graph:
             continue
         given = [new[each] for each in node.inputs[node.op.first_operand :]]
         fixed = [at for at, each in node.op.fixed_operands(node.inputs).items() if each in known]
+        fixed = _invariant_operands(node) if isinstance(node.op, ops.Loop) else fixed
         bodies, operands = dict[str, Graph](), list(given)
         for name, body in node.subgraphs().items():
             body, once = hoist(body, fixed)
@@ -116,6 +117,20 @@ def _lifted_from_bodies(graph: Graph, frozen: Sequence[int]) -> Graph:
         copy = builder.copy(node, [*leading, *(operands[at] for at in kept)], replace(node.op, **changes))
         new.update(zip(node.outputs, copy.outputs, strict=True))
     return builder.finish(new[value] for value in graph.outputs)
+
+
+def loop_invariants(graph: Graph) -> Known:
+    """The values in the bodies of its loops that `hoist` can compute before those begin."""
+    loops = [(node, node.op.body) for node in graph.nodes if isinstance(node.op, ops.Loop)]
+    known = Known(body.inputs[at] for node, body in loops for at in _invariant_operands(node))
+    known.extend(node for _, body in loops for node in body.nodes)
+    return known
+
+
+def _invariant_operands(loop: Node) -> list[int]:
+    assert isinstance(loop.op, ops.Loop)
+    inputs = loop.op.body.inputs
+    return [at for at in loop.op.fixed_operands(loop.inputs) if inputs[at].type.is_static and inputs[at].type.ranked]
 
 
 def _read_inputs(graph: Graph) -> list[int]:

@@ -142,7 +142,8 @@ def generate(
     """The artifact of a graph that has passed all stages. Its preparation is run when it is loaded."""
     executor, preparation = settings.executor, None
     with settings.observer.stage("generate"):
-        if not executor.wants_constant_weights and (settings.weights or any(n.op.is_preparation for n in graph.nodes)):
+        has_preparation = settings.weights or any(node.op.is_preparation for node in graph.walk())
+        if has_preparation and not executor.wants_constant_weights:
             replaced = [at for at, x in settings.weights.items() if settings.is_standalone or not x.flags.c_contiguous]
             graph, preparation = split_off_preparation(graph, settings, replaced)
         return plan_function(graph, interface, executor, settings.observer.dump, starts_step, spanned, preparation)
