@@ -6,14 +6,14 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fxlower.executors.native.codegen.evaluator import Evaluator, Span, horizontal
 from fxlower.executors.native.codegen.function import Pointer, Register, Variable
 from fxlower.executors.native.codegen.isa import MOST_LANES
 from fxlower.executors.native.codegen.vector_math import softmax_weight
-from fxlower.executors.native.expr.elements import Expr, Load
-from fxlower.executors.native.expr.index import Index, Var
+from fxlower.executors.native.expr.elements import Expr, Load, substitute
+from fxlower.executors.native.expr.index import Index, Var, number, variable
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.attention import Heads, finite_peak, reciprocal
 from fxlower.executors.native.kernels.kernel import Kernel
@@ -39,6 +39,21 @@ class FewQueryAttention(Kernel):
     mask: Expr
     value_feature: Var
     out: Load
+    members: int = 1
+    """The heads that share their keys. They count as one head, whose queries are theirs in turn."""
+
+    def sharing_keys(self, members: int) -> FewQueryAttention:
+        """The same attention, reading the keys and values once for that many heads."""
+        heads = self.heads
+        group, first = variable("g", heads.head.extent // number(members))
+        position, place = variable("p", heads.queries * members)
+        head, query = first * members + place % number(members), place // number(members)
+        own = (self.query, self.mask, self.out)
+        scaled, mask, out = (substitute(substitute(x, heads.head, head), self.position, query) for x in own)
+        shared = heads.key, heads.value
+        key, value = (replace(x, first=substitute(x.first, heads.head, first * members)) for x in shared)
+        heads = replace(heads, head=group, queries=position.extent, key=key, value=value)
+        return replace(self, heads=heads, position=position, query=scaled, mask=mask, out=out, members=members)
 
     @property
     def work(self) -> Index:
@@ -74,7 +89,7 @@ class FewQueryAttention(Kernel):
             fn.loop(chunk.start, chunk.stop) as task,
             self._at(ev, task // splits) as queries,
         ):
-            visible = keys.min(queries.stop) if self.heads.causal else keys
+            visible = keys.min(queries.stop.ceil_div(self.members)) if self.heads.causal else keys
             parts = fn.choose(splits > 1, worker.shared + task * words, own_parts)
             self._attend(ev, queries, equal_part(visible, task % splits, splits, MOST_LANES), vectors, scores, parts)
             with fn.when(splits.eq(1)), self._each(ev, queries) as n:
@@ -90,12 +105,12 @@ class FewQueryAttention(Kernel):
                 self._merge(ev, worker.shared + task * splits * words + n * ev.index(self._part_words), splits)
 
     @contextmanager
-    def _at(self, ev: Evaluator, number: Register) -> Iterator[Block]:
+    def _at(self, ev: Evaluator, task: Register) -> Iterator[Block]:
         """Binds the head, and gives the queries."""
         queries = ev.index(self.heads.queries)
         groups = queries.ceil_div(self._together)
-        with ev.bind({self.heads.head: number // groups}):
-            yield equal_part(queries, number % groups, groups)
+        with ev.bind({self.heads.head: task // groups}):
+            yield equal_part(queries, task % groups, groups)
 
     @contextmanager
     def _each(self, ev: Evaluator, queries: Block) -> Iterator[Register]:
@@ -121,7 +136,7 @@ class FewQueryAttention(Kernel):
         """Turns one query's scores into weights, and stores their peak and total."""
         fn, lanes = ev.fn, ev.fn.isa.lanes
         highest = Variable(fn.constant(-math.inf, "float", lanes))
-        seen = keys.stop.min(ev.index(self.position.index) + 1) if self.heads.causal else keys.stop
+        seen = keys.stop.min(ev.index(self.position.index) // self.members + 1) if self.heads.causal else keys.stop
         with ev.vectors(Span(self.key, keys.start, keys.stop, -keys.start), aligned=False) as key:
             is_seen = fn.first_lanes((seen - keys.start - key).max(0))
             masked = fn.select(is_seen, (scores + key).load(lanes) + ev(self.mask), -math.inf)

@@ -49,7 +49,8 @@ def _sketch(
     bias = mask[0][image, query_head, i, j] if mask else None
     place = result(out.dtype, (heads * query.extent + i) * value_feature.extent + f)
     axes = head, query, key, feature, value_feature
-    return Sketch(_attention, (*axes, scaled, keys, values, bias, place, op, memory.isa))
+    members = (q.shape[1].constant or 1) // k.shape[1].constant if k.shape[1].constant else 1
+    return Sketch(_attention, (*axes, scaled, keys, values, bias, place, op, members, memory.isa))
 
 
 def _attention(
@@ -64,11 +65,13 @@ def _attention(
     bias: Expr | None,
     out: Load,
     op: ops.Attending,
+    members: int,
     isa: Isa,
 ) -> Kernel:
     matrices = Matrix.of(keys, key, feature), Matrix.of(values, value_feature, key)
     heads = Heads(head, query.extent, key.extent, feature.extent, value_feature.extent, *matrices, op.causal)
     few = FewQueryAttention(heads, query, feature, scaled, key, bias or literal(0, DType.F32), value_feature, out)
+    few = few.sharing_keys(members) if members > 1 else few
     if isinstance(op, ops.Attention) and is_at_most(query.extent, tuning.MOST_SEPARATE_QUERIES):
         return few
     mask = None if bias is None else Packer.of(bias, key, query, whole_windows=False)
