@@ -28,6 +28,14 @@ def assert_as_alone(program, rounds, tolerance=1e-5):
             torch.testing.assert_close(result, session.run(*args), rtol=tolerance, atol=tolerance)
 
 
+def shared_products(program):
+    """For each product with packed weights, whether it runs once for all requests."""
+    (artifact,) = (
+        step.code for step, *_ in program._module.functions["forward"]._batched.plan.steps if hasattr(step, "code")
+    )
+    return [call.is_shared for call in artifact.calls if any("Strips" in each.symbol for each in call.code.callees)]
+
+
 def conversations(*lengths):
     """For each round, how many tokens each session is given."""
     positions = np.cumsum([[0] * len(lengths[0]), *lengths], 0)
@@ -57,11 +65,7 @@ def test_it_is_one_native_call_in_which_each_product_runs_once(tmp_path, monkeyp
     monkeypatch.setattr(Launcher, "__call__", lambda *args: launched.append(launch(*args)))
     program.run_together(requests)
     assert len(launched) == 1
-    (artifact,) = (
-        step.code for step, *_ in program._module.functions["forward"]._batched.plan.steps if hasattr(step, "code")
-    )
-    products = [call.is_shared for call in artifact.calls if any("Strips" in each.symbol for each in call.code.callees)]
-    assert products == [True] * 3
+    assert shared_products(program) == [True] * 3
 
 
 @pytest.mark.parametrize("is_saved", [False, True])
@@ -104,3 +108,23 @@ class Streaming(nn.Module):
 def test_other_kinds_of_model(make, width, tmp_path):
     program = reloaded(fxlower.lower(make().eval(), examples=[(torch.randn(n, width),) for n in (3, 5)]), tmp_path)
     assert_as_alone(program, [[(torch.randn(n, width),) for n in lengths] for lengths in ([7, 1, 30], [2, 2, 1])])
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.weight = nn.Linear(64, 6), nn.Parameter(torch.randn(6, 256, 64) / 8)
+
+    def forward(self, x):
+        shares, chosen = self.router(x).softmax(1).topk(2)
+        return ((self.weight[chosen] @ x[:, None, :, None])[..., 0].relu() * shares[..., None]).sum(1)
+
+
+@pytest.mark.parametrize("precision", ["exact", "bfloat16", "int8", "int4"])
+def test_experts_run_once_for_all_requests(precision, executor, tmp_path):
+    examples = [(torch.randn(n, 64),) for n in (3, 5)]
+    program = fxlower.lower(Experts(), examples=examples, precision=precision, freeze=True)
+    program = reloaded(program, tmp_path, executor=executor)
+    assert_as_alone(program, [[(torch.randn(n, 64),) for n in lengths] for lengths in ([7, 1, 90], [1, 1, 1])])
+    if executor == "native":
+        assert shared_products(program) == [True] * 2  # The router, and the experts.

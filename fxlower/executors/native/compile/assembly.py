@@ -34,7 +34,7 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
     joined = {
         value: (slot, dims.formula(value.type.numel * value.type.dtype.itemsize))
         for value, slot in arena.slot_of.items()
-        if value.type.rank == 2 and value.type.shape[0] in totals
+        if value.type.rank and value.type.shape[0] in totals
     }
     parts = {each: at for at, each in enumerate(dict.fromkeys(joined.values()), len(sizes) + len(arena.slot_bytes))}
     first_constant = len(sizes) + len(arena.slot_bytes) + len(parts)

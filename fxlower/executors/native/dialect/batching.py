@@ -2,16 +2,19 @@
 
 A product with weights treats each row alike, so it can run once on all requests' rows, laid end to end. So can the
 row-wise work after it, such as norms and activations. `Join` and `Split` mark where rows enter and leave that form.
+For experts, the joined rows are sorted by their group.
 Everything else, such as attention and writes to a cache, stays each request's own.
 """
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fxlower import ops
-from fxlower.executors.native.dialect.weights import PrepackedMatmul, Sparse, WhereComputed
+from fxlower.executors.native.dialect.weights import Grouped, PrepackedMatmul, Sparse, WhereComputed
 from fxlower.ir import Builder, Dim, Graph, Node, Op, Shape, Sizes, TensorType, Value, dims
 from fxlower.ops import Tensor
+from fxlower.ops.groups import group_of_each_row
 from fxlower.passes.dead_code import without_dead_nodes
 from fxlower.passes.preparation import Known
 from fxlower.passes.rule import as_matrix
@@ -45,6 +48,22 @@ def batched(graph: Graph, shared: Collection[int]) -> Graph:
     return without_dead_nodes(batcher.builder.finish(batcher.own(value).value for value in graph.outputs))
 
 
+class _Sorting(NamedTuple):
+    """All requests' rows, sorted by their group. Each field has an entry for each row."""
+
+    order: Tensor
+    ranks: Tensor
+    """The inverse of the order."""
+    groups: Tensor
+    """In sorted order."""
+
+    @staticmethod
+    def of(groups: Tensor) -> "_Sorting":
+        count = groups.shape[0]
+        order = groups.apply(sort := ops.Topk(0, count, largest=False))
+        return _Sorting(order.reshape([count]), order.apply(sort).reshape([count]), groups.gather(0, order))
+
+
 class _Batcher:
     def __init__(self, graph: Graph, shared: Collection[int]) -> None:
         self.builder = Builder(graph.sizes.child())
@@ -53,6 +72,8 @@ class _Batcher:
         self._weights.extend(graph.nodes)
         self._totals: dict[Dim, str] = {}
         """The symbol for the sum of each number of rows."""
+        self._sortings: dict[tuple[Value, Dim], _Sorting] = {}
+        """For the ends of each request's groups, and its number of rows."""
 
     def own(self, value: Value) -> Tensor:
         if value not in self._own:
@@ -69,12 +90,21 @@ class _Batcher:
             self._own.update(zip(node.outputs, copy.outputs, strict=True))
 
     def _join(self, value: Value) -> Tensor:
-        if value in self._joined:
-            return self._joined[value]
-        if (rows := _rows(value)) not in self._totals:
+        if value not in self._joined:
+            self._joined[value] = self._with_all_requests(self.own(value))
+        return self._joined[value]
+
+    def _with_all_requests(self, x: Tensor) -> Tensor:
+        if (rows := _rows(x.value)) not in self._totals:
             self._totals[rows] = dims.show(self.builder.sizes.fresh())
-        matrix = self.own(value).reshape([rows, value.type.shape[-1]])
-        return self._joined.setdefault(value, matrix.apply(Join(self._totals[rows])))
+        return x.reshape([rows, x.shape[-1]]).apply(Join(self._totals[rows]))
+
+    def _in_groups(self, op: Grouped, x: Value, stack: Value, ends: Value) -> Tensor:
+        if (key := (ends, _rows(x))) not in self._sortings:
+            groups = group_of_each_row(self.own(ends), _rows(x)).unsqueeze(1)
+            self._sortings[key] = _Sorting.of(self._with_all_requests(groups))
+        order, ranks, groups = self._sortings[key]
+        return self._join(x).take(0, order).apply(replace(op, by_rows=True), self.own(stack), groups).take(0, ranks)
 
     def _for_all_requests(self, node: Node) -> list[Tensor] | None:
         op, (x, *others), leading = node.op, node.inputs, node.outputs[0].type.shape[:-1]
@@ -86,6 +116,8 @@ class _Batcher:
             return None
         if isinstance(op, Sparse) and others[0] in self._weights:
             return [self._join(x).apply(op, self.own(others[0]), self._join(others[1]))]
+        if isinstance(op, Grouped) and others[0] in self._weights:
+            return [self._in_groups(op, x, *others)]
         if isinstance(op, WhereComputed) and x in self._joined:
             return [self._joined[x].apply(op, self._join(others[0]))]
         if isinstance(op, ops.Concat) and all(each in self._joined for each in node.inputs):

@@ -1,17 +1,19 @@
 """Puts the operands of matrix products in the forms that an executor's microkernels read."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fxlower import ops
-from fxlower.ir import Array, Concrete, Dim, DType, Graph, Op, Sizes, TensorType, dims
+from fxlower.ir import Array, Concrete, Dim, DType, Graph, Op, Sizes, TensorType, Value, dims
 from fxlower.ops import Tensor
 from fxlower.ops.quantized import BIAS, flip_sign_bit
 from fxlower.passes.once import Frozen, IsFrozen, Pass, Rebuilding
+from fxlower.passes.preparation import loop_invariants
 from fxlower.passes.rule import as_matrix, made_by
 
 PRODUCTS = ops.Matmul, ops.IntMatmul, ops.Int4Matmul, ops.GroupedMatmul, ops.SparseMatmul
@@ -19,6 +21,8 @@ _FEWEST_PADDED_ROWS = 32
 _FEWEST_PACKING_ROWS, _FEWEST_PACKED_COLUMNS = 256, 16
 _MOST_UNPACKED_PRODUCTS = 3
 """A matrix that has more, as in an unrolled loop, is packed once in each call."""
+_FEWEST_LOOPED_ROWS = 5
+"""A matrix that meets so many rows in each round of a loop is packed before that. Fewer read it as fast in place."""
 
 
 class Format(NamedTuple):
@@ -77,6 +81,8 @@ class Grouped(Op):
     """(x, stack, ends): `GroupedMatmul` with any product. Each entry of the stack is a second operand for that."""
 
     product: Op
+    by_rows: bool = False
+    """In place of the ends there is each row's group, as [rows, 1]. A group's rows are consecutive."""
     is_heavy = True
 
     def infer(self, sizes: Sizes, x: TensorType, stack: TensorType, ends: TensorType) -> Any:
@@ -104,10 +110,10 @@ class WhereComputed(Op):
 def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:
     """Frozen weights are prepacked. Other integer operands get the dtypes and whole words that they need."""
 
-    def run(graph: Graph, frozen: Frozen) -> Graph:
+    def run(graph: Graph, frozen: Frozen, invariants: Container[Value] = ()) -> Graph:
         if not any(isinstance(node.op, PRODUCTS) for node in graph.walk()):
             return graph
-        new = Rebuilding(graph, frozen, run)
+        new = Rebuilding(graph, frozen, partial(run, invariants=loop_invariants(graph)))
         uses = Counter(node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.Matmul))
         for node in graph.nodes:
             new.builder.origin, fitted = node.origin, None
@@ -118,7 +124,8 @@ def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:
                 elif isinstance(node.op, ops.SparseMatmul):
                     fitted = _of_few_rows(x, factor, others[0], format_of(DType.U8))
                 elif isinstance(node.op, ops.Matmul):
-                    is_reused = uses[node.inputs[1]] > _MOST_UNPACKED_PRODUCTS
+                    is_looped = node.inputs[1] in invariants and dims.typical(x.shape[-2]) >= _FEWEST_LOOPED_ROWS
+                    is_reused = is_looped or uses[node.inputs[1]] > _MOST_UNPACKED_PRODUCTS
                     fitted = _of_floats(x, factor, format_of, new.is_frozen, is_reused=is_reused)
                 else:
                     fitted = _of_integers(node.op, x, factor, format_of(DType.U8), new.is_frozen)

@@ -71,6 +71,36 @@ class ByEnds(Groups):
 
 
 @dataclass(frozen=True)
+class ByRows(Groups):
+    """Each run of rows that name the same group."""
+
+    number: Var
+    row: Var
+    group: Expr
+    """The one that the row names."""
+    tasks_for_each_thread = tuning.GROUP_TASKS_FOR_EACH_THREAD
+
+    @property
+    def most(self) -> Index:
+        return self.number.extent
+
+    @contextmanager
+    def _each(self, ev: Evaluator) -> Iterator[Block]:
+        fn, rows = ev.fn, ev.index(self.row.extent)
+
+        def group_of(row: Register) -> Register:
+            with ev.bind({self.row: row.min(rows - 1)}):
+                return ev(self.group)
+
+        with fn.advance(0, rows) as position:
+            number = group_of(start := position.get())
+            with fn.repeat_while(lambda: (position.get() < rows) & group_of(position.get()).eq(number)):
+                position.set(position.get() + 1)
+            with ev.bind({self.number: number}):
+                yield Block(start, position.get() - start)
+
+
+@dataclass(frozen=True)
 class NonzeroRows(Groups):
     """The rows whose scale is not 0. A group spans short gaps, since each one costs a pass over the weights."""
 

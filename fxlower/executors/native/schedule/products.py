@@ -15,7 +15,7 @@ from fxlower.executors.native.expr.elements import Accumulator, Expr, Load
 from fxlower.executors.native.expr.index import ONE, Index, Point, Var
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.gemm import Factors, Forms, product_kernel
-from fxlower.executors.native.kernels.groups import ByEnds, EachGroup, Groups, NonzeroRows
+from fxlower.executors.native.kernels.groups import ByEnds, ByRows, EachGroup, Groups, NonzeroRows
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.plain_gemm import PlainGemm
 from fxlower.executors.native.kernels.prepacked import PrepackedFactors, prepacked_kernel
@@ -126,8 +126,11 @@ InGroups = tuple[Groups, Contraction[Any]]
 def grouped(
     op: dialect.Grouped, memory: Memory, out: Indexable, x: Indexable, stack: Indexable, ends: Indexable
 ) -> Contraction[InGroups]:
-    number = Var("group", stack.shape[0])
-    groups = ByEnds(*_own_rows(x), number, memory.in_place(ends[[number.step]], number))
+    number, row = Var("group", stack.shape[0]), Var("row", x.shape[0])
+    if op.by_rows:
+        groups: Groups = ByRows(*_own_rows(x), number, row, memory.in_place(ends[row.step, ix.ZERO], row))
+    else:
+        groups = ByEnds(*_own_rows(x), number, memory.in_place(ends[[number.step]], number))
     return _in_groups(op.product, groups, memory, out, x, _Part.of(stack, number.step))
 
 
