@@ -27,31 +27,50 @@ _SETTINGS = {
         "linear_num_key_heads linear_num_value_heads",
     ),
     "experts": (4, "num_experts num_local_experts n_routed_experts"),
-    "shared or chosen": (2, "num_key_value_heads num_experts_per_tok"),
+    "shared or chosen": (2, "num_key_value_heads num_experts_per_tok num_experts_per_token"),
     "features of a head": (
         16,
         "head_dim v_head_dim qk_nope_head_dim qk_rope_head_dim kv_lora_rank q_lora_rank linear_key_head_dim "
         "linear_value_head_dim mamba_d_state state_size",
     ),
     "reach": (8, "sliding_window rotary_dim chunk_size mamba_chunk_size"),
-    "ones": (1, "n_group topk_group first_k_dense_replace bos_token_id eos_token_id pad_token_id"),
-    "tokens": (VOCABULARY, "vocab_size"),
+    "ones": (1, "n_group topk_group first_k_dense_replace n_shared_experts bos_token_id eos_token_id pad_token_id"),
+    "tokens": (VOCABULARY, "vocab_size vocab_size_per_layer_input"),
 }
+_OFTEN_UNSET = "head_dim", "num_experts_per_tok", "n_routed_experts", "n_shared_experts"
 _DEPTHS = "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers"
+
+
+_MIXING = {
+    "attn_layer_indices": [1],
+    "attn_layer_period": 2,
+    "attn_layer_offset": 1,
+    "expert_layer_period": 2,
+    "attention_types": [[["global", "local"], 1]],
+}
+"""The settings, other than `layer_types`, that give a model of two layers one of each kind."""
 
 
 def configuration(name, **changes):
     """It keeps one layer of each kind, and has at least two."""
-    usual = transformers.AutoConfig.for_model(name).get_text_config().to_dict()
+    usual = transformers.AutoConfig.for_model(name)
+    parts = {key: own.to_dict() for key in usual.sub_configs if (own := getattr(usual, key, None)) is not None}
+    small = {key: _shrunk(own) | {"model_type": own["model_type"]} for key, own in parts.items()}
+    return transformers.AutoConfig.for_model(name, **_shrunk(usual.to_dict()) | small | changes)
+
+
+def _shrunk(usual):
     kinds = list(dict.fromkeys(usual.get("layer_types") or ()))
     depth = max(len(kinds), 2)
     wanted = {key: size for size, keys in (*_SETTINGS.values(), (depth, _DEPTHS)) for key in keys.split()}
     small = {key: size for key, size in wanted.items() if type(usual.get(key)) is int}
+    small |= {key: size for key, size in wanted.items() if key in _OFTEN_UNSET and key in usual}
+    small |= {key: value for key, value in _MIXING.items() if key in usual}
     if kinds:
         small["layer_types"] = [kinds[at % len(kinds)] for at in range(depth)]
     if "qk_rope_head_dim" in small:  # Latent attention has a key for each head.
         small["num_key_value_heads"] = _SETTINGS["heads"][0]
-    return transformers.AutoConfig.for_model(name, **small | changes)
+    return small
 
 
 def model_of(task, name, **changes):

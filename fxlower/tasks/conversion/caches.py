@@ -18,6 +18,7 @@ EXAMPLE_CAPACITY = 160
 _KINDS = (
     cache_utils.DynamicLayer,
     cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.DynamicCompressedLayer,
     cache_utils.LinearAttentionLayer,
     cache_utils.LinearAttentionAndFullAttentionLayer,
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
@@ -31,6 +32,7 @@ class _AtPosition:
 
     keys: torch.Tensor
     values: torch.Tensor
+    compressed_states: dict[str, torch.Tensor]
     position: int
 
     @property
@@ -46,6 +48,12 @@ class _AtPosition:
             for rows, new in ((self.keys, keys), (self.values, values))
         )
 
+    def update_compressed_states(self, states: torch.Tensor, *_: Any, name: str = "indexer", **__: Any) -> torch.Tensor:
+        """Sparse attention keeps one more row for each token, by which it chooses the keys."""
+        rows, count = self.compressed_states[name], states.shape[1]
+        rows.index_copy_(1, torch.arange(count) + self.position, states.to(rows.dtype))
+        return rows.narrow(1, 0, self.position + count).to(states.dtype)
+
     def get_mask_sizes(self, count: int) -> tuple[int, int]:
         return self.position + count - self._first, self._first
 
@@ -60,12 +68,18 @@ class _Layer(nn.Module):
         super().__init__()
         if type(used) not in _KINDS:
             raise ConversionError(f"its cache has a layer of a kind that is not supported, {type(used).__name__}")
+        if getattr(used, "compression_tails", None):
+            raise ConversionError("its cache pools groups of tokens, which is not supported")
         self.used: Any = copy.copy(used)
         for name in ("keys", "values"):
             if (rows := getattr(used, name, None)) is not None:
                 zeros = torch.zeros(*rows.shape[:2], capacity, rows.shape[3], dtype=dtype)
                 self.register_buffer(name, fxlower.resizable(zeros, **{size: 2}))
                 setattr(self.used, name, None)
+        self.compressed = list(getattr(used, "compressed_states", ()))
+        for name in self.compressed:
+            zeros = torch.zeros(1, capacity, *used.compressed_states[name].shape[2:], dtype=dtype)
+            self.register_buffer(name, fxlower.resizable(zeros, **{size: 1}))
         self.recurrent = [
             (kind, at) for kind in _RECURRENT for at, x in getattr(used, kind, {}).items() if x is not None
         ]
@@ -77,6 +91,7 @@ class _Layer(nn.Module):
         layer: Any = object.__new__(type("Layer", (_AtPosition, type(self.used)), {}))
         vars(layer).update(vars(self.used), position=position, cumulative_length_linear=torch.full((), position))
         vars(layer).update({name: getattr(self, name, None) for name in ("keys", "values")})
+        layer.compressed_states = {name: getattr(self, name) for name in self.compressed}
         for kind in dict(self.recurrent):
             setattr(layer, kind, {at: getattr(self, f"{kind}{at}", None) for at in getattr(self.used, kind)})
         return layer

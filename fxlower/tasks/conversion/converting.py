@@ -1,6 +1,7 @@
 """Finds a model's task, lowers it, and writes the file only if that agrees with transformers."""
 
 import contextlib
+import functools
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -96,15 +97,17 @@ def written(recipe: Recipe, path: Path, precision: str, say: Say) -> Report:
         say("writing text to calibrate on")
         samples = recipe.calibration()
     say("compiling" if samples is None else "compiling and calibrating")
+    lower = functools.partial(
+        fxlower.lower, examples=recipe.examples, calibration=samples, precision=precision, freeze=True, fallback=False
+    )
     with recipe.while_lowering():
-        program = fxlower.lower(
-            recipe.functions,
-            examples=recipe.examples,
-            calibration=samples,
-            precision=precision,
-            freeze=True,
-            fallback=False,
-        )
+        try:
+            program = lower(recipe.functions)
+        except ValueError as reason:
+            if recipe.alternative is None:
+                raise
+            say(f"compiling in another way, since {reason}")
+            program = lower(recipe.alternative)
     with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
         say("saving")
         program.save(draft := Path(folder, path.name), recipe.description.attachments())

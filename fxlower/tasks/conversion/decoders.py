@@ -42,7 +42,7 @@ class Decoder(nn.Module):
         used = getattr(model(input_ids=torch.arange(4)[None], use_cache=True), "cache", None)
         if used is None:
             raise ConversionError("it returns no cache of the kind that transformers' other decoders use")
-        self.model, self.cache = model, Cache(used, dtype)
+        self.model, self.cache = model, Cache(getattr(used, "self_attention_cache", used), dtype)
         self._picks_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
 
     def forward(self, tokens: Tensor, position: int, rows: Tensor) -> Tensor:
@@ -50,6 +50,10 @@ class Decoder(nn.Module):
         with _MasksAsMatrices():
             logits: Tensor = call(logits_to_keep=rows).logits[0] if self._picks_rows else call().logits[0, rows]
         return logits
+
+    def with_a_spare_token(self, tokens: Tensor, position: int, rows: Tensor) -> Tensor:
+        """For a model whose trace rules out a single token. The next call overwrites the spare one's row."""
+        return self.forward(torch.cat([tokens, tokens[:1]]), position, rows - (rows < 0).long())
 
 
 class EncoderDecoder(nn.Module):
@@ -162,8 +166,15 @@ def decoder_recipe(model: Any, tokenizer: Any, name: str, precision: str) -> Rec
         return [("decode", (each, 0, torch.tensor([-1]))) for each in texts]
 
     description = dataclasses.replace(description, is_recurrent=decoder.cache.is_recurrent)
-    examples = decoding_examples(tokens)
-    return Recipe(description, {"decode": decoder}, examples, comparisons, calibration, lambda: as_scans(model))
+    return Recipe(
+        description,
+        {"decode": decoder},
+        decoding_examples(tokens),
+        comparisons,
+        calibration,
+        lambda: as_scans(model),
+        alternative=None if description.is_recurrent else {"decode": decoder.with_a_spare_token},
+    )
 
 
 def encoder_decoder_recipe(model: Any, tokenizer: Any, name: str, precision: str) -> Recipe:

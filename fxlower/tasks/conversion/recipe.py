@@ -32,6 +32,8 @@ class Recipe:
     """Gives comparisons. Each says what was run, and has the program's result and transformers'."""
     calibration: Callable[[], list[tuple[str, tuple[Any, ...]]]] | None = None
     while_lowering: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    alternative: dict[str, Callable[..., Any]] | None = None
+    """Slower functions that give the same results, for a model whose usual ones cannot be traced."""
 
 
 def tokenizer_text(tokenizer: Any) -> str:
