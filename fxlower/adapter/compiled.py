@@ -9,7 +9,7 @@ import torch
 
 from fxlower.adapter.fallbacks import Fallback, fallbacks_of, report_fallbacks
 from fxlower.adapter.frozen import Frozen, FrozenFunctions
-from fxlower.adapter.layers import all_but, is_trained, layer_names, require_matches
+from fxlower.adapter.layers import all_but, has_outlier, is_trained, layer_names, require_matches
 from fxlower.adapter.layouts import Layouts, by_layout, reading_strides
 from fxlower.adapter.tensors import load_on_tensors
 from fxlower.adapter.vetting import require_memory, vetted
@@ -98,7 +98,7 @@ class Compiled:
                 key = cache_key(
                     self.fingerprint,
                     self.executor.target,
-                    repr((settings.precision, frozen, settings.trained, layouts)),
+                    repr((settings.precision, frozen, settings.trained, settings.sensitive, layouts)),
                 )
                 plan = partial(cached_plan, key, self.lowered.graph, plan)
             planned = plan()
@@ -124,6 +124,8 @@ class Compiled:
             named = ((slot, weights[positions[slot]], arguments[positions[slot]].name) for slot in arrays)
             settings.narrows_tables = not self.lowered.interface.is_captured
             settings.trained = [slot for slot, x, name in named if is_trained(x, name)]
+            if self.options.precision == "int4":
+                settings.sensitive = [slot for slot in settings.trained if has_outlier(weights[positions[slot]])]
         if self.options.keep_exact:
             settings.choose = all_but(self.options.keep_exact, layer_names(self.lowered, weights, self.find_root()))
         return settings

@@ -3,6 +3,7 @@
 import collections
 import difflib
 import glob
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -13,6 +14,8 @@ from fxlower.ops import Tensor
 from fxlower.passes.precision import Choose, Layer
 
 NameOf = Callable[[Layer], str]
+_OUTLIER = 64
+"""In root mean squares of a matrix. Its largest weight is usually 10 to 40 of those."""
 
 
 def layer_names(lowered: Lowered, weights: Mapping[int, torch.Tensor], root: torch.nn.Module | None) -> NameOf:
@@ -37,6 +40,14 @@ def layer_names(lowered: Lowered, weights: Mapping[int, torch.Tensor], root: tor
 def is_trained(tensor: torch.Tensor, name: str) -> bool:
     """Whether it is a layer's weight. Any other tensor of a model, such as a filter bank, is never narrowed."""
     return isinstance(tensor, torch.nn.Parameter) or name.endswith("weight")
+
+
+def has_outlier(weight: torch.Tensor) -> bool:
+    """Whether a matrix holds a weight far above its others. Such layers make and remove massive activations."""
+    if weight.dim() < 2 or not weight.numel() or not weight.is_floating_point() or weight.itemsize < 2:
+        return False
+    low, high = weight.detach().aminmax()
+    return max(-float(low), float(high)) * math.sqrt(weight.numel()) > _OUTLIER * float(weight.detach().norm())
 
 
 def all_but(patterns: Sequence[str], name_of: NameOf) -> Choose:

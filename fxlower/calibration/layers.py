@@ -11,12 +11,13 @@ from fxlower.adapter.compiled import Compiled
 from fxlower.adapter.frozen import Frozen
 from fxlower.adapter.tensors import TENSORS
 from fxlower.frontend.lowering import CORE_DTYPES
-from fxlower.ir import Array, Graph, TensorType, Value
+from fxlower.ir import Array, DType, Graph, TensorType, Value
 from fxlower.ir.fingerprint import structure_digest
 from fxlower.ir.interface import Argument, Interface, Role
 from fxlower.ops import Tensor
 from fxlower.ops.evaluation import run_graph
 from fxlower.ops.quantized import DEEPEST_SUM
+from fxlower.ops.weight_formats import WeightFormat
 from fxlower.passes.dead_code import without_dead_nodes
 from fxlower.passes.precision import INT4_OUTPUTS, Layer, Product, narrow
 from fxlower.passes.preparation import ancestors
@@ -27,16 +28,19 @@ class Linear(NamedTuple):
     """One use of a weight."""
 
     weight: Hashable
-    """Equal for the uses of one weight."""
+    """A key that is equal for the uses of one weight."""
     rows: Value
     ends: Value | None
     shape: tuple[int, ...]
-    is_compressed: bool
+    format: WeightFormat | None
     matrices: Callable[[], torch.Tensor]
 
 
 class Layers:
-    """Those of one function. A vocabulary's layer keeps its plain rounding, which a tied embedding shares."""
+    """The linear layers of one function.
+
+    A vocabulary's layer keeps its plain rounding, which a tied embedding shares.
+    """
 
     def __init__(self, compiled: Compiled, weights: Sequence[torch.Tensor]) -> None:
         self._compiled, self._interface = compiled, compiled.lowered.interface
@@ -58,9 +62,8 @@ class Layers:
             return replace(self._linear(product), product) if is_fit else None
 
         frozen = {at: {at} for at in settings.weights}
-        return narrow(
-            graph, frozen, settings.trained, settings.precision, choose, settings.note_exact, with_tables=False
-        )
+        how = settings.trained, settings.sensitive, settings.precision, choose, settings.note_exact
+        return narrow(graph, frozen, *how, with_tables=False)
 
     def _linear(self, product: Product) -> Linear:
         builder, value = product.rows.builder, product.matrices.value
@@ -72,11 +75,8 @@ class Layers:
         def matrices() -> torch.Tensor:
             return TENSORS.from_numpy(np.array(run_graph(recipe, *arrays)[0]))
 
-        ends, is_compressed = (
-            None if product.ends is None else product.ends.value,
-            product.is_compressed(self._settings.precision),
-        )
-        return Linear(weight, product.rows.value, ends, product.matrices.shape, is_compressed, matrices)
+        ends, format = None if product.ends is None else product.ends.value, product.format(self._settings.precision)
+        return Linear(weight, product.rows.value, ends, product.matrices.shape, format, matrices)
 
     def tapped(self, values: Sequence[Value], needed_state: Collection[str]) -> tuple[Graph, Interface]:
         """The function, returning just these values. It writes only the state that they need, or that others do."""
@@ -115,7 +115,8 @@ class Layers:
             )
             if linear.weight not in added:
                 added[linear.weight] = [Tensor(builder, builder.input(each, "calibrated")) for each in types]
-            return product.with_codes(*added[linear.weight])
+            is_compressed = added[linear.weight][0].dtype is DType.U8
+            return product.with_codes(linear.format if is_compressed else None, *added[linear.weight])
 
         graph = self._rebuilt(replace)
         more = (

@@ -14,25 +14,27 @@ from fxlower.ops.loops import repeat
 from fxlower.ops.quantized import integer_product
 from fxlower.ops.reduction import Scan
 from fxlower.ops.tensor import Tensor, full, iota
+from fxlower.ops.weight_formats import WeightFormat
 
 
 @dataclass(frozen=True)
 class GroupedMatmul(Composite):
     """(x [S, K], matrices [G, N, K], ends [G]): each group of rows times the transpose of its matrix.
 
-    The matrices hold floats, or i8 as `IntMatmul` takes, or u8 blocks as `Int4Matmul` does.
+    The matrices hold floats, or i8 as `IntMatmul` takes, or with a format, blocks as `Int4Matmul` does.
     """
 
+    format: WeightFormat | None = None
     is_heavy = True
 
-    @staticmethod
-    def product(matrices: DType) -> Op:
+    def product(self, matrices: DType) -> Op:
         """The op that multiplies one group."""
-        return Matmul() if matrices.is_float else integer_product(matrices)
+        return Matmul() if matrices.is_float else integer_product(self.format)
 
     def infer(self, sizes: Sizes, x: TensorType, matrices: TensorType, ends: TensorType) -> TensorType:
         self.expect((x.rank, matrices.rank, ends.rank, ends.dtype) == (2, 3, 1, DType.I64), "bad operands")
         self.expect(matrices.dtype.is_float or x.dtype is DType.I8, "bad dtypes")
+        self.expect((matrices.dtype is DType.U8) == bool(self.format), "blocks need a format")
         sizes.require_equal(ends.numel, matrices.shape[0], "there must be an offset for each matrix")
         sizes.require(ends.numel, ">=", 1, "there must be a group")
         matrix = matrices.with_shape(matrices.shape[:0:-1] if x.dtype.is_float else matrices.shape[1:])

@@ -1,9 +1,4 @@
-"""Integer matrix products, and the ops that make their operands.
-
-A 4-bit *block* is 36 bytes for 64 integers in two groups of 32. Each group has 16 bytes of codes, whose low halves are
-its first 16 and whose high halves its last. Then come the first group's step and offset, and the second's.
-A code stands for code * step + offset - 128, which is always an i8.
-"""
+"""Integer matrix products, and the ops that make their operands."""
 
 import functools
 import math
@@ -11,34 +6,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fxlower.ir import Dim, DType, Sizes, TensorType, dims
+from fxlower.ir import DType, Sizes, TensorType, dims
 from fxlower.ops.casts import Bitcast
 from fxlower.ops.composites import Composite
 from fxlower.ops.heavy import Windowed
-from fxlower.ops.tensor import Tensor, concat, constant, iota
+from fxlower.ops.tensor import Tensor, constant, iota
+from fxlower.ops.weight_formats import BIAS, GROUP, INT4_64, LARGEST, Grid, WeightFormat
 
 BLOCK = 64
-GROUP = 32
-BLOCK_BYTES = BLOCK // 2 + 4
-LARGEST = 127
 SCALE_OF_PEAK = 1 / (LARGEST * BLOCK**0.5)
 """The root undoes what the rotation adds to a vector's length."""
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 DEEPEST_SUM = 1 << 17
 """Products of quantised numbers that always fit an i32 together."""
-BIAS = 128
-"""The difference between an i8 and the u8 that stands for it."""
 COARSE = 2
 RESIDUAL_GAIN = 2 * LARGEST
 """Rounding loses at most half a step."""
 
-_COVERED_RANGE = 0.95
-"""Clipping a group's extremes a little costs less than the finer step gains."""
 HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 6)
-
-
-def _regrouped(x: Tensor, *last: Dim, instead_of: int = 1) -> Tensor:
-    return x.reshape((*x.shape[:-instead_of], *last))
 
 
 @dataclass(frozen=True)
@@ -93,7 +78,11 @@ def _scaled(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _codes(scaled: Tensor) -> Tensor:
-    return scaled.eq(scaled).where(scaled, 0).map("round").cast(DType.I8)
+    return _without_nan(scaled).map("round").cast(DType.I8)
+
+
+def _without_nan(x: Tensor) -> Tensor:
+    return x.eq(x).where(x, 0)
 
 
 @dataclass(frozen=True)
@@ -115,60 +104,45 @@ class IntMatmul(Composite):
 
 @dataclass(frozen=True)
 class Compress(Composite):
-    """Rows of i8 as 4-bit blocks that come near them."""
+    """Rows of i8, or of f32 in that range, as 4-bit blocks that come near them."""
 
+    format: WeightFormat = INT4_64
     is_preparation = True
 
     def infer(self, sizes: Sizes, x: TensorType) -> TensorType:
-        self.expect(x.dtype is DType.I8 and x.rank == 2 and x.is_static, "the operand must be a known matrix of i8")
-        self.expect(x.shape[1] % BLOCK == 0, "a row must be whole blocks")
-        return TensorType(DType.U8, (x.shape[0], x.shape[1] // BLOCK * BLOCK_BYTES))
+        self.expect(x.dtype in (DType.I8, DType.F32) and x.rank == 2 and x.is_static, "bad operand")
+        self.expect(x.shape[1] % self.format.block == 0, "a row must be whole blocks")
+        return TensorType(DType.U8, (x.shape[0], x.shape[1] // self.format.block * self.format.block_bytes))
 
     def expand(self, x: Tensor) -> Tensor:
-        blocks = x.shape[1] // BLOCK
-        groups = _regrouped(x, blocks, 2, GROUP).cast(DType.F32)
-        low, high = groups.reduce("min", [3]), groups.reduce("max", [3])
-        step = _clamped((high - low) * (_COVERED_RANGE / 15), 1, 16)
-
-        def fitted(offset: Tensor) -> tuple[Tensor, Tensor]:
-            offset = _clamped(offset, -LARGEST, LARGEST - step * 15)
-            return offset, _clamped((groups - offset) / step, 0, 15)
-
-        _, codes = fitted((low + high - step * 15) * 0.5)
-        offset, codes = fitted((groups - codes * step).mean([3]))
-        pairs = codes.slice(3, 0, GROUP // 2) + codes.slice(3, GROUP // 2, GROUP // 2) * 16
-        parts = (
-            _regrouped(each, each.shape[3] * 2, instead_of=2) for each in (pairs, concat([step, offset + BIAS], 3))
-        )
-        return _regrouped(concat([each.cast(DType.U8) for each in parts], 2), blocks * BLOCK_BYTES, instead_of=2)
+        groups = x.reshape([x.shape[0], x.shape[1] // GROUP, GROUP]).cast(DType.F32)
+        grid = Grid.fitted(groups, 2)
+        return self.format.packed(grid.codes(groups), grid)
 
 
-def _clamped(x: Tensor, low: int, high: Tensor | int) -> Tensor:
-    return x.map("round").map("maximum", low).map("minimum", high)
+def quantized(matrix: Tensor, format: WeightFormat | None) -> list[Tensor]:
+    """The codes and the scales of its rows. Without a format, the codes are i8."""
+    if format is None:
+        return matrix.apply_for_all(Quantize())
+    scaled, scales = _scaled(_rotated(matrix))
+    return [_without_nan(scaled).apply(Compress(format)), scales]
 
 
 @dataclass(frozen=True)
 class Int4Matmul(Composite):
     """`IntMatmul` of i8 rows and a matrix of 4-bit blocks."""
 
+    format: WeightFormat = INT4_64
     is_heavy = True
 
     def infer(self, sizes: Sizes, a: TensorType, b: TensorType) -> TensorType:
         self.expect((a.dtype, b.dtype, b.rank) == (DType.I8, DType.U8, 2) and b.is_static, "bad operands")
-        self.expect(b.shape[1] % BLOCK_BYTES == 0, "a row must be whole blocks")
-        return IntMatmul().infer(sizes, a, TensorType(DType.I8, (b.shape[0], b.shape[1] // BLOCK_BYTES * BLOCK)))
+        blocks, remainder = divmod(b.shape[1], self.format.block_bytes)
+        self.expect(remainder == 0, "a row must be whole blocks")
+        return IntMatmul().infer(sizes, a, TensorType(DType.I8, (b.shape[0], blocks * self.format.block)))
 
     def expand(self, a: Tensor, b: Tensor) -> Tensor:
-        return a.apply(IntMatmul(), _decompressed(b))
-
-
-def _decompressed(rows: Tensor) -> Tensor:
-    count = rows.shape[1] // BLOCK_BYTES
-    blocks = _regrouped(rows, count, BLOCK_BYTES)
-    pairs = _regrouped(blocks.slice(2, 0, GROUP), 2, GROUP // 2)
-    step, offset = (_regrouped(blocks.slice(2, GROUP + at, 2, 2), 2, 1) for at in range(2))
-    biased = concat([pairs & 15, pairs.map("shift_right", 4)], 3) * step + offset
-    return _regrouped(flip_sign_bit(biased), count * BLOCK, instead_of=3)
+        return a.apply(IntMatmul(), flip_sign_bit(self.format.unpacked(b)))
 
 
 @dataclass(frozen=True)
@@ -201,34 +175,40 @@ class QuantizedConv(Composite, Windowed):
 
 @dataclass(frozen=True)
 class SparseMatmul(Composite):
-    """(a, b, scales): `IntMatmul` or `Int4Matmul`, by b's dtype, times a scale for each row of a, as f32.
+    """(a, b, scales): `IntMatmul`, or with a format `Int4Matmul`, times a scale for each row of a, as f32.
 
     Nearly all scales are expected to be 0, so an executor need multiply only the other rows.
     """
 
+    format: WeightFormat | None = None
+
     def infer(self, sizes: Sizes, a: TensorType, b: TensorType, scales: TensorType) -> TensorType:
-        self.expect(a.dtype is DType.I8 and b.dtype in (DType.I8, DType.U8) and b.is_static, "bad operands")
+        self.expect(
+            a.dtype is DType.I8 and b.dtype is (DType.U8 if self.format else DType.I8) and b.is_static, "bad operands"
+        )
         scales.meet(sizes, TensorType(DType.F32, (*a.shape[:-1], 1)))
-        return integer_product(b.dtype).infer(sizes, a, b).with_dtype(DType.F32)
+        return integer_product(self.format).infer(sizes, a, b).with_dtype(DType.F32)
 
     def expand(self, a: Tensor, b: Tensor, scales: Tensor) -> Tensor:
-        if b.dtype is DType.U8:
-            return a.apply(self, _decompressed(b), scales)
+        if self.format:
+            return a.apply(SparseMatmul(), flip_sign_bit(self.format.unpacked(b)), scales)
         return a.apply(IntMatmul(), b).cast(DType.F32) * scales
 
 
-def integer_product(weight: DType) -> IntMatmul | Int4Matmul:
+def integer_product(format: WeightFormat | None) -> IntMatmul | Int4Matmul:
     """The product of i8 rows with a matrix of i8, or of 4-bit blocks."""
-    return IntMatmul() if weight is DType.I8 else Int4Matmul()
+    return Int4Matmul(format) if format else IntMatmul()
 
 
-def quantized_product(x: Tensor, weight: Tensor, scales: Tensor, *, with_residuals: bool = False) -> Tensor:
+def quantized_product(
+    x: Tensor, weight: Tensor, scales: Tensor, format: WeightFormat | None = None, *, with_residuals: bool = False
+) -> Tensor:
     """Rows of floats times the transpose of a matrix that is quantised already."""
     rows, row_scales, *residuals = x.apply_for_all(QuantizeTwice() if with_residuals else Quantize())
-    sums, scales = rows.apply(integer_product(weight.dtype), weight).cast(DType.F32), scales.reshape([scales.numel])
+    sums, scales = rows.apply(integer_product(format), weight).cast(DType.F32), scales.reshape([scales.numel])
     if not residuals:
         return sums * scales * row_scales
-    return (sums * row_scales + residuals[0].apply(SparseMatmul(), weight, residuals[1])) * scales
+    return (sums * row_scales + residuals[0].apply(SparseMatmul(format), weight, residuals[1])) * scales
 
 
 def dequantized(codes: Tensor, scales: Tensor, depth: int) -> Tensor:

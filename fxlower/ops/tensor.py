@@ -197,6 +197,9 @@ class Tensor:
     def __xor__(self, other: Operand) -> "Tensor":
         return self.map("xor", other)
 
+    def __rshift__(self, other: Operand) -> "Tensor":
+        return self.map("shift_right", other)
+
     def __lt__(self, other: Operand) -> "Tensor":
         return self.map("lt", other)
 

@@ -9,7 +9,8 @@ from fxlower import ops
 from fxlower.ir import DType, Graph, Node, Op, Origin, Value, dims
 from fxlower.ops import Tensor
 from fxlower.ops.groups import group_of_each_row
-from fxlower.ops.quantized import BLOCK, DEEPEST_SUM, dequantized, quantized_product
+from fxlower.ops.quantized import BLOCK, DEEPEST_SUM, dequantized, quantized, quantized_product
+from fxlower.ops.weight_formats import WeightFormat, smallest_format
 from fxlower.passes.once import Frozen, Rebuilding
 from fxlower.passes.rule import as_matrix, made_by
 
@@ -23,7 +24,10 @@ FEWEST_INPUTS_FOR_RESIDUALS = 1024
 FEWEST_TABLE_ROWS = 4096
 """A smaller embedding, such as one of positions, would gain little."""
 INT4_OUTPUTS = range(256, 16384)
-"""Other layers get 8 bits. Narrow ones are cheap, and in a decoder these and the vocabulary's lose the most."""
+"""Layers with other numbers of outputs get 8 bits.
+
+Narrow ones are cheap, and in a decoder these and the vocabulary's lose the most.
+"""
 _LAYERS = ops.Matmul, ops.GroupedMatmul, ops.Conv, ops.Attention, ops.Take
 
 
@@ -43,31 +47,39 @@ class Product(NamedTuple):
     matrices: Tensor
     """[outputs, inputs], or for experts [groups, outputs, inputs]."""
     ends: Tensor | None = None
+    is_sensitive: bool = False
+    """Whether it keeps 8 bits where others get 4."""
 
-    def is_compressed(self, precision: str) -> bool:
-        return precision == "int4" and self.matrices.shape[-2] in INT4_OUTPUTS
+    def format(self, precision: str) -> WeightFormat | None:
+        """The 4-bit format of its weights, if they get one."""
+        *_, outputs, depth = self.matrices.shape
+        is_fit = precision == "int4" and outputs in INT4_OUTPUTS and not self.is_sensitive
+        return smallest_format(depth + -depth % BLOCK) if is_fit else None
 
     def narrowed(self, precision: str) -> Tensor:
-        x, matrices, ends = self
+        x, matrices, ends, _ = self
         if precision == "bfloat16":
             x, matrices = x.cast(DType.BF16), matrices.cast(DType.BF16)
             return x @ matrices.swap_axes(0, 1) if ends is None else x.apply(ops.GroupedMatmul(), matrices, ends)
         if (depth := matrices.shape[-1]) > DEEPEST_SUM:
             first, second = (
-                Product(x.slice(x.rank - 1, *part), matrices.slice(matrices.rank - 1, *part), ends).narrowed(precision)
-                for part in ((0, DEEPEST_SUM), (DEEPEST_SUM, depth - DEEPEST_SUM))
+                self._part(*part).narrowed(precision) for part in ((0, DEEPEST_SUM), (DEEPEST_SUM, depth - DEEPEST_SUM))
             )
             return first + second
-        codes, scales = matrices.reshape([matrices.numel // depth, depth]).apply_for_all(ops.Quantize())
-        return self.with_codes(codes.apply(ops.Compress()) if self.is_compressed(precision) else codes, scales)
+        format = self.format(precision)
+        return self.with_codes(format, *quantized(matrices.reshape([matrices.numel // depth, depth]), format))
 
-    def with_codes(self, codes: Tensor, scales: Tensor) -> Tensor:
-        """They stand for the rows of the matrices, as `Quantize` and perhaps `Compress` give them."""
+    def _part(self, start: int, depth: int) -> "Product":
+        rows, matrices = (each.slice(each.rank - 1, start, depth) for each in (self.rows, self.matrices))
+        return self._replace(rows=rows, matrices=matrices)
+
+    def with_codes(self, format: WeightFormat | None, codes: Tensor, scales: Tensor) -> Tensor:
+        """The product, from what `quantized` gives for the rows of the matrices."""
         x, (*groups, depth), ends = self.rows, self.matrices.shape, self.ends
         if ends is None:
-            return quantized_product(x, codes, scales, with_residuals=depth >= FEWEST_INPUTS_FOR_RESIDUALS)
+            return quantized_product(x, codes, scales, format, with_residuals=depth >= FEWEST_INPUTS_FOR_RESIDUALS)
         rows, row_scales = x.apply_for_all(ops.Quantize())
-        sums = rows.apply(ops.GroupedMatmul(), codes.reshape([*groups, codes.shape[1]]), ends)
+        sums = rows.apply(ops.GroupedMatmul(format), codes.reshape([*groups, codes.shape[1]]), ends)
         return sums.cast(DType.F32) * scales.reshape(groups).take(0, group_of_each_row(ends, x.shape[0])) * row_scales
 
 
@@ -81,13 +93,18 @@ def narrow(
     graph: Graph,
     frozen: Frozen,
     trained: Collection[int],
+    sensitive: Collection[int],
     precision: str,
     choose: Choose,
     note_exact: NoteExact,
     *,
     with_tables: bool,
 ) -> Graph:
-    """`trained` has the inputs that are a layer's weights. Narrowing embeddings gains only where they will be saved."""
+    """The graph with its layers in that precision.
+
+    `trained` has the inputs that are a layer's weights, and `sensitive` those of them that 4 bits would harm too much.
+    Narrowing embeddings gains only where they will be saved.
+    """
 
     def run(graph: Graph, frozen: Frozen) -> Graph:
         new, under_logarithms = Rebuilding(graph, frozen, run), _under_logarithms(graph)
@@ -117,6 +134,7 @@ def narrow(
             if isinstance(op, ops.Conv):
                 return choose(layer, exact, lambda: _convolution(op, x, weight, precision))
             product = Product(x, _transposed(weight)) if isinstance(op, ops.Matmul) else Product(x, weight, others[1])
+            product = product._replace(is_sensitive=not layer.weights.isdisjoint(sensitive))
             return choose(layer._replace(product=product), exact, lambda: product.narrowed(precision))
 
         for node in graph.nodes:

@@ -20,7 +20,7 @@ class Known:
     def __init__(self, frozen: Iterable[Value]) -> None:
         self._source_bytes = {value: _bytes(value) for value in frozen}
 
-    def __contains__(self, value: Value) -> bool:
+    def __contains__(self, value: object) -> bool:
         return value in self._source_bytes
 
     def extend(self, nodes: Iterable[Node]) -> None:

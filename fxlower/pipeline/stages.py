@@ -30,6 +30,8 @@ class Settings:
     """Which layers get that precision."""
     trained: Collection[int] = ()
     """The frozen inputs that are a layer's weights, and no table or filter bank."""
+    sensitive: Collection[int] = ()
+    """The weights that keep 8 bits in int4."""
     narrows_tables: bool = False
     """Whether embeddings get that precision too."""
     note_exact: NoteExact = lambda weights, reason: None
@@ -59,7 +61,7 @@ def _narrow(graph: Graph, settings: Settings) -> Graph:
     if settings.precision == "exact":
         return graph
     frozen = {at: {at} for at in settings.weights}
-    how = settings.trained, settings.precision, settings.choose, settings.note_exact
+    how = settings.trained, settings.sensitive, settings.precision, settings.choose, settings.note_exact
     return _merged(narrow(graph, frozen, *how, with_tables=settings.narrows_tables))
 
 

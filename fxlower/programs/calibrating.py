@@ -7,7 +7,7 @@ import torch
 
 from fxlower.adapter import exchange
 from fxlower.calibration.layers import Layers, Linear
-from fxlower.calibration.rounding import add_moments, feedback_of, rounded
+from fxlower.calibration.rounding import Moments, rounded
 from fxlower.frontend.capture.examples import Example
 from fxlower.frontend.torch_private import pytree
 from fxlower.ir import Value
@@ -65,12 +65,12 @@ def _moments(
     layers: Mapping[str, Layers],
     shapes: Mapping[_Inputs, torch.Size],
     samples: Sequence[Example],
-) -> dict[_Inputs, torch.Tensor]:
+) -> dict[_Inputs, list[Moments]]:
     """The samples run in order, in exact precision, on one session."""
     taps = [(tap, inputs) for inputs in shapes for tap in inputs]
     values = {name: [x for (own, *both), _ in taps if own == name for x in both if x is not None] for name in parts}
     session = session_of({name: _tapped(name, parts, layers[name], values[name]) for name in parts})
-    moments = {inputs: torch.zeros(shape) for inputs, shape in shapes.items()}
+    moments = {inputs: [Moments(depth) for _ in range(groups)] for inputs, (groups, depth, _) in shapes.items()}
     session.seed(0)
     for number, (name, *arguments) in enumerate(samples, 1):
         args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, arguments)
@@ -83,7 +83,7 @@ def _moments(
                 raise ValueError(f"calibration sample {number} holds or leads to NaN or infinity")
             bounds = [] if ends is None else list(map(int, results[ends][:-1]))
             for total, own in zip(moments[inputs], x.flatten(0, -2).tensor_split(bounds), strict=True):
-                add_moments(total, own)
+                total.add(own)
     return moments
 
 
@@ -94,17 +94,14 @@ def _tapped(name: str, parts: Mapping[str, Part], layers: Layers, values: Sequen
     return Part(dataclasses.replace(part.source, convention=convention), compiled)
 
 
-def _rounded(layers: Sequence[Linear], moments: torch.Tensor) -> dict[Hashable, list[torch.Tensor]]:
-    """The layers share their inputs."""
+def _rounded(layers: Sequence[Linear], moments: Sequence[Moments]) -> dict[Hashable, list[torch.Tensor]]:
+    """The codes and scales of layers that share their inputs. They keep 8 bits if those have massive activations."""
+    is_sensitive = any(each.has_massive_rows for each in moments)
+    formats = [None if is_sensitive else each.format for each in layers]
     stacks, pieces = [each.matrices().reshape(len(moments), *each.shape[-2:]) for each in layers], []
     for group, own in enumerate(moments):
-        feedback = feedback_of(own)
-        pieces.append(
-            [
-                rounded(x[group], feedback, is_compressed=one.is_compressed)
-                for one, x in zip(layers, stacks, strict=True)
-            ]
-        )
+        feedback = own.feedback()
+        pieces.append([rounded(x[group], feedback, format) for x, format in zip(stacks, formats, strict=True)])
     return {
         layer.weight: [torch.nn.Parameter(torch.cat(each), requires_grad=False) for each in zip(*groups, strict=True)]
         for layer, groups in zip(layers, zip(*pieces, strict=True), strict=True)

@@ -39,7 +39,7 @@ from fxlower.saved.fields import (
     require,
     require_small_product,
 )
-from fxlower.saved.op_table import HOST_OPS, PLAIN_OPS
+from fxlower.saved.op_table import HOST_OPS, OPTIONAL_ATTRIBUTES, PLAIN_OPS
 
 MOST_NODES = 200_000
 """The most nodes in a file, counting its size checks and its subgraphs' nodes."""
@@ -136,7 +136,8 @@ class GraphReader:
         name, sizes = TEXT.read(node["op"], symbols), builder.sizes
         if name in PLAIN_OPS:
             kind, attributes = PLAIN_OPS[name]
-            return kind(**{key: field.read(node[key], symbols) for key, field in attributes.items()})
+            given = [key for key in attributes if key in node or key not in OPTIONAL_ATTRIBUTES]
+            return kind(**{key: attributes[key].read(node[key], symbols) for key in given})
         require(name in HOST_OPS, f"there is no op {name!r:.40}")
         new = [TEXT.read(each, symbols) for each in of_type(list, node["binds"])]
         require(symbols.keys().isdisjoint(new), "it binds a symbol that has a value")

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from fxlower import ops
 from fxlower.ir import Op
+from fxlower.ops.weight_formats import FORMATS
 from fxlower.saved.fields import (
     ARRAY,
     AXIS,
@@ -30,6 +31,10 @@ def _op(kind: type[Op], /, **attributes: Field) -> SavedOp:
     return SavedOp(kind, attributes)
 
 
+OPTIONAL_ATTRIBUTES = {"format"}
+"""The attributes that older versions lack. The op's default then holds."""
+_FORMAT = one_of({each.name: each for each in FORMATS})
+_ANY_FORMAT = one_of({"plain": None, **{each.name: each for each in FORMATS}})
 _POSITIVE = integer(1)
 _GEOMETRY = {
     "strides": for_each_axis(_POSITIVE),
@@ -70,8 +75,8 @@ PLAIN_OPS = {
     "attention": _op(ops.Attention, scale=REAL, causal=BOOLEAN, may_round=BOOLEAN),
     "quantize": _op(ops.Quantize),
     "int_matmul": _op(ops.IntMatmul),
-    "compress": _op(ops.Compress),
-    "int4_matmul": _op(ops.Int4Matmul),
+    "compress": _op(ops.Compress, format=_FORMAT),
+    "int4_matmul": _op(ops.Int4Matmul, format=_FORMAT),
     # Since version 2.
     "running_extreme": _op(ops.RunningExtreme, kind=one_of(["min", "max"]), axis=AXIS),
     "segment_sum": _op(ops.SegmentSum),
@@ -81,8 +86,8 @@ PLAIN_OPS = {
     # Since version 3.
     "slice_scatter": _op(ops.SliceScatter, axis=AXIS, start=SIZE, size=SIZE, step=_POSITIVE),
     "quantize_twice": _op(ops.QuantizeTwice),
-    "sparse_matmul": _op(ops.SparseMatmul),
-    "grouped_matmul": _op(ops.GroupedMatmul),
+    "sparse_matmul": _op(ops.SparseMatmul, format=_ANY_FORMAT),
+    "grouped_matmul": _op(ops.GroupedMatmul, format=_ANY_FORMAT),
 }
 HOST_OPS: dict[str, type[Op]] = {
     "item": ops.Item,

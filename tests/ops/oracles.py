@@ -127,7 +127,7 @@ ORACLES = {
     "quantize_twice": _quantize_twice,
     "sparse_matmul": lambda rows, codes, scales: [(rows.int() @ codes.int().T) * scales * (scales > 3)] * 2,
     "int_matmul": lambda a, b: a.int() @ b.int().T,
-    "int4_matmul": lambda a, b: a.int() @ b.int().T,  # A group of at most 16 neighbouring values loses nothing.
+    "int4_matmul": lambda a, b: [a.int() @ b.int().T] * 2,  # A group of at most 16 neighbouring values loses nothing.
     "grouped_matmul": _grouped_matmul,
     "quantized_conv": _quantized_conv,
     "running_extreme": lambda x: [x.cummin(0).values, x.cummax(1).values],

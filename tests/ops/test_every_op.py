@@ -11,6 +11,7 @@ from fxlower import ops
 from fxlower.frontend.lowering import TORCH_DTYPES
 from fxlower.ir import CompilerBug, DType, Op, dims
 from fxlower.ops import FUNCTIONS, scalar_math
+from fxlower.ops.weight_formats import FORMATS, INT4_64
 from tests.ops.oracles import ORACLES
 from tests.support import core_graph, run_core
 
@@ -47,12 +48,17 @@ def quantize_twice(x):
 
 def sparse_matmul(rows, codes, scales):
     few = (scales > 3).where(scales, 0)
-    return [rows.apply(ops.SparseMatmul(), each, few) for each in (codes, codes.apply(ops.Compress()))]
+    return [rows.apply(ops.SparseMatmul(), codes, few), rows.apply(ops.SparseMatmul(INT4_64), compressed(codes), few)]
+
+
+def compressed(codes, form=INT4_64):
+    return codes.apply(ops.Compress(form))
 
 
 def grouped_matmul(x, matrices, rows, codes, ends):
     blocks = codes.reshape([76, 64]).apply(ops.Compress()).reshape([4, 19, 36])
-    return [a.apply(ops.GroupedMatmul(), b, ends) for a, b in ((x / 8, matrices), (rows, codes), (rows, blocks))]
+    plain = [a.apply(ops.GroupedMatmul(), b, ends) for a, b in ((x / 8, matrices), (rows, codes))]
+    return [*plain, rows.apply(ops.GroupedMatmul(INT4_64), blocks, ends)]
 
 
 def attention_gradients(grad, q, k, v):
@@ -98,7 +104,11 @@ SAMPLES = {
     "quantize_twice": (quantize_twice, "f32[n,192]"),
     "sparse_matmul": (sparse_matmul, "i8[8,n,64]", "i8[19,64]", "f32[8,n,1]"),
     "int_matmul": (applied(ops.IntMatmul()), "i8[2,n,7]", "i8[19,7]"),
-    "int4_matmul": (lambda a, b: a.apply(ops.Int4Matmul(), b.apply(ops.Compress())), "i8[n,128]", "i8[19,128]"),
+    "int4_matmul": (
+        lambda a, b: [a.apply(ops.Int4Matmul(form), compressed(b, form)) for form in FORMATS],
+        "i8[n,128]",
+        "i8[19,128]",
+    ),
     "grouped_matmul": (grouped_matmul, "f32[n,64]", "f32[4,19,64]", "i8[n,64]", "i8[4,19,64]", "i64[4]"),
     "quantized_conv": (quantized_conv, "f32[2,4,n,8]", "f32[19,24]"),
     "running_extreme": (applied(ops.RunningExtreme("min", 0), ops.RunningExtreme("max", 1)), "f32[5,19]"),

@@ -19,7 +19,7 @@ from fxlower.executors.native.micro.strips import MOST_STREAMED_ROWS, Compressed
 from fxlower.executors.native.micro.table import MICROKERNELS, widening
 from fxlower.executors.native.micro.transpose import Squares, TransposeSquares
 from fxlower.ir import DType
-from fxlower.ops.quantized import BIAS
+from fxlower.ops.weight_formats import BIAS, FORMATS
 from tests.executors.native.harness import HOST_ISA, fenced, runs_here
 
 every_microkernel = pytest.mark.parametrize("micro", MICROKERNELS, ids=repr)
@@ -130,7 +130,10 @@ def test_a_few_columns(micro, kind):
 
 def storages(micro):
     if micro.accumulator is DType.I32:
-        return [Plain(micro, DType.I8 if micro.packed is DType.I8 else DType.U8), Compressed(micro)]
+        return [
+            Plain(micro, DType.I8 if micro.packed is DType.I8 else DType.U8),
+            *(Compressed(micro, each) for each in FORMATS),
+        ]
     dtypes = [micro.packed] if micro.depth > 1 else [DType.F16, DType.BF16, DType.F32] * (micro.broadcast is DType.F32)
     return [Plain(micro, dtype) for dtype in dtypes]
 
@@ -153,8 +156,8 @@ def test_strips(storage):
             stored = numbers(storage.dtype, columns, words * micro.depth)
             expected = product(left, stored.T)
         else:
-            (stored,) = ops.run(ops.Compress(), numbers(DType.I8, columns, words * micro.depth))
-            (matrix,) = ops.run(ops.Int4Matmul(), np.eye(words * micro.depth, dtype=np.int8), stored)
+            (stored,) = ops.run(ops.Compress(storage.format), numbers(DType.I8, columns, words * micro.depth))
+            (matrix,) = ops.run(ops.Int4Matmul(storage.format), np.eye(words * micro.depth, dtype=np.int8), stored)
             expected = product(left, matrix + BIAS * (micro.packed is not DType.I8))
         strips = fenced(*ops.run(Prepack(lanes, micro.depth), stored)), blocks * storage.bytes, count, words
         decoded, operand = fenced(np.zeros(columns * words, np.int32)), (fenced(left), words, 1, rows)

@@ -7,6 +7,7 @@ from fxlower import ops
 from fxlower.executors.native.isa import x86
 from fxlower.executors.native.loader.executable import NativeExecutable
 from fxlower.ir import DType
+from fxlower.ops.weight_formats import FORMATS
 from tests.executors.native.harness import (
     FencedArenas,
     agrees,
@@ -38,10 +39,11 @@ def agrees_for_any_rows(function, array, **options):
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), SIZES)
-@pytest.mark.parametrize("bits", [8, 4])
-def test_prepacked_integers(rows, depth, columns, bits):
+@pytest.mark.parametrize("form", [None, *FORMATS], ids=str)
+def test_prepacked_integers(rows, depth, columns, form):
+    depth += -depth % form.block if form else 0
     weight = codes(columns, depth)
-    op, weight = (ops.IntMatmul(), weight) if bits == 8 else (ops.Int4Matmul(), *ops.run(ops.Compress(), weight))
+    op, weight = (ops.Int4Matmul(form), *ops.run(ops.Compress(form), weight)) if form else (ops.IntMatmul(), weight)
     agrees_for_any_rows(lambda x: x.apply(op, ops.constant(x.builder, weight)), codes(rows, depth), symbolic=rows == 4)
 
 

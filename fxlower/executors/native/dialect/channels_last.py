@@ -114,7 +114,8 @@ class Lowering:
             return x.apply(ChannelsLast(op))
         if isinstance(op, ops.QuantizedConv):
             rows = _windows(op, x, places, op.window, 1).squeeze(x.rank - 1)
-            return quantized_product(rows, *weights)
+            codes, scales = weights
+            return quantized_product(rows, codes, scales)
         assert isinstance(op, ops.Conv)
         (weight,) = weights
         if method is Method.TRANSPOSED:

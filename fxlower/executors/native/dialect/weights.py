@@ -11,7 +11,8 @@ import numpy as np
 from fxlower import ops
 from fxlower.ir import Array, Concrete, Dim, DType, Graph, Op, Sizes, TensorType, Value, dims
 from fxlower.ops import Tensor
-from fxlower.ops.quantized import BIAS, flip_sign_bit
+from fxlower.ops.quantized import flip_sign_bit
+from fxlower.ops.weight_formats import BIAS, WeightFormat
 from fxlower.passes.once import Frozen, IsFrozen, Pass, Rebuilding
 from fxlower.passes.preparation import loop_invariants
 from fxlower.passes.rule import as_matrix, made_by
@@ -66,8 +67,8 @@ class PrepackedMatmul(Op):
     """x [..., K] times the transpose of a matrix that `Prepack` has made strips of."""
 
     columns: int
-    is_compressed: bool = False
-    """Its rows were 4-bit blocks, and stand for integers as `Format` has them."""
+    format: WeightFormat | None = None
+    """The format of the matrix's rows, if they were 4-bit blocks. Those stand for integers as `Format` has them."""
     of_windows: bool = False
     """x is a convolution's [..., groups, K], which is too large to store. Each group has its own whole strips."""
     is_heavy = True
@@ -120,9 +121,9 @@ def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:
             if isinstance(node.op, PRODUCTS):
                 x, factor, *others = (new[value] for value in node.inputs)
                 if isinstance(node.op, ops.GroupedMatmul):
-                    fitted = _of_groups(x, factor, others[0], format_of, new.is_frozen)
+                    fitted = _of_groups(node.op, x, factor, others[0], format_of, new.is_frozen)
                 elif isinstance(node.op, ops.SparseMatmul):
-                    fitted = _of_few_rows(x, factor, others[0], format_of(DType.U8))
+                    fitted = _of_few_rows(node.op, x, factor, others[0], format_of(DType.U8))
                 elif isinstance(node.op, ops.Matmul):
                     is_looped = node.inputs[1] in invariants and dims.typical(x.shape[-2]) >= _FEWEST_LOOPED_ROWS
                     is_reused = is_looped or uses[node.inputs[1]] > _MOST_UNPACKED_PRODUCTS
@@ -166,7 +167,7 @@ def is_worth_packing(matrix: Tensor, rows: Dim) -> bool:
 
 def _of_integers(op: Op, x: Tensor, factor: Tensor, form: Format, is_frozen: IsFrozen) -> Tensor:
     if isinstance(op, ops.Int4Matmul):
-        product = prepacked(x, factor, form, is_compressed=True)
+        product = prepacked(x, factor, form, op.format)
     elif x.dtype is factor.dtype is DType.I8 and is_frozen(factor) and factor.numel > 0 and not is_frozen(x):
         product = prepacked(x, flip_sign_bit(factor) if form.is_biased else factor, form)
     else:
@@ -174,36 +175,38 @@ def _of_integers(op: Op, x: Tensor, factor: Tensor, form: Format, is_frozen: IsF
     return product - _bias_times_sums(x) if form.is_biased else product
 
 
-def _of_few_rows(x: Tensor, weight: Tensor, scales: Tensor, form: Format) -> Tensor:
-    is_compressed, rows = weight.dtype is DType.U8, x.reshape([scales.numel, x.shape[-1]])
-    strips, flat = (
-        _strips(flip_sign_bit(weight) if form.is_biased and not is_compressed else weight, form),
-        scales.reshape([scales.numel, 1]),
-    )
-    op = Sparse(PrepackedMatmul(weight.shape[0], is_compressed))
-    sums = in_whole_words(rows.cast(form.broadcast), form).apply(op, strips, flat).apply(WhereComputed(), flat)
+def _of_few_rows(op: ops.SparseMatmul, x: Tensor, weight: Tensor, scales: Tensor, form: Format) -> Tensor:
+    rows, flat = x.reshape([scales.numel, x.shape[-1]]), scales.reshape([scales.numel, 1])
+    strips = _strips(flip_sign_bit(weight) if form.is_biased and not op.format else weight, form)
+    sparse = Sparse(PrepackedMatmul(weight.shape[0], op.format))
+    sums = in_whole_words(rows.cast(form.broadcast), form).apply(sparse, strips, flat).apply(WhereComputed(), flat)
     sums = sums - _bias_times_sums(rows) if form.is_biased else sums
     return (sums.cast(DType.F32) * flat).reshape([*x.shape[:-1], weight.shape[0]])
 
 
 def _of_groups(
-    x: Tensor, matrices: Tensor, ends: Tensor, format_of: Callable[[DType], Format], is_frozen: IsFrozen
+    op: ops.GroupedMatmul,
+    x: Tensor,
+    matrices: Tensor,
+    ends: Tensor,
+    format_of: Callable[[DType], Format],
+    is_frozen: IsFrozen,
 ) -> Tensor:
-    is_integer, is_compressed = not x.dtype.is_float, matrices.dtype is DType.U8
+    is_integer = not x.dtype.is_float
     if not (is_integer or (x.dtype.widened is DType.F32 and is_frozen(matrices) and matrices.numel > 0)):
         return x.apply(Grouped(ops.Matmul()), matrices.swap_axes(1, 2), ends)
     form, (groups, columns, _) = format_of(DType.U8 if is_integer else x.dtype), matrices.shape
     is_biased = is_integer and form.is_biased
-    strips = _strips(flip_sign_bit(matrices) if is_biased and not is_compressed else matrices, form)
+    strips = _strips(flip_sign_bit(matrices) if is_biased and not op.format else matrices, form)
     strips = strips.reshape([groups, strips.shape[0] // groups, *strips.shape[1:]])
-    op = Grouped(PrepackedMatmul(columns, is_compressed))
-    product = in_whole_words(x.cast(form.broadcast), form).apply(op, strips, ends)
+    grouped = Grouped(PrepackedMatmul(columns, op.format))
+    product = in_whole_words(x.cast(form.broadcast), form).apply(grouped, strips, ends)
     return product - _bias_times_sums(x) if is_biased else product
 
 
-def prepacked(x: Tensor, weight: Tensor, form: Format, *, is_compressed: bool = False) -> Tensor:
+def prepacked(x: Tensor, weight: Tensor, form: Format, format: WeightFormat | None = None) -> Tensor:
     """x times the transpose of the weight. With [groups, N, K] for that, x is windows."""
-    op = PrepackedMatmul(weight.shape[-2], is_compressed, of_windows=weight.rank == 3)
+    op = PrepackedMatmul(weight.shape[-2], format, of_windows=weight.rank == 3)
     return in_whole_words(x.cast(form.broadcast), form).apply(op, _strips(weight, form))
 
 

@@ -14,6 +14,7 @@ from fxlower.executors.native.codegen.isa import MOST_LANES
 from fxlower.executors.native.codegen.vector_math import softmax_weight
 from fxlower.executors.native.expr.elements import Expr, Load, substitute
 from fxlower.executors.native.expr.index import Index, Var, number, variable
+from fxlower.executors.native.expr.terms import Rewriter, Term
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.attention import Heads, finite_peak, reciprocal
 from fxlower.executors.native.kernels.kernel import Kernel
@@ -48,8 +49,8 @@ class FewQueryAttention(Kernel):
         group, first = variable("g", heads.head.extent // number(members))
         position, place = variable("p", heads.queries * members)
         head, query = first * members + place % number(members), place // number(members)
-        own = (self.query, self.mask, self.out)
-        scaled, mask, out = (substitute(substitute(x, heads.head, head), self.position, query) for x in own)
+        moved = Rewriter(dict[Term, Term]({heads.head: head, self.position: query}).get)
+        scaled, mask, out = moved(self.query), moved(self.mask), moved(self.out)
         shared = heads.key, heads.value
         key, value = (replace(x, first=substitute(x.first, heads.head, first * members)) for x in shared)
         heads = replace(heads, head=group, queries=position.extent, key=key, value=value)

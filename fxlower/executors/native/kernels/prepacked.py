@@ -32,6 +32,7 @@ from fxlower.executors.native.micro.strips import (
     Strips,
 )
 from fxlower.executors.native.micro.table import for_weights
+from fxlower.ops.weight_formats import WeightFormat
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class PrepackedFactors:
     """A load once the schedule is finished, unless it is a convolution's windows."""
     weights: Expr
     """The load of their first element."""
-    is_compressed: bool
+    format: WeightFormat | None
     of_windows: bool
 
 
@@ -52,7 +53,7 @@ def prepacked_kernel(isa: Isa, factors: PrepackedFactors, out: Load, value: Expr
     left, weights = factors.left, factors.weights
     assert isinstance(weights, Load)
     micro, axes = for_weights(isa, weights.dtype), Axes(factors.row, factors.group, factors.column, factors.depth)
-    storage = Compressed(micro) if factors.is_compressed else Plain(micro, weights.dtype)
+    storage = Compressed(micro, factors.format) if factors.format else Plain(micro, weights.dtype)
     words = (product(axis.extent for axis in axes[1:]).constant or 0) // micro.depth
     is_resident = storage.is_ready and micro.multiply_pairs is None and 0 < words <= tuning.panel_words(isa)
     has_rows = factors.row.extent.constant not in range(tuning.FEWEST_RESIDENT_ROWS)
@@ -184,8 +185,9 @@ class PrepackedGemm(_Prepacked):
         if isinstance(self.matrix, Indirect):
             runs = self._words // self.matrix.words
             return -(-runs // -(-runs // max(deepest // self.matrix.words, 1))) * self.matrix.words
-        granules = -(-self._words // MOST_LANES // 2)
-        return -(-granules // -(-self._words // deepest)) * MOST_LANES * 2
+        granule = max(MOST_LANES * 2, self.storage.words)
+        granules = -(-self._words // granule)
+        return -(-granules // -(-self._words // deepest)) * granule
 
     def _emit_block(
         self, ev: Evaluator, rows: Block, strips: Block, sums: Pointer, decoded: Pointer, staged: Pointer

@@ -17,7 +17,8 @@ from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.loops import loop_work
 from fxlower.executors.native.kernels.tasks import Worker
 from fxlower.ir import DType
-from fxlower.ops.quantized import BLOCK, COARSE, LARGEST, LARGEST_FLOAT, RESIDUAL_GAIN, SCALE_OF_PEAK
+from fxlower.ops.quantized import BLOCK, COARSE, LARGEST_FLOAT, RESIDUAL_GAIN, SCALE_OF_PEAK
+from fxlower.ops.weight_formats import LARGEST
 
 _ROUNDER = 1.5 * 2**23
 """Adding it leaves the nearest integer in a float's last bits."""

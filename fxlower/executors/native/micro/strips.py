@@ -17,7 +17,7 @@ from fxlower.executors.native.codegen.routine import Routine
 from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.operands import Rows, Sums
 from fxlower.ir import DType
-from fxlower.ops.quantized import BIAS, BLOCK, BLOCK_BYTES, GROUP
+from fxlower.ops.weight_formats import BIAS, GROUP, WeightFormat
 
 _LOOKAHEAD_BYTES = 4096
 _WORDS_AT_ONCE = 8
@@ -53,18 +53,19 @@ class Plain:
 
 @dataclass(frozen=True)
 class Compressed:
-    """The 4-bit blocks of `ops.quantized`, which give biased integers unless the microkernel takes signed ones."""
+    """Blocks of 4-bit codes, which give biased integers unless the microkernel takes signed ones."""
 
     micro: Microkernel
+    format: WeightFormat
     is_ready = False
 
     @property
     def words(self) -> int:
-        return BLOCK // self.micro.depth
+        return self.format.block // self.micro.depth
 
     @property
     def bytes(self) -> int:
-        return self.micro.isa.lanes * BLOCK_BYTES
+        return self.micro.isa.lanes * self.format.block_bytes
 
     def decode(self, place: Pointer) -> Iterator[tuple[int, Register]]:
         lanes, depth, packed = self.micro.isa.lanes, self.micro.depth, self.micro.packed
@@ -73,13 +74,25 @@ class Compressed:
         def word(number: int) -> Register:
             return (place + number * lanes * depth).load(lanes * depth)
 
-        def parameter(byte: int, copies: int) -> Register:
-            return word(byte // depth).shuffle([n // copies * depth + byte % depth for n in range(lanes * copies)])
+        def spread(vectors: list[Register], group: int, copies: int) -> Register:
+            """The group's value, that many times in each lane."""
+            return vectors[group // in_word].shuffle(
+                [n // copies * in_word + group % in_word for n in range(lanes * copies)]
+            )
 
-        for group in range(BLOCK // GROUP):
+        # A word has the parameters of several groups, so all of those are read at once.
+        share, first = 4 // self.format.groups, self.format.block // 2 // depth
+        in_word, steps, offsets = depth // share, [], []
+        for last in (word(first + n).convert("zext", "i16") for n in range(4 // depth)):
+            parameters = (last.shuffle(range(at, last.lanes, share)) for at in range(share))
+            step, offset = (each.convert("trunc", "i8") for each in self.format.step_and_offset(*parameters))
+            steps.append(step)
+            offsets.append(offset)
+
+        for group in range(self.format.groups):
             # No product passes 255, so bytes can be multiplied in pairs.
-            step = parameter(GROUP + 2 * group, 2).convert("zext", "i16")
-            offset = arithmetic.cast(parameter(GROUP + 2 * group + 1, depth), DType.U8, packed)
+            step = spread(steps, group, 2).convert("zext", "i16")
+            offset = arithmetic.cast(spread(offsets, group, depth), DType.U8, packed)
             offset = offset ^ BIAS if packed is DType.I8 else offset
             for number in range(per_half):
                 pairs = arithmetic.cast(word(group * per_half + number), DType.U8, packed).bitcast("i16")

@@ -100,7 +100,7 @@ def prepacked_matmul(
     is_staged = op.of_windows and not (group.extent == ONE and _is_regular(memory.strides(left, row, depth), granule))
     left = left if is_staged else memory.in_place(left, row, depth, unit=depth, granule=granule)
     weights, offset = memory.in_place(strips[[ix.ZERO] * 4]), (m * group.extent + g) * column.extent + n
-    factors = PrepackedFactors(row, group, column, depth, left, weights, op.is_compressed, is_staged)
+    factors = PrepackedFactors(row, group, column, depth, left, weights, op.format, is_staged)
     return Contraction(prepacked_kernel, factors, offset, Accumulator(row.index + column.index, out.dtype))
 
 

@@ -10,7 +10,7 @@ from fxlower.executors.onnx.emitter import Emitter, translate
 from fxlower.executors.onnx.rules.common import NARROW, bounded, nan_or_zero, via
 from fxlower.ir import DType, Node, Value, dims
 from fxlower.ops import Conv, IntMatmul, Matmul, Pool, SparseMatmul, Tensor, Transpose, constant_of, iota
-from fxlower.ops.quantized import BIAS
+from fxlower.ops.weight_formats import BIAS
 
 
 @translate.register
