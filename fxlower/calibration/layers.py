@@ -62,7 +62,8 @@ class Layers:
             return replace(self._linear(product), product) if is_fit else None
 
         frozen = {at: {at} for at in settings.weights}
-        how = settings.trained, settings.sensitive, settings.precision, choose, settings.note_exact
+        # The samples will show which layers are sensitive, so the guess from their weights is not used.
+        how = settings.trained, (), settings.precision, choose, settings.note_exact
         return narrow(graph, frozen, *how, with_tables=False)
 
     def _linear(self, product: Product) -> Linear:

@@ -41,7 +41,7 @@ class Description:
     """The model's own defaults."""
     template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)
-    """The template's names for them."""
+    """The tokens that the template knows by name."""
     is_recurrent: bool = False
     """Whether the state cannot be taken back to an earlier position."""
     start_token: int | None = None
@@ -49,6 +49,15 @@ class Description:
     prefix: str = ""
     """What an embedder puts before each text."""
     speech: Speech | None = None
+    fixed_lengths: list[int] = field(default_factory=list)
+    """If the decoder could not be traced for any number of tokens, the numbers for which it has a function."""
+
+    def decoder_for(self, count: int) -> tuple[str, int]:
+        """The function that reads the first of so many tokens, and how many that is."""
+        if not self.fixed_lengths:
+            return "decode", count
+        length = max(each for each in self.fixed_lengths if each <= count)
+        return f"decode_{length}", length
 
     @staticmethod
     def of(program: "fxlower.Program", path: str | os.PathLike[str]) -> "Description":

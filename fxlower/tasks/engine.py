@@ -130,6 +130,7 @@ class Engine:
         sizes = {name: max(size, self.context + SPARE_ROWS) for name, size in program.sizes.items()}
         self._new_session = functools.partial(program.new_session, **sizes)
         self._prefixes = Prefixes(self._new_session, parallel, is_recurrent=description.is_recurrent)
+        self._takes_drafts = not (description.is_recurrent or description.fixed_lengths)
         self._waiting, self._jobs = collections.deque[Request](), list[_Job]()
         self._lock, self._is_running = threading.Lock(), False
 
@@ -153,7 +154,8 @@ class Engine:
                 self._is_running = True
 
     def warm_up(self) -> None:
-        self._program["decode"].compile_for_batches()
+        for count in self._description.fixed_lengths or [1]:
+            self._program[self._description.decoder_for(count)[0]].compile_for_batches()
 
     def _run(self) -> None:
         while self._admit():
@@ -196,15 +198,21 @@ class Engine:
         return job
 
     def _step(self) -> None:
-        turns = list(self._turns())
+        by_function = collections.defaultdict(list)
+        for turn in self._turns():
+            by_function[self._description.decoder_for(len(turn.arguments()[0]))[0]].append(turn)
+        for name, turns in by_function.items():
+            self._take(name, turns)
+
+    def _take(self, function: str, turns: Sequence[_Turn]) -> None:
         sessions = [
             self._new_session() if each.is_too_short and self._description.is_recurrent else each.job.memory.session
             for each in turns
         ]
-        if len(turns) == 1:
-            outcomes = [sessions[0]["decode"].run(*turns[0].arguments())]
+        if len(self._jobs) == 1:
+            outcomes = [sessions[0][function].run(*turns[0].arguments())]
         else:
-            outcomes = self._program["decode"].run_together(zip(sessions, map(_Turn.arguments, turns), strict=True))
+            outcomes = self._program[function].run_together(zip(sessions, map(_Turn.arguments, turns), strict=True))
         for turn, outcome in zip(turns, outcomes, strict=True):
             try:
                 if isinstance(outcome, Exception):
@@ -216,7 +224,7 @@ class Engine:
     def _turns(self) -> Iterator[_Turn]:
         answering = [each for each in self._jobs if len(each.unread) == 1]
         budget = _PROMPT_TOKENS_BESIDE_ANSWERS if answering else _PROMPT_TOKENS
-        may_draft = len(answering) == len(self._jobs) and not self._description.is_recurrent
+        may_draft = len(answering) == len(self._jobs) and self._takes_drafts
         spare = (drafts.LONGEST + 1 - len(answering)) * may_draft
         for job in self._jobs:
             if job in answering:
@@ -225,6 +233,7 @@ class Engine:
                 yield _Turn(job, job.unread, draft)
             elif budget > 1:
                 count = min([budget, *(at - len(job.memory.tokens) for at in job.snapshots)])
+                _, count = self._description.decoder_for(min(count, len(job.unread)))
                 yield (turn := _Turn(job, job.unread[:count], []))
                 budget -= len(turn.tokens)
 

@@ -35,9 +35,9 @@ _SETTINGS = {
     ),
     "reach": (8, "sliding_window rotary_dim chunk_size mamba_chunk_size"),
     "ones": (1, "n_group topk_group first_k_dense_replace n_shared_experts bos_token_id eos_token_id pad_token_id"),
-    "tokens": (VOCABULARY, "vocab_size vocab_size_per_layer_input"),
+    "tokens": (VOCABULARY, "vocab_size unpadded_vocab_size vocab_size_per_layer_input"),
 }
-_OFTEN_UNSET = "head_dim", "num_experts_per_tok", "n_routed_experts", "n_shared_experts"
+_OFTEN_UNSET = "head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "n_shared_experts"
 _DEPTHS = "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers"
 
 
@@ -46,6 +46,7 @@ _MIXING = {
     "attn_layer_period": 2,
     "attn_layer_offset": 1,
     "expert_layer_period": 2,
+    "block_types": ["recurrent", "attention"],
     "attention_types": [[["global", "local"], 1]],
 }
 """The settings, other than `layer_types`, that give a model of two layers one of each kind."""
@@ -61,6 +62,8 @@ def configuration(name, **changes):
 
 def _shrunk(usual):
     kinds = list(dict.fromkeys(usual.get("layer_types") or ()))
+    if kinds == ["linear_attention"] and "num_key_value_heads" in usual:  # A hybrid whose defaults lack attention.
+        kinds.append("full_attention")
     depth = max(len(kinds), 2)
     wanted = {key: size for size, keys in (*_SETTINGS.values(), (depth, _DEPTHS)) for key in keys.split()}
     small = {key: size for key, size in wanted.items() if type(usual.get(key)) is int}

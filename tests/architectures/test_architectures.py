@@ -20,6 +20,8 @@ ORDINARY = [
     [
         ("causal", "qwen3_next", "compiled"),
         ("causal", "llama4_text", "saved"),
+        ("causal", "bloom", "converted"),  # Its trace rules out a single token.
+        ("causal", "qwen4_text", "converted"),  # Its cache pools tokens, and it needs fixed lengths.
         *(
             (*each, entry)
             for each, entry in zip(random.Random(0).sample(ORDINARY, 2), ("compiled", "saved"), strict=True)

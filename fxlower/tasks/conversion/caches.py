@@ -19,12 +19,13 @@ _KINDS = (
     cache_utils.DynamicLayer,
     cache_utils.DynamicSlidingWindowLayer,
     cache_utils.DynamicCompressedLayer,
+    cache_utils.DynamicSlidingWindowCompressedLayer,
     cache_utils.LinearAttentionLayer,
     cache_utils.LinearAttentionAndFullAttentionLayer,
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
     cache_utils.DummyLayer,
 )
-_RECURRENT = "conv_states", "recurrent_states"
+_RECURRENT = "conv_states", "recurrent_states", "compression_tails"
 
 
 class _AtPosition:
@@ -33,6 +34,7 @@ class _AtPosition:
     keys: torch.Tensor
     values: torch.Tensor
     compressed_states: dict[str, torch.Tensor]
+    compression_tails: dict[str, torch.Tensor]
     position: int
 
     @property
@@ -48,11 +50,18 @@ class _AtPosition:
             for rows, new in ((self.keys, keys), (self.values, values))
         )
 
-    def update_compressed_states(self, states: torch.Tensor, *_: Any, name: str = "indexer", **__: Any) -> torch.Tensor:
-        """Sparse attention keeps one more row for each token, by which it chooses the keys."""
-        rows, count = self.compressed_states[name], states.shape[1]
-        rows.index_copy_(1, torch.arange(count) + self.position, states.to(rows.dtype))
-        return rows.narrow(1, 0, self.position + count).to(states.dtype)
+    def update_compressed_states(
+        self, states: torch.Tensor, mask: Any, count: int, group: int, name: str, tail: torch.Tensor | None, groups: Any
+    ) -> torch.Tensor:
+        """Sparse attention keeps a row for each group of tokens, by which it chooses the keys.
+
+        The tail has the last group's tokens so far. The model hides the spare rows, as it does in a static cache.
+        """
+        if tail is not None:
+            self.compression_tails[name].copy_(tail)
+        rows, end = self.compressed_states[name], self.position + count
+        rows.index_copy_(1, torch.arange(states.shape[1]) + self.position // group, states.to(rows.dtype))
+        return rows.narrow(1, 0, end if group == 1 else end // group + 2).to(states.dtype)
 
     def get_mask_sizes(self, count: int) -> tuple[int, int]:
         return self.position + count - self._first, self._first
@@ -68,8 +77,6 @@ class _Layer(nn.Module):
         super().__init__()
         if type(used) not in _KINDS:
             raise ConversionError(f"its cache has a layer of a kind that is not supported, {type(used).__name__}")
-        if getattr(used, "compression_tails", None):
-            raise ConversionError("its cache pools groups of tokens, which is not supported")
         self.used: Any = copy.copy(used)
         for name in ("keys", "values"):
             if (rows := getattr(used, name, None)) is not None:

@@ -1,7 +1,6 @@
 """Finds a model's task, lowers it, and writes the file only if that agrees with transformers."""
 
 import contextlib
-import functools
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -91,23 +90,31 @@ def _recipe_for(source: str, precision: str, trust_remote_code: bool) -> Recipe:
     return decoders.decoder_recipe(loaded(transformers.AutoModelForCausalLM), tokenizer, name, precision)
 
 
-def written(recipe: Recipe, path: Path, precision: str, say: Say) -> Report:
+def _lowered(recipe: Recipe, precision: str, say: Say) -> "fxlower.Program":
     samples = None
     if precision == "int4" and recipe.calibration:
         say("writing text to calibrate on")
         samples = recipe.calibration()
     say("compiling" if samples is None else "compiling and calibrating")
-    lower = functools.partial(
-        fxlower.lower, examples=recipe.examples, calibration=samples, precision=precision, freeze=True, fallback=False
-    )
     with recipe.while_lowering():
-        try:
-            program = lower(recipe.functions)
-        except ValueError as reason:
-            if recipe.alternative is None:
-                raise
-            say(f"compiling in another way, since {reason}")
-            program = lower(recipe.alternative)
+        return fxlower.lower(
+            recipe.functions,
+            examples=recipe.examples,
+            calibration=samples,
+            precision=precision,
+            freeze=True,
+            fallback=False,
+        )
+
+
+def written(recipe: Recipe, path: Path, precision: str, say: Say) -> Report:
+    try:
+        program = _lowered(recipe, precision, say)
+    except ValueError as reason:
+        if recipe.alternative is None:
+            raise
+        say(f"trying another way, since {reason}")
+        return written(recipe.alternative, path, precision, say)
     with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
         say("saving")
         program.save(draft := Path(folder, path.name), recipe.description.attachments())

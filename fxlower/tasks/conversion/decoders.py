@@ -4,7 +4,8 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,25 +14,32 @@ from transformers import DynamicCache, EncoderDecoderCache
 
 import fxlower
 from fxlower.tasks.conversion.caches import EXAMPLE_CAPACITY, Cache
-from fxlower.tasks.conversion.recipe import ConversionError, Recipe, sample_tokens, tokenizer_text
+from fxlower.tasks.conversion.recipe import Call, ConversionError, Recipe, sample_tokens, tokenizer_text
 from fxlower.tasks.conversion.recurrences import as_scans
 from fxlower.tasks.description import Description
 from fxlower.tasks.engine import SPARE_ROWS
 
 _NO_LIMIT = 1 << 20
-_SAMPLES, _SAMPLE_LENGTH = 32, 128
+_SAMPLES, _SAMPLES_AT_ONCE, _SAMPLE_LENGTH = 32, 16, 128
+_UNBIASED = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0}
+_FIXED_LENGTHS = [32, 2, 1]
+"""Any prompt can be cut into these. Its first call needs at least 2 tokens."""
 _SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 
-class _MasksAsMatrices(torch.overrides.TorchFunctionMode):
-    """Drops a mask's leading axes of 1. Export would compare their strides, and so rule out a single token."""
+class _WithPlainStrides(torch.overrides.TorchFunctionMode):
+    """Drops a mask's leading axes of 1, and copies sliding windows.
+
+    Where two axes have one stride, export compares their sizes, and so would rule out a single token.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         mask = kwargs.get("attn_mask") if function is nn.functional.scaled_dot_product_attention else None
         if mask is not None and mask.shape[:-2] == (1, 1):
             kwargs["attn_mask"] = mask[0, 0]
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        return result.contiguous() if function is Tensor.unfold else result
 
 
 class Decoder(nn.Module):
@@ -47,7 +55,7 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, position: int, rows: Tensor) -> Tensor:
         call = functools.partial(self.model, input_ids=tokens[None], cache=self.cache.at(position), use_cache=True)
-        with _MasksAsMatrices():
+        with _WithPlainStrides():
             logits: Tensor = call(logits_to_keep=rows).logits[0] if self._picks_rows else call().logits[0, rows]
         return logits
 
@@ -113,7 +121,7 @@ def generation_description(model: Any, tokenizer: Any, name: str) -> Description
     )
 
 
-def decoding_examples(tokens: Tensor, *sizes: tuple[int, ...]) -> list[tuple[str, tuple[Any, ...]]]:
+def decoding_examples(tokens: Tensor, *sizes: tuple[int, ...]) -> list[Call]:
     """`sizes` are the further arguments of the first call and of the others."""
     first, later = sizes or ((), ())
     return [
@@ -123,58 +131,63 @@ def decoding_examples(tokens: Tensor, *sizes: tuple[int, ...]) -> list[tuple[str
     ]
 
 
+def _calls(description: Description, tokens: Tensor, stops: Iterable[int], most_rows: int = 1) -> Iterator[Call]:
+    """The calls that read the tokens, up to each stop in turn."""
+    start = 0
+    for stop in stops:
+        while start < stop:
+            function, count = description.decoder_for(stop - start)
+            rows = torch.arange(-1 if description.fixed_lengths else -min(count, most_rows), 0)
+            yield function, (tokens[start : start + count], start, rows)
+            start += count
+
+
 def decoding_comparisons(
-    session: "fxlower.Program", tokens: Tensor, logits: Tensor, *sizes: int
+    description: Description, session: "fxlower.Program", tokens: Tensor, logits: Tensor, *sizes: int
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
     """A prompt, a few tokens, single ones, and a long stretch. `logits` are transformers' for all tokens at once."""
-    count, start = len(tokens), 0
-    for stop in sorted({min(each, count) for each in (2, 9, 10, 11, count - 3, count - 1, count)}):
-        rows = torch.arange(-min(stop - start, 32), 0)
-        yield (
-            f"after {stop} tokens",
-            session["decode"].run(tokens[start:stop], start, rows, *sizes),
-            logits[stop + rows],
-        )
-        start = stop
+    count = len(tokens)
+    stops = sorted({min(each, count) for each in (2, 9, 10, 11, count - 3, count - 1, count)})
+    for function, (own, start, rows) in _calls(description, tokens, stops, most_rows=32):
+        stop = start + len(own)
+        yield f"after {stop} tokens", session[function].run(own, start, rows, *sizes), logits[stop + rows]
 
 
 def decoder_recipe(model: Any, tokenizer: Any, name: str, precision: str) -> Recipe:
     decoder, description = Decoder(model, cache_dtype(precision)), generation_description(model, tokenizer, name)
-    tokens = sample_tokens(tokenizer, min(decoder.cache.window + 48, description.longest))
-
-    def comparisons(program: "fxlower.Program") -> Iterator[tuple[str, Tensor, Tensor]]:
-        session = program.new_session(**dict.fromkeys(program.sizes, len(tokens) + SPARE_ROWS))
-        return decoding_comparisons(session, tokens, model(input_ids=tokens[None], use_cache=False).logits[0])
-
-    def calibration() -> list[tuple[str, tuple[Any, ...]]]:
-        """Text that the model writes itself, from random first tokens."""
-        shared = {id(each): each for each in (*model.parameters(), *model.buffers())}
-        writer: Any = fxlower.compile(copy.deepcopy(model, shared))
-        with torch.random.fork_rng([]):
-            torch.manual_seed(0)
-            firsts = torch.randint(min(description.vocabulary, len(tokenizer)), (_SAMPLES, 1))
-            lengths = dict.fromkeys(("min_length", "max_length"), min(_SAMPLE_LENGTH, description.longest))
-            texts = writer.generate(
-                firsts,
-                attention_mask=torch.ones_like(firsts),
-                do_sample=True,
-                top_k=0,
-                top_p=1.0,
-                temperature=1.0,
-                **lengths,
-            )
-        return [("decode", (each, 0, torch.tensor([-1]))) for each in texts]
-
     description = dataclasses.replace(description, is_recurrent=decoder.cache.is_recurrent)
-    return Recipe(
-        description,
-        {"decode": decoder},
-        decoding_examples(tokens),
-        comparisons,
-        calibration,
-        lambda: as_scans(model),
-        alternative=None if description.is_recurrent else {"decode": decoder.with_a_spare_token},
-    )
+    tokens = sample_tokens(tokenizer, min(decoder.cache.window + 48, description.longest))
+    texts = functools.cache(lambda: _own_texts(model, min(description.vocabulary, len(tokenizer)), description.longest))
+
+    def recipe(description: Description, function: Any, examples: list[Call], alternative: Recipe | None) -> Recipe:
+        def comparisons(program: "fxlower.Program") -> Iterator[tuple[str, Tensor, Tensor]]:
+            session = program.new_session(**dict.fromkeys(program.sizes, len(tokens) + SPARE_ROWS))
+            logits = model(input_ids=tokens[None], use_cache=False).logits[0]
+            return decoding_comparisons(description, session, tokens, logits)
+
+        def calibration() -> list[Call]:
+            return [call for each in texts() for call in _calls(description, each, [len(each)])]
+
+        functions = {name: function for name, _ in examples}
+        return Recipe(description, functions, examples, comparisons, calibration, lambda: as_scans(model), alternative)
+
+    fixed, stops = dataclasses.replace(description, fixed_lengths=_FIXED_LENGTHS), accumulate(_FIXED_LENGTHS * 2)
+    last = recipe(fixed, decoder, list(_calls(fixed, sample_tokens(tokenizer, 2 * sum(_FIXED_LENGTHS)), stops)), None)
+    if not description.is_recurrent:
+        last = recipe(description, decoder.with_a_spare_token, decoding_examples(tokens), last)
+    return recipe(description, decoder, decoding_examples(tokens), last)
+
+
+def _own_texts(model: Any, vocabulary: int, longest: int) -> Tensor:
+    """Rows of tokens that the model writes itself, from random first ones."""
+    shared = {id(each): each for each in (*model.parameters(), *model.buffers())}
+    writer: Any = fxlower.compile(copy.deepcopy(model, shared))
+    settings = _UNBIASED | dict.fromkeys(("min_length", "max_length"), min(_SAMPLE_LENGTH, longest))
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        firsts = torch.randint(vocabulary, (_SAMPLES, 1))
+        batches = firsts.split(_SAMPLES_AT_ONCE)
+        return torch.cat([writer.generate(x, attention_mask=torch.ones_like(x), **settings) for x in batches])
 
 
 def encoder_decoder_recipe(model: Any, tokenizer: Any, name: str, precision: str) -> Recipe:
@@ -187,7 +200,7 @@ def encoder_decoder_recipe(model: Any, tokenizer: Any, name: str, precision: str
 
     def comparisons(program: "fxlower.Program") -> Iterator[tuple[str, Tensor, Tensor]]:
         logits = model(input_ids=tokens[None, :30], decoder_input_ids=tokens[None], use_cache=False).logits[0]
-        return decoding_comparisons(program, tokens, logits, program["encode"].run(tokens[:30]))
+        return decoding_comparisons(description, program, tokens, logits, program["encode"].run(tokens[:30]))
 
     examples = [("encode", (tokens[:6],)), first, ("encode", (tokens[:9],)), *later]
     return Recipe(description, {"encode": both.encode, "decode": both.decode}, examples, comparisons)

@@ -17,6 +17,8 @@ TEXT = (
     "returned in good condition, and that he expected the usual weather."
 )
 """What a program is compared with its model on."""
+Call = tuple[str, tuple[Any, ...]]
+"""A function's name, and its arguments."""
 
 
 class ConversionError(ValueError):
@@ -27,13 +29,13 @@ class ConversionError(ValueError):
 class Recipe:
     description: Description
     functions: dict[str, Callable[..., Any]]
-    examples: list[tuple[str, tuple[Any, ...]]]
+    examples: list[Call]
     comparisons: Callable[["fxlower.Program"], Iterator[tuple[str, torch.Tensor, torch.Tensor]]]
     """Gives comparisons. Each says what was run, and has the program's result and transformers'."""
-    calibration: Callable[[], list[tuple[str, tuple[Any, ...]]]] | None = None
+    calibration: Callable[[], list[Call]] | None = None
     while_lowering: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    alternative: dict[str, Callable[..., Any]] | None = None
-    """Slower functions that give the same results, for a model whose usual ones cannot be traced."""
+    alternative: "Recipe | None" = None
+    """A slower way to the same results, for a model that cannot be traced in this one."""
 
 
 def tokenizer_text(tokenizer: Any) -> str:

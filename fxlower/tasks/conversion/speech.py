@@ -55,7 +55,7 @@ def speech_recipe(model: Any, processor: Any, name: str, precision: str) -> Reci
     def comparisons(program: "fxlower.Program") -> Iterator[tuple[str, Tensor, Tensor]]:
         features = extractor(sound.numpy(), sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
         logits = model(features, decoder_input_ids=tokens[None], use_cache=False).logits[0]
-        return decoders.decoding_comparisons(program, tokens, logits, program["encode"].run(sound))
+        return decoders.decoding_comparisons(description, program, tokens, logits, program["encode"].run(sound))
 
     return Recipe(
         dataclasses.replace(description, task="transcribe", sampling={}, speech=speech),
