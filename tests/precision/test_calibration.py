@@ -47,6 +47,27 @@ def test_calibration_lowers_the_error_on_other_data(precision, tmp_path, monkeyp
     assert (tmp_path / "one.fxl").read_bytes() == (tmp_path / "two.fxl").read_bytes()
 
 
+def test_too_few_samples_do_little_harm():
+    model, x = nn.Linear(512, 256), torch.randn(200, 512)
+    graph, samples = exported(model, x), [(torch.randn(400, 512),)]
+    plain, fitted = (fxlower.lower(graph, precision="int4", calibration=each) for each in (None, samples))
+    assert error_of(fitted.run, model, x) < 1.15 * error_of(plain.run, model, x)
+
+
+def test_a_layer_whose_samples_have_massive_activations_keeps_8_bits():
+    model, x, sample = nn.Linear(128, 256), torch.randn(50, 128), torch.randn(300, 128)
+    sample[0, 5] = 1000
+    assert error_of(fxlower.lower(exported(model, x), precision="int4", calibration=[(sample,)]).run, model, x) < 0.02
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+@torch.no_grad()
+def test_a_layer_with_an_outlier_among_its_weights_keeps_8_bits(entry):
+    model, x = nn.Linear(128, 256), torch.randn(50, 128)
+    model.weight[3, 5], x[:, 5] = 5, 0
+    assert error_of(through(entry, model, x, precision="int4"), model, x) < 0.03
+
+
 def test_an_expert_that_no_sample_reached_is_rounded_as_usual():
     model, mixing = Mixture("grouped", outputs=256), torch.randn(4, WIDTH)
     with torch.no_grad():
