@@ -4,7 +4,9 @@ import re
 
 import numpy as np
 import pytest
+import torch
 
+import fxlower
 from fxlower.executors.native.executor import NativeExecutor
 from fxlower.executors.native.schedule.fusion import schedule
 from fxlower.executors.native.schedule.memory import plan_arena
@@ -132,6 +134,15 @@ def test_the_steps_of_an_unrolled_loop_share_their_kernels_and_pack_their_weight
 
     assert distinct_kernels(40) == distinct_kernels(9)
     assert "PrepackedGemv" in {type(each).__name__ for each in distinct_kernels(9)}
+
+
+@pytest.mark.parametrize(("rows", "width", "is_packed"), [(1, 64, True), (1, 1024, False), (8, 1024, True)])
+def test_a_loop_packs_its_matrix_once_if_that_pays(rows, width, is_packed, tmp_path, monkeypatch):
+    monkeypatch.setenv("FXLOWER_DUMP", str(tmp_path))
+    layer, x = torch.nn.RNN(4, width).requires_grad_(False), torch.randn(9, rows, 4)
+    torch.testing.assert_close(fxlower.lower(layer, examples=[(x,)], executor="native", freeze=False).run(x), layer(x))
+    before, inside = next(tmp_path.glob("*/*schedule.txt")).read_text().split("OpenLoop")
+    assert ("prepacked_matmul" in inside) == bool(re.search(r"\bprepack\b", before)) == is_packed
 
 
 def test_a_long_concatenation_is_one_small_kernel_many_times():
