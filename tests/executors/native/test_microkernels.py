@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,13 +11,13 @@ from fxlower import ops
 from fxlower.executors.native.codegen.function import FunctionBuilder
 from fxlower.executors.native.compile.objects import object_code
 from fxlower.executors.native.dialect.weights import Prepack
-from fxlower.executors.native.isa import KINDS
+from fxlower.executors.native.isa import KINDS, x86
 from fxlower.executors.native.loader.linker import link
 from fxlower.executors.native.micro.gemm import MultiplyBlock
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS, ROWS_AT_ONCE, DotProducts, RemainderColumns, WeightedSums
 from fxlower.executors.native.micro.operands import Unit
 from fxlower.executors.native.micro.strips import MOST_STREAMED_ROWS, Compressed, DecodeStrips, Plain, StreamStrips
-from fxlower.executors.native.micro.table import MICROKERNELS, widening
+from fxlower.executors.native.micro.table import MICROKERNELS, for_weights, widening
 from fxlower.executors.native.micro.transpose import Squares, TransposeSquares
 from fxlower.ir import DType
 from fxlower.ops.weight_formats import BIAS, FORMATS
@@ -198,3 +199,11 @@ def test_a_call_with_the_wrong_arguments_is_refused(fault):
     }
     with pytest.raises(TypeError, match="TransposeSquares takes"):
         TransposeSquares().call(fn, *arguments[fault])
+
+
+def test_intel_servers_widen_bfloat16():
+    sapphire_rapids = replace(x86.COOPER_LAKE, features=(*x86.COOPER_LAKE.features, "amx-bf16"))
+    assert [for_weights(each, DType.BF16).packed for each in (x86.COOPER_LAKE, sapphire_rapids)] == [
+        DType.BF16,
+        DType.F32,
+    ]

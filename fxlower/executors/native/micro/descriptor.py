@@ -51,6 +51,8 @@ class Microkernel:
     multiply_pairs: Callable[[Register, Register, Register], Register] | None = None
     """A faster one for prepacked weights, if any. In each four lanes it has two words of each of two rows, two of each
     of two columns, and those rows' sums for those columns."""
+    slow_with: tuple[str, ...] = ()
+    """Features that mark the processors on which it runs, but is slower than the next one in the table."""
 
     def __repr__(self) -> str:
         return self.name

@@ -1,5 +1,7 @@
 """Every microkernel, and the choice among them."""
 
+from dataclasses import replace
+
 from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.micro import arm, x86
 from fxlower.executors.native.micro.descriptor import Microkernel
@@ -10,11 +12,15 @@ MICROKERNELS = [*x86.MICROKERNELS, *arm.MICROKERNELS]
 
 
 def microkernels(isa: Isa, broadcast: DType) -> list[Microkernel]:
-    return [each for each in MICROKERNELS if each.broadcast is broadcast and each.runs_on(isa)]
+    fitting = (each for each in MICROKERNELS if each.broadcast is broadcast and each.runs_on(isa))
+    return [each for each in fitting if not any(map(isa.has, each.slow_with))]
 
 
 def widening(isa: Isa, broadcast: DType = DType.F32) -> Microkernel:
     """The one whose panels are f32. Every instruction set has one for each float of up to 32 bits."""
+    if broadcast.is_integer:
+        plain = widening(isa)
+        return replace(plain, name=f"{broadcast}_{plain.name}", broadcast=broadcast)
     return next(each for each in microkernels(isa, broadcast) if each.packed is DType.F32)
 
 

@@ -49,6 +49,7 @@ MICROKERNELS = [
         broadcast=BF16,
         packed=BF16,
         multiply_add=_dot_bf16,
+        slow_with=("amx-bf16",),  # Intel's servers since Sapphire Rapids.
     ),
     replace(_AVX512, name="bf16_f32_6x64_avx512", broadcast=BF16),
     replace(_AVX512, name="f16_f32_6x64_avx512", broadcast=F16),
