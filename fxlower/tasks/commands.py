@@ -44,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("model", help="a name on the Hugging Face hub, or a folder")
     convert.add_argument("file", type=Path)
     convert.add_argument("--precision", choices=PRECISIONS, default="exact")
+    convert.add_argument("--int8-cache", action="store_true", help="hold keys and values in 8 bits, for long contexts")
     convert.add_argument("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
     chat.add_argument("--system", help="the system prompt")
     chat.add_argument("--temperature", type=float)
@@ -66,6 +67,7 @@ def _convert(arguments: argparse.Namespace) -> None:
         arguments.model,
         arguments.file,
         precision=arguments.precision,
+        int8_cache=arguments.int8_cache,
         trust_remote_code=arguments.trust_remote_code,
         say=lambda step: print(step, file=sys.stderr, flush=True),
     )

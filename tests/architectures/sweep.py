@@ -87,8 +87,8 @@ def converted(model, calls, wanted, folder):
     """Each of its greedy tokens must be transformers' best after the ones before, to within rounding."""
     try:
         with converting.reasons_for_failure():
-            recipe = decoders.decoder_recipe(model, byte_tokenizer(), "shrunk", "exact")
-            converting.written(recipe, folder / "model.fxl", "exact", lambda step: None)
+            recipe = decoders.decoder_recipe(model, byte_tokenizer(), "shrunk", torch.float32)
+            converting.written(recipe, folder / "model.fxl", "exact", converting.LIMITS["exact"], lambda step: None)
     except ConversionError as error:
         return "refused", str(error)
     prompt = calls[0]["input_ids"][0].tolist()

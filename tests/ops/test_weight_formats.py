@@ -31,7 +31,10 @@ def test_no_range_of_a_group_wraps_around(form):
 
 @pytest.mark.parametrize(
     ("form", "last_bytes", "steps", "lowest"),
-    [(INT4_64, [2, 100, 16, 8], [2, 16], [-28, -120]), (INT4_128, [0, 0x72, 0x7F, 0xF8], [1, 3, 16, 9], [-4, -22, -120, -103])],
+    [
+        (INT4_64, [2, 100, 16, 8], [2, 16], [-28, -120]),
+        (INT4_128, [0, 0x72, 0x7F, 0xF8], [1, 3, 16, 9], [-4, -22, -120, -103]),
+    ],
     ids=["int4_64", "int4_128"],
 )
 def test_the_bytes_mean_what_files_rely_on(form, last_bytes, steps, lowest):

@@ -63,6 +63,19 @@ def test_the_engine(kind, converted):
         assert answered(system + third)[0] == 150
 
 
+@pytest.mark.parametrize("kind", ["window", "encoder-decoder"])
+def test_a_cache_in_8_bits(kind, converted, tmp_path):
+    exact = converted(kind)[1]
+    assert 0 < convert(exact.parent, tmp_path / "model.fxl", int8_cache=True).error < 0.05
+    assert "i8[1," in str(fxlower.load(tmp_path / "model.fxl"))
+    answers = (
+        tasks.load(path).generate(prompt_of(150), max_tokens=1, logprobs=1, **GREEDY)
+        for path in (exact, tmp_path / "model.fxl")
+    )
+    wanted, got = (next(iter(answer)).tokens[0].likeliest[0] for answer in answers)
+    assert got == pytest.approx(wanted, abs=0.1)
+
+
 def test_drafts_save_steps_and_change_nothing(converted, monkeypatch):
     _, path = converted("window")
     settings = {"seed": 3, "top_k": 2, "temperature": 0.3, "max_tokens": 60, "ignore_eos": True}

@@ -5,7 +5,7 @@ rows up to it.
 """
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -28,11 +28,29 @@ _KINDS = (
 _RECURRENT = "conv_states", "recurrent_states", "compression_tails"
 
 
-class _AtPosition:
-    """Mixed into a layer of transformers' cache, whose `keys` and `values` then have room for all positions."""
+class _Rows(NamedTuple):
+    """Keys or values, as [1, heads, capacity, features]. Those in int8 have a scale for each row."""
 
-    keys: torch.Tensor
-    values: torch.Tensor
+    stored: torch.Tensor
+    scales: torch.Tensor | None
+
+    def write(self, position: int, new: torch.Tensor) -> None:
+        places = torch.arange(new.shape[2]) + position
+        if self.scales is not None:
+            scales = new.abs().amax(3, keepdim=True).clamp(min=torch.finfo().eps) / torch.iinfo(self.stored.dtype).max
+            self.scales.index_copy_(2, places, scales)
+            new = (new / scales).round()
+        self.stored.index_copy_(2, places, new.to(self.stored.dtype))
+
+    def read(self, first: int, length: int) -> torch.Tensor:
+        rows = self.stored.narrow(2, first, length).float()
+        return rows if self.scales is None else rows * self.scales.narrow(2, first, length)
+
+
+class _AtPosition:
+    """Mixed into a layer of transformers' cache, whose keys and values then have room for all positions."""
+
+    rows: list[_Rows]
     compressed_states: dict[str, torch.Tensor]
     compression_tails: dict[str, torch.Tensor]
     position: int
@@ -44,11 +62,10 @@ class _AtPosition:
         return 0 if window is None else torch.sym_max(self.position - window + 1, 0)
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, ...]:
-        places, (length, first) = torch.arange(keys.shape[2]) + self.position, self.get_mask_sizes(keys.shape[2])
-        return tuple(
-            rows.index_copy_(2, places, new.to(rows.dtype)).narrow(2, first, length).to(new.dtype)
-            for rows, new in ((self.keys, keys), (self.values, values))
-        )
+        length, first = self.get_mask_sizes(keys.shape[2])
+        for rows, new in zip(self.rows, (keys, values), strict=True):
+            rows.write(self.position, new)
+        return tuple(rows.read(first, length) for rows in self.rows)
 
     def update_compressed_states(
         self, states: torch.Tensor, mask: Any, count: int, group: int, name: str, tail: torch.Tensor | None, groups: Any
@@ -78,14 +95,22 @@ class _Layer(nn.Module):
         if type(used) not in _KINDS:
             raise ConversionError(f"its cache has a layer of a kind that is not supported, {type(used).__name__}")
         self.used: Any = copy.copy(used)
-        for name in ("keys", "values"):
-            if (rows := getattr(used, name, None)) is not None:
-                zeros = torch.zeros(*rows.shape[:2], capacity, rows.shape[3], dtype=dtype)
-                self.register_buffer(name, fxlower.resizable(zeros, **{size: 2}))
-                setattr(self.used, name, None)
+        self.attended = [name for name in ("keys", "values") if getattr(used, name, None) is not None]
+        for name in self.attended:
+            batch, heads, _, features = getattr(used, name).shape
+            zeros, scales = (
+                torch.zeros(batch, heads, capacity, features, dtype=dtype),
+                torch.zeros(batch, heads, capacity, 1),
+            )
+            self.register_buffer(name, fxlower.resizable(zeros, **{size: 2}))
+            self.register_buffer(
+                f"{name}_scales", None if dtype.is_floating_point else fxlower.resizable(scales, **{size: 2})
+            )
+            setattr(self.used, name, None)
         self.compressed = list(getattr(used, "compressed_states", ()))
         for name in self.compressed:
-            zeros = torch.zeros(1, capacity, *used.compressed_states[name].shape[2:], dtype=dtype)
+            shape = 1, capacity, *used.compressed_states[name].shape[2:]
+            zeros = torch.zeros(shape, dtype=torch.promote_types(dtype, torch.float16))
             self.register_buffer(name, fxlower.resizable(zeros, **{size: 1}))
         self.recurrent = [
             (kind, at) for kind in _RECURRENT for at, x in getattr(used, kind, {}).items() if x is not None
@@ -97,7 +122,8 @@ class _Layer(nn.Module):
         """The layer as transformers wants it."""
         layer: Any = object.__new__(type("Layer", (_AtPosition, type(self.used)), {}))
         vars(layer).update(vars(self.used), position=position, cumulative_length_linear=torch.full((), position))
-        vars(layer).update({name: getattr(self, name, None) for name in ("keys", "values")})
+        vars(layer).update({name: getattr(self, name) for name in self.attended})
+        layer.rows = [_Rows(getattr(self, name), getattr(self, f"{name}_scales")) for name in self.attended]
         layer.compressed_states = {name: getattr(self, name) for name in self.compressed}
         for kind in dict(self.recurrent):
             setattr(layer, kind, {at: getattr(self, f"{kind}{at}", None) for at in getattr(self.used, kind)})

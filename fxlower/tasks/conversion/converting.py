@@ -34,6 +34,7 @@ def convert(
     path: str | os.PathLike[str],
     *,
     precision: str = "exact",
+    int8_cache: bool = False,
     trust_remote_code: bool = False,
     say: Say = lambda step: None,
 ) -> Report:
@@ -44,7 +45,9 @@ def convert(
         raise FileNotFoundError(f"cannot write {path}: it must be a file in a folder that exists")
     with torch.no_grad(), reasons_for_failure():
         say(f"loading {model}")
-        return written(_recipe_for(os.fspath(model), precision, trust_remote_code), path, precision, say)
+        cache = torch.int8 if int8_cache else torch.float32 if precision == "exact" else torch.float16
+        limit = max(LIMITS[precision], LIMITS["int8"] * int8_cache)
+        return written(_recipe_for(os.fspath(model), cache, trust_remote_code), path, precision, limit, say)
 
 
 @contextlib.contextmanager
@@ -59,7 +62,7 @@ def reasons_for_failure() -> Iterator[None]:
         raise ConversionError(f"{type(error).__name__}: {reason}") from error
 
 
-def _recipe_for(source: str, precision: str, trust_remote_code: bool) -> Recipe:
+def _recipe_for(source: str, cache: torch.dtype, trust_remote_code: bool) -> Recipe:
     name, trust = (
         Path(source).resolve().name if Path(source).is_dir() else source,
         {"trust_remote_code": trust_remote_code},
@@ -83,11 +86,11 @@ def _recipe_for(source: str, precision: str, trust_remote_code: bool) -> Recipe:
         return encoders.embedder_recipe(SentenceTransformer(source, device="cpu", **trust).float().eval(), name)
     if config.model_type in modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES:
         processor = transformers.AutoProcessor.from_pretrained(source, **trust)
-        return speech.speech_recipe(loaded(transformers.AutoModelForSpeechSeq2Seq), processor, name, precision)
+        return speech.speech_recipe(loaded(transformers.AutoModelForSpeechSeq2Seq), processor, name, cache)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, **trust)
     if config.is_encoder_decoder:
-        return decoders.encoder_decoder_recipe(loaded(transformers.AutoModelForSeq2SeqLM), tokenizer, name, precision)
-    return decoders.decoder_recipe(loaded(transformers.AutoModelForCausalLM), tokenizer, name, precision)
+        return decoders.encoder_decoder_recipe(loaded(transformers.AutoModelForSeq2SeqLM), tokenizer, name, cache)
+    return decoders.decoder_recipe(loaded(transformers.AutoModelForCausalLM), tokenizer, name, cache)
 
 
 def _lowered(recipe: Recipe, precision: str, say: Say) -> "fxlower.Program":
@@ -107,20 +110,21 @@ def _lowered(recipe: Recipe, precision: str, say: Say) -> "fxlower.Program":
         )
 
 
-def written(recipe: Recipe, path: Path, precision: str, say: Say) -> Report:
+def written(recipe: Recipe, path: Path, precision: str, limit: float, say: Say) -> Report:
+    """Writes the program, if its relative error in each call is within the limit."""
     try:
         program = _lowered(recipe, precision, say)
     except ValueError as reason:
         if recipe.alternative is None:
             raise
         say(f"trying another way, since {reason}")
-        return written(recipe.alternative, path, precision, say)
+        return written(recipe.alternative, path, precision, limit, say)
     with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
         say("saving")
         program.save(draft := Path(folder, path.name), recipe.description.attachments())
         del program
         say("comparing with transformers")
-        error = _error(recipe, fxlower.load(draft), LIMITS[precision])
+        error = _error(recipe, fxlower.load(draft), limit)
         draft.replace(path)
     return Report(recipe.description.task, path.stat().st_size, error)
 

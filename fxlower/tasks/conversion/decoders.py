@@ -94,13 +94,9 @@ class EncoderDecoder(nn.Module):
     def decode(self, tokens: Tensor, position: int, rows: Tensor, source_length: int) -> Tensor:
         cache = EncoderDecoderCache(self.cache.at(position), source := self.source.at(1))
         for layer in source.layers:
-            layer.keys, layer.values = (each.narrow(2, 0, source_length).float() for each in (layer.keys, layer.values))
+            layer.keys, layer.values = (each.read(0, source_length) for each in layer.rows)
         logits: Tensor = self._decoded(torch.zeros(1, source_length, self._width), tokens, cache).logits[0, rows]
         return logits
-
-
-def cache_dtype(precision: str) -> torch.dtype:
-    return torch.float32 if precision == "exact" else torch.float16
 
 
 def generation_description(model: Any, tokenizer: Any, name: str) -> Description:
@@ -153,8 +149,8 @@ def decoding_comparisons(
         yield f"after {stop} tokens", session[function].run(own, start, rows, *sizes), logits[stop + rows]
 
 
-def decoder_recipe(model: Any, tokenizer: Any, name: str, precision: str) -> Recipe:
-    decoder, description = Decoder(model, cache_dtype(precision)), generation_description(model, tokenizer, name)
+def decoder_recipe(model: Any, tokenizer: Any, name: str, cache: torch.dtype) -> Recipe:
+    decoder, description = Decoder(model, cache), generation_description(model, tokenizer, name)
     description = dataclasses.replace(description, is_recurrent=decoder.cache.is_recurrent)
     tokens = sample_tokens(tokenizer, min(decoder.cache.window + 48, description.longest))
     texts = functools.cache(lambda: _own_texts(model, min(description.vocabulary, len(tokenizer)), description.longest))
@@ -190,9 +186,9 @@ def _own_texts(model: Any, vocabulary: int, longest: int) -> Tensor:
         return torch.cat([writer.generate(x, attention_mask=torch.ones_like(x), **settings) for x in batches])
 
 
-def encoder_decoder_recipe(model: Any, tokenizer: Any, name: str, precision: str) -> Recipe:
+def encoder_decoder_recipe(model: Any, tokenizer: Any, name: str, cache: torch.dtype) -> Recipe:
     tokens = sample_tokens(tokenizer, 48)
-    both = EncoderDecoder(model, cache_dtype(precision), tokens[:4])
+    both = EncoderDecoder(model, cache, tokens[:4])
     if (start := model.generation_config.decoder_start_token_id) is None:
         raise ConversionError("it does not say which token its decoder starts with")
     description = dataclasses.replace(generation_description(model, tokenizer, name), start_token=start)

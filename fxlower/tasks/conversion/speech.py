@@ -29,14 +29,11 @@ class Listener(decoders.EncoderDecoder):
         return super().encoded((levels.maximum(levels.max() - _DECADES) + 4) / 4)
 
 
-def speech_recipe(model: Any, processor: Any, name: str, precision: str) -> Recipe:
+def speech_recipe(model: Any, processor: Any, name: str, cache: torch.dtype) -> Recipe:
     extractor, settings = processor.feature_extractor, model.generation_config
     if not (hasattr(extractor, "n_samples") and hasattr(settings, "no_timestamps_token_id")):
         raise ConversionError("only speech models that work as Whisper does are supported")
-    listener, tokens = (
-        Listener(model, decoders.cache_dtype(precision), extractor),
-        sample_tokens(processor.tokenizer, 48),
-    )
+    listener, tokens = Listener(model, cache, extractor), sample_tokens(processor.tokenizer, 48)
     languages = {code.strip("<|>"): token for code, token in getattr(settings, "lang_to_id", {}).items()}
     speech = Speech(
         extractor.sampling_rate,

@@ -117,6 +117,20 @@ def test_attention_on_16_bit_operands(dtype, queries):
     agrees(attend, *(random(1, length, 2, 32, dtype=dtype) for length in (queries, 41, 41)), symbolic=False)
 
 
+@pytest.mark.parametrize("dtype", [DType.F16, DType.I8], ids=str)
+@pytest.mark.parametrize(("queries", "causal"), [(1, False), (3, True), (150, True)])
+def test_attention_reads_a_narrow_cache_where_it_lies(dtype, queries, causal):
+    def function(q, k, v, key_scales, value_scales):
+        k, v = k.cast(DType.F32), v.cast(DType.F32)
+        return attend(q, *((k, v) if dtype.is_float else (k * key_scales, value_scales * v)), causal=causal)
+
+    cache = random(2, 541, 2, 24, dtype=dtype), random(2, 541, 2, 19, dtype=dtype)
+    operands = random(2, queries, 4, 24), *cache, random(2, 541, 2, 1) / 9, random(2, 541, 1, 1)
+    operands[3][1, 0, 0] = np.inf
+    agrees(function, *operands, atol=1e-4)
+    assert len(kernels(function, *operands)) == 1
+
+
 @pytest.mark.parametrize("queries", [2, 9])
 def test_attention_keeps_nan_and_survives_no_keys(queries):
     q, k = random(1, queries, 2, 8), random(1, 9, 2, 8)

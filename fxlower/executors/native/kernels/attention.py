@@ -19,7 +19,7 @@ from fxlower.executors.native.expr.elements import Load
 from fxlower.executors.native.expr.index import ONE, Index, Var, number
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.kernel import Kernel
-from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer, Panels
+from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer, Panels, Staged
 from fxlower.executors.native.kernels.tasks import Block, Worker, even_blocks
 from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.gemm import MultiplyBlock
@@ -66,6 +66,17 @@ class _Panel(NamedTuple):
     sums: Pointer
 
 
+class _Operand(NamedTuple):
+    """Keys, or the features of their values, as the rows that a microkernel broadcasts."""
+
+    micro: Microkernel
+    unit: Unit
+    rows: Rows
+
+    def first(self, count: Register) -> _Operand:
+        return self._replace(rows=self.rows._replace(length=count))
+
+
 @dataclass(frozen=True)
 class Narrowed:
     """Values as words of two 16-bit floats, which a thread makes once for each head that it meets."""
@@ -83,6 +94,9 @@ class TiledAttention(Kernel):
     query: Packer
     mask: Packer | None
     epilogue: Epilogue
+    staged_keys: Staged | None
+    staged_values: Staged | None
+    """Keys and values that are narrower than f32 are widened into scratch memory, a block at a time."""
     narrowed: Narrowed | None = None
     normalizers: Load | None = None
     """The load of a head's first normalizer, if those are wanted."""
@@ -93,10 +107,17 @@ class TiledAttention(Kernel):
 
     @property
     def scratch_bytes(self) -> Sequence[Index]:
-        """The scores, and for each query its peak, total, features and sums. Transposes take whole squares."""
+        """For each query its scores, peak, total, features and sums, and then any copies of keys and values.
+
+        Transposes take whole squares.
+        """
         rows = number(tuning.KEY_BLOCK), ONE, ONE, self.heads.features, self.heads.value_features
-        copies = [(self.heads.keys + 1) * self.heads.value_features * 2] if self.narrowed else []
-        return *((each + MOST_LANES * (each != ONE)) * (4 * tuning.QUERY_BLOCK) for each in rows), *copies
+        key_copies = self.heads.features * (4 * tuning.KEY_BLOCK * bool(self.staged_keys))
+        value_copies = self.heads.value_features * (
+            (self.heads.keys + 1) * 2 if self.narrowed else 4 * tuning.KEY_BLOCK * bool(self.staged_values)
+        )
+        by_query = ((each + MOST_LANES * (each != ONE)) * (4 * tuning.QUERY_BLOCK) for each in rows)
+        return *by_query, key_copies, value_copies
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
         lanes, queries = ev.fn.isa.lanes, ev.index(self.heads.queries)
@@ -127,13 +148,12 @@ class TiledAttention(Kernel):
             with fn.loop(0, panel.pitch, lanes) as lane:
                 (panel.peaks + lane).store(fn.constant(-math.inf, "float", lanes))
                 (panel.totals + lane).store(fn.constant(0, "float", lanes))
-        with (
-            fn.loop(0, self._visible(ev, queries).max(1), tuning.KEY_BLOCK) as key,
-            self._panels(ev, scratch, queries) as panel,
-        ):
-            keys = Block(key, (self._visible(ev, panel.queries) - key).min(tuning.KEY_BLOCK))
-            with fn.when(key.eq(0) | (keys.length > 0)):  # Even without keys, the sums must be cleared.
-                self._attend(ev, panel, keys, scratch)
+        with fn.loop(0, self._visible(ev, queries).max(1), tuning.KEY_BLOCK) as key:
+            by_key, by_feature = self._operands(ev, self._block_of_keys(ev, key, queries), *scratch[-2:])
+            with self._panels(ev, scratch, queries) as panel:
+                keys = self._block_of_keys(ev, key, panel.queries)
+                with fn.when(key.eq(0) | (keys.length > 0)):  # Even without keys, the sums must be cleared.
+                    self._attend(ev, panel, keys, scratch[0], by_key.first(keys.length), by_feature)
         with self._panels(ev, scratch, queries) as (own, pitch, peaks, totals, _, sums):
             with fn.loop(0, pitch, lanes) as lane:
                 _scale_rows(sums + lane, pitch, value_features, reciprocal((totals + lane).load(lanes)))
@@ -160,15 +180,19 @@ class TiledAttention(Kernel):
         keys = ev.index(self.heads.keys)
         return keys.min(queries.stop) if self.heads.causal else keys
 
-    def _attend(self, ev: Evaluator, panel: _Panel, keys: Block, scratch: Sequence[Pointer]) -> None:
+    def _block_of_keys(self, ev: Evaluator, first: Register, queries: Block) -> Block:
+        return Block(first, (self._visible(ev, queries) - first).min(tuning.KEY_BLOCK))
+
+    def _attend(
+        self, ev: Evaluator, panel: _Panel, keys: Block, scores: Pointer, by_key: _Operand, by_feature: _Operand
+    ) -> None:
         fn, lanes, heads, (queries, pitch, peaks, totals, packed, sums) = ev.fn, ev.fn.isa.lanes, self.heads, panel
-        scores, (by_key, by_feature) = scratch[0], self._operands(ev, keys, scratch)
 
         def multiply(
             micro: Microkernel, unit: Unit, left: Rows, depth: Register, right: Pointer, out: Sums, then: Block
         ) -> None:
             ahead = Lookahead(fn)
-            if self.narrowed is None:
+            if not (self.narrowed or self.staged_keys):
                 with fn.when(queries.length < tuning.FEWEST_UNHURRIED_QUERIES):
                     heads.announce(ev, ahead, then, values=out.start is scores)
             words = depth.ceil_div(micro.depth)
@@ -189,19 +213,32 @@ class TiledAttention(Kernel):
                 _scale_rows(sums + lane, pitch, ev.index(heads.value_features), correction)
         multiply(*by_feature, keys.length, scores, Sums(sums, pitch, keys.start), Block(keys.stop, keys.length))
 
-    def _operands(self, ev: Evaluator, keys: Block, scratch: Sequence[Pointer]) -> list[tuple[Microkernel, Unit, Rows]]:
-        """A block of keys, and the features of their values, as the rows that are broadcast."""
-        fn, heads, one = ev.fn, self.heads, ev.fn.integer(1)
-        features = Block(fn.integer(0), ev.index(heads.value_features))
-        by_key, by_feature = (
-            (micro := widening(fn.isa, matrix.dtype), matrix.unit, matrix.rows(ev, micro, rows, start))
-            for matrix, rows, start in ((heads.key, keys, features.start), (heads.value, features, keys.start))
-        )
+    def _operands(
+        self, ev: Evaluator, keys: Block, key_copies: Pointer, value_copies: Pointer
+    ) -> tuple[_Operand, _Operand]:
+        """A block of keys, and their values."""
+        fn, heads, zero, one, wide = ev.fn, self.heads, ev.fn.integer(0), ev.fn.integer(1), widening(ev.fn.isa)
+        features, value_features = (Block(zero, ev.index(each)) for each in (heads.features, heads.value_features))
+
+        def in_place(matrix: Matrix, rows: Block, start: Register) -> _Operand:
+            return _Operand(micro := widening(fn.isa, matrix.dtype), matrix.unit, matrix.rows(ev, micro, rows, start))
+
+        def copied_values(micro: Microkernel, first: Pointer) -> _Operand:
+            return _Operand(micro, Unit.ROWS, Rows(first, one, value_features.length, value_features.length))
+
+        if self.staged_keys:
+            by_key = _Operand(wide, Unit.DEPTH, self.staged_keys.stage(ev, wide, keys, features, key_copies))
+        else:
+            by_key = in_place(heads.key, keys, zero)
         if self.narrowed:
             micro = self.narrowed.micro
-            first = scratch[-1].to(micro.broadcast_word) + keys.start // micro.depth * features.length
-            by_feature = micro, Unit.ROWS, Rows(first, one, features.length, features.length)
-        return [by_key, by_feature]
+            words = keys.start // micro.depth * value_features.length
+            return by_key, copied_values(micro, value_copies.to(micro.broadcast_word) + words)
+        if self.staged_values:
+            return by_key, copied_values(
+                wide, self.staged_values.stage(ev, wide, keys, value_features, value_copies).start
+            )
+        return by_key, in_place(heads.value, value_features, keys.start)
 
 
 def hide_later_keys(scores: Pointer, pitch: Register, keys: Block, first_query: Register) -> None:

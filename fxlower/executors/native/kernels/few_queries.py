@@ -40,6 +40,9 @@ class FewQueryAttention(Kernel):
     mask: Expr
     value_feature: Var
     out: Load
+    key_scale: Expr | None
+    value_scale: Expr | None
+    """The factors of a key's stored elements, and of its value's. They are applied to its score and its weight."""
     members: int = 1
     """The heads that share their keys. They count as one head, whose queries are theirs in turn."""
 
@@ -53,8 +56,11 @@ class FewQueryAttention(Kernel):
         scaled, mask, out = moved(self.query), moved(self.mask), moved(self.out)
         shared = heads.key, heads.value
         key, value = (replace(x, first=substitute(x.first, heads.head, first * members)) for x in shared)
+        scales = (x and substitute(x, heads.head, first * members) for x in (self.key_scale, self.value_scale))
+        key_scale, value_scale = scales
         heads = replace(heads, head=group, queries=position.extent, key=key, value=value)
-        return replace(self, heads=heads, position=position, query=scaled, mask=mask, out=out, members=members)
+        parts = heads, position, self.feature, scaled, self.key, mask, self.value_feature, out
+        return FewQueryAttention(*parts, key_scale, value_scale, members)
 
     @property
     def work(self) -> Index:
@@ -138,9 +144,13 @@ class FewQueryAttention(Kernel):
         fn, lanes = ev.fn, ev.fn.isa.lanes
         highest = Variable(fn.constant(-math.inf, "float", lanes))
         seen = keys.stop.min(ev.index(self.position.index) // self.members + 1) if self.heads.causal else keys.stop
-        with ev.vectors(Span(self.key, keys.start, keys.stop, -keys.start), aligned=False) as key:
+        span = Span(self.key, keys.start, keys.stop, -keys.start)
+        with ev.vectors(span, aligned=False) as key:
             is_seen = fn.first_lanes((seen - keys.start - key).max(0))
-            masked = fn.select(is_seen, (scores + key).load(lanes) + ev(self.mask), -math.inf)
+            score = (scores + key).load(lanes)
+            if self.key_scale is not None:  # An infinite scale gives NaN, as it does in the key's own elements.
+                score = score * (scale := ev(self.key_scale)) + (scale - scale)
+            masked = fn.select(is_seen, score + ev(self.mask), -math.inf)
             (scores + key).store(masked)
             highest.set(highest.get().max(masked))
         peak = horizontal(highest.get(), Register.max)
@@ -149,6 +159,9 @@ class FewQueryAttention(Kernel):
             weights = softmax_weight((scores + key).load(lanes) - finite_peak(peak))
             (scores + key).store(weights)
             total.set(total.get() + weights)
+        if self.value_scale is not None:
+            with ev.vectors(span, aligned=False) as key:
+                (scores + key).store((scores + key).load(lanes) * ev(self.value_scale))
         part.store(peak)
         (part + 1).store(horizontal(total.get(), operator.add))
 

@@ -15,6 +15,8 @@ ROWS_AT_ONCE = 4
 _STEPS_AT_ONCE = 4
 _LOOKAHEAD_BYTES = 16384
 _REMAINDER_ROWS = 48
+_LONGEST_SHORT_STEP, _SHORT_STEPS_AHEAD = 256, 32
+"""Steps of so few elements, as attention's values have, are fetched further ahead."""
 
 
 @dataclass(frozen=True)
@@ -80,17 +82,28 @@ class WeightedSums(_FewColumns):
         ):
             (sums.start + column * sums.pitch + row).store(fn.constant(0, self.micro.sum_word, lanes))
         whole = columns.depth // _STEPS_AT_ONCE * _STEPS_AT_ONCE
-        for start, stop, step in ((0, whole, _STEPS_AT_ONCE), (whole, columns.depth, 1)):
-            with fn.loop(start, stop, step) as k, fn.loop(0, columns.length) as column:
-                factors = [(columns.start + column * columns.pitch + k + n).load().splat(lanes) for n in range(step)]
-                with fn.loop(0, rows.length, lanes) as row:
-                    place, mask = sums.start + column * sums.pitch + row, fn.first_lanes(rows.length - row)
-                    total = place.load(lanes)
-                    for n, factor in enumerate(factors):
-                        source = rows.start + (k + n) * rows.depth_stride + row
-                        (source + rows.depth_stride * _STEPS_AT_ONCE).prefetch()
-                        total = self.micro.accumulate(source.load(lanes, mask), factor, total)
-                    place.store(total)
+        for width in range(1, MOST_COLUMNS + 1):
+            with fn.when(columns.length.eq(width)), fn.loop(0, whole, _STEPS_AT_ONCE) as k:
+                self._steps(rows, columns, sums, k, _STEPS_AT_ONCE, list(map(fn.integer, range(width))))
+        with fn.loop(whole, columns.depth) as k, fn.loop(0, columns.length) as column:
+            self._steps(rows, columns, sums, k, 1, [column])
+
+    def _steps(self, rows: Rows, columns: Columns, sums: Sums, k: Register, count: int, own: list[Register]) -> None:
+        """Adds that many steps along the depth to some of the columns."""
+        fn, lanes = k.fn, k.fn.isa.lanes
+        starts = [columns.start + column * columns.pitch + k for column in own]
+        factors = [[(start + n).load().splat(lanes) for n in range(count)] for start in starts]
+        ahead = rows.depth_stride * fn.select(rows.length <= _LONGEST_SHORT_STEP, _SHORT_STEPS_AHEAD, _STEPS_AT_ONCE)
+        with fn.loop(0, rows.length, lanes) as row:
+            sources = [rows.start + (k + n) * rows.depth_stride + row for n in range(count)]
+            for source in sources:
+                (source + ahead).prefetch()
+            weights = [self.micro.widened(each.load(lanes, fn.first_lanes(rows.length - row))) for each in sources]
+            for column, column_factors in zip(own, factors, strict=True):
+                total = (place := sums.start + column * sums.pitch + row).load(lanes)
+                for weight, factor in zip(weights, column_factors, strict=True):
+                    total = self.micro.multiply_add(weight, factor, total)
+                place.store(total)
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,20 @@ from fxlower.executors.native.codegen.isa import Isa
 from fxlower.executors.native.expr import index as ix
 from fxlower.executors.native.expr.definitions import Indexable
 from fxlower.executors.native.expr.elements import Accumulator, Apply, Expr, Load, bounded, literal, substitute
-from fxlower.executors.native.expr.index import ONE, Var
+from fxlower.executors.native.expr.index import ONE, ZERO, Var
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.attention import Heads, Narrowed, TiledAttention
 from fxlower.executors.native.kernels.attention_gradients import AttentionGradients, Side
 from fxlower.executors.native.kernels.few_queries import FewQueryAttention
 from fxlower.executors.native.kernels.kernel import Choice, Kernel
-from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer
+from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer, Staged
 from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.table import for_weights
 from fxlower.executors.native.schedule.templates import Memory, Sketch, is_at_most, own_kernels, result
 from fxlower.ir import DType, dims
+
+_Stored = tuple[Expr, Expr | None]
+"""An element of the keys or the values in memory, and any scale of its row."""
 
 
 @own_kernels.register
@@ -43,14 +46,35 @@ def _sketch(
     image, query_head = ix.unflatten(heads, q.shape[:2])
     group = query_head if q.shape[1] == k.shape[1] else query_head * k.shape[1] // q.shape[1]
     is_few = isinstance(op, ops.Attention) and is_at_most(query.extent, tuning.MOST_SEPARATE_QUERIES)
-    keys = memory.in_place(k[image, group, j, e], key, feature, unit=feature if is_few else None)
-    values = memory.in_place(v[image, group, j, f], key, value_feature, unit=value_feature if is_few else None)
+    keys = _as_stored(memory, k[image, group, j, e], key, feature, is_few)
+    values = _as_stored(memory, v[image, group, j, f], key, value_feature, is_few)
     scaled = q[image, query_head, i, e].widened() * op.scale
     bias = mask[0][image, query_head, i, j] if mask else None
     place = result(out.dtype, (heads * query.extent + i) * value_feature.extent + f)
     axes = head, query, key, feature, value_feature
     members = (q.shape[1].constant or 1) // k.shape[1].constant if k.shape[1].constant else 1
     return Sketch(_attention, (*axes, scaled, keys, values, bias, place, op, members, memory.isa))
+
+
+def _as_stored(memory: Memory, element: Expr, key: Var, feature: Var, is_few: bool) -> _Stored:
+    """A cache that is held in 16 bits, or in 8 with a scale for each row, is read as it lies."""
+    product = memory.as_arithmetic(element)
+    if isinstance(product, Apply) and product.function == "mul":
+        for codes, scale in (product.operands, product.operands[::-1]):
+            codes = _before_widening(memory, codes)
+            if codes.dtype is DType.I8 and memory.strides(scale, feature) == [ZERO]:
+                return memory.in_place(codes, key, feature, unit=feature), substitute(scale, feature, ZERO)
+    narrow = _before_widening(memory, element)
+    return memory.in_place(
+        narrow if narrow.dtype.is_half else element, key, feature, unit=feature if is_few else None
+    ), None
+
+
+def _before_widening(memory: Memory, element: Expr) -> Expr:
+    cast = memory.as_arithmetic(element)
+    return (
+        cast.operands[0] if isinstance(cast, Apply) and cast.function == "cast" and cast.dtype is DType.F32 else element
+    )
 
 
 def _attention(
@@ -60,34 +84,51 @@ def _attention(
     feature: Var,
     value_feature: Var,
     scaled: Expr,
-    keys: Load,
-    values: Load,
+    stored_keys: tuple[Load, Expr | None],
+    stored_values: tuple[Load, Expr | None],
     bias: Expr | None,
     out: Load,
     op: ops.Attending,
     members: int,
     isa: Isa,
 ) -> Kernel:
+    (keys, key_scale), (values, value_scale) = stored_keys, stored_values
     matrices = Matrix.of(keys, key, feature), Matrix.of(values, value_feature, key)
     heads = Heads(head, query.extent, key.extent, feature.extent, value_feature.extent, *matrices, op.causal)
-    few = FewQueryAttention(heads, query, feature, scaled, key, bias or literal(0, DType.F32), value_feature, out)
+    few = FewQueryAttention(
+        heads, query, feature, scaled, key, bias or literal(0, DType.F32), value_feature, out, key_scale, value_scale
+    )
     few = few.sharing_keys(members) if members > 1 else few
     if isinstance(op, ops.Attention) and is_at_most(query.extent, tuning.MOST_SEPARATE_QUERIES):
         return few
     mask = None if bias is None else Packer.of(bias, key, query, whole_windows=False)
     total = Accumulator(query.index + value_feature.index)
     epilogue = Epilogue.of(out, total, value_feature, query, transposed=True)
-    tiled = TiledAttention(heads, Packer.of(scaled, feature, query), mask, epilogue)
+    staged = _staged(*stored_keys, key, feature), _staged(*stored_values, key, value_feature)
+    tiled = TiledAttention(heads, Packer.of(scaled, feature, query), mask, epilogue, *staged)
     if not isinstance(op, ops.Attention):
         return replace(tiled, normalizers=result(DType.F32, head.step * query.extent, 1))
     narrow = for_weights(isa, DType.BF16)
     if op.may_round and narrow.depth == 2 and not is_at_most(key.extent, tuning.MOST_WIDE_KEYS):
-        tiled = replace(tiled, narrowed=_narrowed(narrow, values, key, value_feature))
+        tiled = replace(
+            tiled, staged_values=None, narrowed=_narrowed(narrow, _widened(*stored_values), key, value_feature)
+        )
     may_be_few = query.extent.constant is None and heads.key.depth_stride == heads.value.row_stride == ONE
     return Choice(query.extent, tuning.MOST_SEPARATE_QUERIES, few, tiled) if may_be_few else tiled
 
 
-def _narrowed(micro: Microkernel, values: Load, key: Var, value_feature: Var) -> Narrowed:
+def _widened(stored: Load, scale: Expr | None) -> Expr:
+    return stored.cast(DType.F32) if scale is None else stored.cast(DType.F32) * scale
+
+
+def _staged(stored: Load, scale: Expr | None, key: Var, feature: Var) -> Staged | None:
+    """Widening a vector at a time costs less than widening each element as it is broadcast."""
+    if scale is None and (stored.dtype is DType.F32 or stored.offset.stride(feature) != ONE):
+        return None
+    return Staged(Packer.of(_widened(stored, scale), feature, key, along_depth=True))
+
+
+def _narrowed(micro: Microkernel, values: Expr, key: Var, value_feature: Var) -> Narrowed:
     pair, zero = Var("pair", key.extent), literal(0, values.dtype)
     numbers = pair.index * 2, pair.index * 2 + 1
     halves = [bounded([each], [key.extent], substitute(values, key, each), zero).cast(DType.BF16) for each in numbers]

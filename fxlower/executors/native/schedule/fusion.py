@@ -128,6 +128,14 @@ class _Scheduler:
         value = self._values[source.value]
         return value.node is None or value in self._stored or ops.constant_of(value) is not None
 
+    def as_arithmetic(self, element: Expr) -> Expr:
+        source = self._through_views(element)
+        node = self._values[source.value].node if isinstance(source, Read) else None
+        if node is None or not isinstance(node.op, ops.Pointwise) or node.output not in self._costs:
+            return element
+        assert isinstance(source, Read)
+        return self._define(node, source)
+
     def as_formula(self, element: Expr) -> Expr | None:
         def expanded(term: Term) -> Term | None:
             value = self._values[term.value] if isinstance(term, Read) else None

@@ -33,6 +33,9 @@ class Memory(Protocol):
     def is_stored(self, element: Expr) -> bool:
         """Whether it lies in memory in any case, looking through views."""
 
+    def as_arithmetic(self, element: Expr) -> Expr:
+        """In terms of its operands, if it is an elementwise op's result or a view of one. Otherwise as it is."""
+
     def as_formula(self, element: Expr) -> Expr | None:
         """In terms of the graph's inputs, if it is a little arithmetic on those alone, as a dequantised weight is."""
 
