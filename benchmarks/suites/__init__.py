@@ -30,6 +30,7 @@ from benchmarks.suites import (
     stream,
     threads,
     training,
+    transcription,
 )
 
 
@@ -50,7 +51,7 @@ SUITES = {
     "held-out": Suite(inference.run, [*PEERS, "fxlower"], [*workloads.HELD_OUT]),
     "convolutional": Suite(inference.run, [*PEERS, "fxlower", "fxlower+freeze"], [*workloads.CONVOLUTIONAL]),
     "other-kinds": Suite(inference.run, ["eager", "inductor", "fxlower"], [*workloads.OTHER_KINDS]),
-    "precision": Suite(precision.run, [*NARROW_PEERS, *PRECISIONS], TRANSFORMERS),
+    "precision": Suite(precision.run, [*NARROW_PEERS, *PRECISIONS], [*TRANSFORMERS, "resnet50"]),
     "narrowed": Suite(narrowed.run, ["eager", "fxlower"], ["bert-1x128", "smollm2-1x1"]),
     "dynamic": Suite(inference.run, ["fxlower", "fxlower+dynamic"], [*workloads.MAIN]),
     "latency": Suite(inference.run, [*PEERS, "fxlower", "fxlower+lower"], ["minilm-1x16"]),
@@ -66,6 +67,7 @@ SUITES = {
     "serve-soak": Suite(serve_soak.run, [], [], ()),
     "load": Suite(load.run, ["fxlower+int8"], ["smollm2"], serve.MODELS),
     "embeddings": Suite(embeddings.run, ["openvino", "fxlower+freeze"], [], ()),
+    "transcription": Suite(transcription.run, ["fxlower+int8"], [], ()),
     "decoders": Suite(decoders.run, ["eager", "fxlower", "fxlower+int8"], [*decoders.MODELS], decoders.MODELS),
     "recurrences": Suite(
         recurrences.run, ["eager", "onnxruntime", "openvino", "fxlower"], [*recurrences.LAYERS], recurrences.LAYERS
