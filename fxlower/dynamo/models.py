@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import threading
 import types
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from fxlower.dynamo.packed import call_recurrent_layer
 from fxlower.dynamo.tracer import Tracer
 from fxlower.frontend import torch_private
 from fxlower.options import Options
@@ -55,8 +57,8 @@ def tracer_of(model: object) -> Tracer | None:
 
 def _parts_of(model: nn.Module) -> list[nn.Module]:
     """The submodules that are compiled when they are called from outside the model, as an encoder is."""
-    composite = (each for each in model.modules() if each is not model and any(True for _ in each.children()))
-    return [each for each in composite if not isinstance(each, torch.jit.ScriptModule)]
+    parts = (each for each in model.modules() if each is not model and not isinstance(each, torch.jit.ScriptModule))
+    return [each for each in parts if isinstance(each, nn.RNNBase) or any(True for _ in each.children())]
 
 
 class _Entry:
@@ -73,15 +75,21 @@ class _Entry:
 
     @torch_private.never_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or _thread.is_inside:
+        if torch.compiler.is_dynamo_compiling():
             return self.__wrapped__(*args, **kwargs)
+        if _thread.is_inside:
+            return self._adapted(self.__wrapped__)(*args, **kwargs)
         if torch_private.is_traced_by_another((args, kwargs)):
             return _in_a_frame(self.__wrapped__, *args, **kwargs)
         _thread.is_inside = True
         try:
-            return self.tracer.call(type(self._module).__name__, self._function(), args, kwargs)
+            return self.tracer.call(type(self._module).__name__, self._adapted(self._function()), args, kwargs)
         finally:
             _thread.is_inside = False
+
+    @torch_private.never_a_frame
+    def _adapted(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(call_recurrent_layer, call) if isinstance(self._module, nn.RNNBase) else call
 
     def _function(self) -> Callable[..., Any]:
         """A first call that gives lazy modules their sizes runs in eager, since it would give them symbols."""

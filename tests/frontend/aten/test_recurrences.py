@@ -43,17 +43,36 @@ def test_gradients(kind):
     torch.testing.assert_close(got, want)
 
 
-@pytest.mark.parametrize("kind", ["lstm", "gru"])
+class Packing(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, sequences):
+        return self.layer(pack_sequence(sequences, enforce_sorted=False))
+
+
+@pytest.mark.parametrize(("kind", "is_inside"), [("lstm", True), ("gru", False), ("projected", False), ("tanh", True)])
 @torch.no_grad()
-def test_packed_sequences(kind):
-    layer = LAYERS[kind]()
-    weights, op = list(layer.parameters()), getattr(torch, kind)
-    settings = True, 2, 0.0, False, layer.bidirectional
-    run = through("fxlower.compile", lambda rows, sizes, first: op(rows, sizes, first, weights, *settings))
-    packed, first = pack_sequence([torch.randn(each, 5) for each in (7, 4, 4, 2)]), torch.randn(len(weights) // 4, 4, 7)
-    first = (first, -first) if kind == "lstm" else first
-    outputs, last = layer(packed, first)
-    torch.testing.assert_close(run(*packed[:2], first), (outputs.data, *(last if kind == "lstm" else [last])))
+def test_packed_sequences(kind, is_inside):
+    model = Packing(LAYERS[kind]())
+    compiled = copy.deepcopy(model)
+    root = fxlower.compile(compiled if is_inside else compiled.layer, fallback=False)
+    for lengths in [(4, 7, 4, 2), (3, 11, 9)]:
+        sequences = [torch.randn(each, 5) for each in lengths]
+        torch.testing.assert_close(compiled(sequences), model(sequences))
+    assert [each.calls for each in fxlower.stats(root).graphs if "_recur" in each.function] == [2]
+
+
+def test_gradients_of_packed_sequences():
+    model, sequences = Packing(LAYERS["gru"]()), [torch.randn(each, 5, requires_grad=True) for each in (2, 5, 3)]
+    compiled = fxlower.compile(copy.deepcopy(model), fallback=False)
+    got, want = (
+        torch.autograd.grad(each(sequences)[0].data.square().sum(), [*sequences, *each.parameters()])
+        for each in (compiled, model)
+    )
+    torch.testing.assert_close(got, want)
+    assert fxlower.stats(compiled).calls
 
 
 @pytest.mark.parametrize("kind", LAYERS)
