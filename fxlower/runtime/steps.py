@@ -7,6 +7,7 @@ from functools import partial, singledispatch
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fxlower.host import openmp
 from fxlower.runtime import artifact, formulas
@@ -209,7 +210,18 @@ def _(step: artifact.ReadItem, surroundings: Surroundings) -> Perform:
 @_load.register
 def _(step: artifact.FindNonzero, surroundings: Surroundings) -> Perform:
     arrays = surroundings.arrays
-    return lambda operands, sizes: [arrays.from_numpy(np.argwhere(arrays.to_numpy(operands[0])))]
+    return lambda operands, sizes: [arrays.from_numpy(_coordinates(arrays.to_numpy(operands[0])))]
+
+
+def _coordinates(mask: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """`np.argwhere`, which is several times slower on more than one axis."""
+    places = np.flatnonzero(mask)
+    found = np.empty((len(places), mask.ndim), np.int64)
+    for axis in range(mask.ndim - 1, 0, -1):
+        outer = places // mask.shape[axis]
+        found[:, axis], places = places - outer * mask.shape[axis], outer
+    found[:, :1] = places[:, None]
+    return found
 
 
 @_load.register
