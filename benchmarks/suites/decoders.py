@@ -7,7 +7,7 @@ import transformers
 
 from benchmarks import contenders, measure
 from benchmarks.report import Table, log
-from benchmarks.workloads import MainOutput
+from benchmarks.workloads import MainOutput, Workload
 
 _COMMON = {"vocab_size": 4096, "hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 4}
 MODELS = {
@@ -23,8 +23,19 @@ MODELS = {
 LENGTHS = 256, 1
 
 
+def random_tokens(length: int) -> torch.Tensor:
+    return torch.randint(_COMMON["vocab_size"], (1, length))
+
+
+def workload(name: str) -> Workload:
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(MODELS[name][0], **_COMMON, **MODELS[name][1], eos_token_id=2)
+    model = MainOutput(transformers.AutoModelForCausalLM.from_config(config), "input_ids", use_cache=False)
+    return Workload(model, (random_tokens(max(LENGTHS)),))
+
+
 def on_new_tokens(model: torch.nn.Module, length: int) -> torch.Tensor:
-    return model(torch.randint(_COMMON["vocab_size"], (1, length)))
+    return model(random_tokens(length))
 
 
 @torch.no_grad()
@@ -32,12 +43,10 @@ def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]
     table = Table("Median latency")
     for name in workload_names:
         log(name)
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(MODELS[name][0], **_COMMON, **MODELS[name][1], eos_token_id=2)
-        model = MainOutput(transformers.AutoModelForCausalLM.from_config(config), "input_ids", use_cache=False)
+        model = workload(name).model
         runners = {each: contenders.in_place(each, model) for each in names}
         for length in LENGTHS:
-            tokens = torch.randint(config.vocab_size, (1, length))
+            tokens = random_tokens(length)
             errors = {each: measure.rms_error(runner(tokens), model(tokens)) for each, runner in runners.items()}
             times = measure.interleave(
                 {key: partial(on_new_tokens, each, length) for key, each in runners.items()}, rounds

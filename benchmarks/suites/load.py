@@ -16,7 +16,8 @@ SCRIPT = """
 import sys, time
 from fxlower import tasks
 start = time.perf_counter()
-answer = (generator := tasks.load(sys.argv[1])).generate("Once upon a time", max_tokens=1).text()
+generator = tasks.load(sys.argv[1])
+generator.generate("Once upon a time", max_tokens=1).text()
 print(time.perf_counter() - start, flush=True)
 input()
 """

@@ -22,15 +22,19 @@ class Outputs(nn.Module):
         return self.layer(x)[0]
 
 
+def workload(name: str, length: int = max(LENGTHS)) -> Workload:
+    torch.manual_seed(0)
+    model = Outputs(LAYERS[name](WIDTH, WIDTH, num_layers=2, batch_first=True)).eval()
+    return Workload(model, (torch.randn(1, length, WIDTH),))
+
+
 @torch.no_grad()
 def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]:
     table = Table(f"Two layers of width {WIDTH}, on one sequence")
     for name in workload_names:
         log(name)
-        torch.manual_seed(0)
-        model = Outputs(LAYERS[name](WIDTH, WIDTH, num_layers=2, batch_first=True)).eval()
-        workload = Workload(model, (torch.randn(1, 7, WIDTH),))
-        runners = {each: contenders.for_any_length(each, name, workload) for each in names}
+        model, _ = example = workload(name, length=7)
+        runners = {each: contenders.for_any_length(each, name, example) for each in names}
         for length in LENGTHS:
             x = torch.randn(1, length, WIDTH)
             errors = {each: measure.relative_error(runner(x), model(x)) for each, runner in runners.items()}
