@@ -18,7 +18,7 @@ from fxlower.ops.quantized import BLOCK, HADAMARD, SCALE_OF_PEAK, quantized
 from fxlower.ops.weight_formats import GROUP, LARGEST, LAST_CODE, Grid, WeightFormat
 
 _LEAST_DAMPING = 0.01
-_LARGEST_NORM = 16
+_LARGEST_NORM = 8
 """A row of inputs with more than so many median norms is massive. It is scaled down, or it would drown the others."""
 _COLUMNS_AT_ONCE = 8 * BLOCK
 _Traced = Callable[..., Sequence[Tensor]]

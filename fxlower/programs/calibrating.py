@@ -36,13 +36,25 @@ def calibrated(parts: Mapping[str, Part], samples: Sequence[Example]) -> dict[st
         readers.setdefault(inputs, []).append(weights[weight])
 
     codes: dict[Hashable, list[torch.Tensor]] = {}
+    is_massive: list[bool] = []
     with torch.no_grad():
-        for shapes in _passes({inputs: _moments_shape(each[0]) for inputs, each in readers.items()}):
+        for shapes in _passes({inputs: _moments_shape(each[0]) for inputs, each in reversed(readers.items())}):
             with showing(f"calibrate layer {len(codes) + 1} of {len(weights)}"):
                 moments = _moments(parts, layers, shapes, samples)
                 for inputs in shapes:
-                    codes |= _rounded(readers[inputs], moments.pop(inputs))
+                    is_massive.append(any(each.has_massive_rows for each in moments[inputs]))
+                    codes |= _rounded(readers[inputs], moments.pop(inputs), is_sensitive=_is_sensitive(is_massive))
     return {name: _with_codes(part, layers[name], codes) for name, part in parts.items()}
+
+
+def _is_sensitive(is_massive: Sequence[bool]) -> bool:
+    """Whether a layer keeps 8 bits. The flags say whose inputs are massive, from the last layer back to this one.
+
+    The last massive inputs are those that cancel a model's massive activations. What is left is a small difference of
+    large numbers, so the layers that make those inputs must be accurate too.
+    """
+    *later, own = is_massive
+    return own or (sum(later) == 1 and later[-1])
 
 
 def _moments_shape(layer: Linear) -> torch.Size:
@@ -94,9 +106,10 @@ def _tapped(name: str, parts: Mapping[str, Part], layers: Layers, values: Sequen
     return Part(dataclasses.replace(part.source, convention=convention), compiled)
 
 
-def _rounded(layers: Sequence[Linear], moments: Sequence[Moments]) -> dict[Hashable, list[torch.Tensor]]:
-    """The codes and scales of layers that share their inputs. They keep 8 bits if those have massive activations."""
-    is_sensitive = any(each.has_massive_rows for each in moments)
+def _rounded(
+    layers: Sequence[Linear], moments: Sequence[Moments], *, is_sensitive: bool
+) -> dict[Hashable, list[torch.Tensor]]:
+    """The codes and scales of layers that share their inputs."""
     formats = [None if is_sensitive else each.format for each in layers]
     stacks, pieces = [each.matrices().reshape(len(moments), *each.shape[-2:]) for each in layers], []
     for group, own in enumerate(moments):

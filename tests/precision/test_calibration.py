@@ -1,5 +1,7 @@
 """Massive activations, and rounding that is fitted to samples."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -58,6 +60,23 @@ def test_a_layer_whose_samples_have_massive_activations_keeps_8_bits():
     model, x, sample = nn.Linear(128, 256), torch.randn(50, 128), torch.randn(300, 128)
     sample[0, 5] = 1000
     assert error_of(fxlower.lower(exported(model, x), precision="int4", calibration=[(sample,)]).run, model, x) < 0.02
+
+
+@torch.no_grad()
+def test_the_layer_that_feeds_the_last_massive_inputs_keeps_8_bits_too():
+    model, sample = (
+        nn.Sequential(
+            *(nn.Linear(256, 256) for _ in range(2)),
+            nn.Hardshrink(2),
+            nn.Linear(256, 256),
+            nn.Tanh(),
+            nn.Linear(256, 256),
+        ),
+        torch.randn(300, 256) * 3,
+    )
+    sample[0] *= 6
+    text = str(fxlower.lower(exported(model, sample), precision="int4", calibration=[(sample,)]))
+    assert re.findall(r"= (int4?)_matmul", text) == ["int4", "int", "int", "int4"]
 
 
 @pytest.mark.parametrize("entry", ENTRIES)

@@ -20,7 +20,7 @@ from fxlower.tasks.description import Description
 from fxlower.tasks.engine import SPARE_ROWS
 
 _NO_LIMIT = 1 << 20
-_SAMPLES, _SAMPLES_AT_ONCE, _SAMPLE_LENGTH = 32, 16, 128
+_SAMPLES, _SAMPLES_AT_ONCE, _SAMPLE_LENGTH = 32, 8, 128
 _UNBIASED = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0}
 _FIXED_LENGTHS = [32, 2, 1]
 """Any prompt can be cut into these. Its first call needs at least 2 tokens."""
