@@ -28,6 +28,7 @@ INT4_OUTPUTS = range(256, 16384)
 
 Narrow ones are cheap, and in a decoder these and the vocabulary's lose the most.
 """
+_FLAT_SHARE, _LEAST_SHARE = 1 / 4, 2**-16
 _LAYERS = ops.Matmul, ops.GroupedMatmul, ops.Conv, ops.Attention, ops.Take
 
 
@@ -67,6 +68,11 @@ class Product(NamedTuple):
             )
             return first + second
         format = self.format(precision)
+        if ends is None and _is_a_vocabulary(matrices):
+            matrix, gains, means = _balanced(matrices)
+            balanced = self._replace(rows=x.widened() * gains, matrices=matrix)
+            shift = (x.widened() * means).reduce("sum", [x.rank - 1])
+            return balanced.with_codes(format, *quantized(matrix, format)) + shift
         return self.with_codes(format, *quantized(matrices.reshape([matrices.numel // depth, depth]), format))
 
     def _part(self, start: int, depth: int) -> "Product":
@@ -202,8 +208,29 @@ def _rows(table: Tensor, indices: Tensor, precision: str) -> Tensor:
     """The table is narrowed just as a layer with the same weight is, so a tied one is held once."""
     if precision == "bfloat16":
         return table.cast(DType.BF16).take(0, indices).cast(table.dtype)
-    codes, scales = (each.take(0, indices) for each in table.apply_for_all(ops.Quantize()))
-    return dequantized(codes, scales, table.shape[1]).cast(table.dtype)
+    matrix, *balance = _balanced(table) if _is_a_vocabulary(table) else [table]
+    codes, scales = (each.take(0, indices) for each in matrix.apply_for_all(ops.Quantize()))
+    rows = dequantized(codes, scales, table.shape[1])
+    return (rows * balance[0] + balance[1] if balance else rows).cast(table.dtype)
+
+
+def _is_a_vocabulary(matrix: Tensor) -> bool:
+    return bool(matrix.shape[0] >= INT4_OUTPUTS.stop)
+
+
+def _balanced(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The matrix as `balanced * gains + means`. Most columns have a gain of 1 and a mean of 0.
+
+    A column's mean is taken out if it outweighs the spread, since it would use up the bits. A column that is nearly
+    constant gets the others' spread, since it meets an activation that is massive in every row.
+    """
+    wide, (rows, columns) = matrix.widened(), matrix.shape
+    means = wide.reduce("sum", [0]) / rows
+    spreads = (((wide - means) * (wide - means)).reduce("sum", [0]) / rows).map("sqrt")
+    shares = spreads / (spreads.reduce("sum", [1]) / columns)
+    gains = (shares < _FLAT_SHARE).where(shares.map("maximum", _LEAST_SHARE), 1).reshape([columns])
+    means = (spreads < means.map("abs")).where(means, 0).reshape([columns])
+    return (wide - means) / gains, gains, means
 
 
 def _convolution(op: ops.Conv, x: Tensor, weight: Tensor, precision: str) -> Tensor:

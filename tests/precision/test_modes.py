@@ -251,3 +251,13 @@ def test_a_real_decoder_keeps_to_its_error_budget():
     ids, _ = workloads.inputs.text(workloads.SMOLLM2, 1, 64)
     logits = Compiled(model, FASTEST, precision="int4")(ids, use_cache=False).logits
     assert 1e-3 < divergence(logits, model(ids).logits) < 0.2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_vocabulary_with_a_large_mean_and_flat_columns(dtype):
+    layer, x = nn.Linear(64, 17000, bias=False).to(dtype), torch.randn(9, 64).to(dtype)
+    layer.weight[:, :3] /= 500
+    layer.weight[:, 3], x[:, :3] = 0, 500
+    layer.weight[:, 8:40] += torch.tensor([2, -2] * 16)
+    x[:, 9:40:2] = x[:, 8:40:2]  # The means cancel, so that the error is measured against what tells tokens apart.
+    assert 1e-3 < rms_error(torch.compile(layer, backend="fxlower", options={"precision": "int8"})(x), layer(x)) < 0.02

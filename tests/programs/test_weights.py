@@ -94,6 +94,7 @@ def test_the_cache_keeps_to_its_limit(file, monkeypatch):
 def test_a_tied_embedding_is_narrowed_and_stored_once(precision, share, error, tmp_path):
     model, tokens = nn.Sequential(nn.Embedding(17000, 100), nn.Linear(100, 17000, bias=False)), torch.arange(5)
     model[1].weight = model[0].weight
+    model[0].weight.data[:, 0] = model[0].weight.data[:, 0] / 100 + 3
     fxlower.lower(model, examples=[(tokens,)], precision=precision).save(path := tmp_path / "model.fxl")
     assert path.stat().st_size < share * model[0].weight.nbytes * (1 if precision == "bfloat16" else 1.28)
     assert (fxlower.load(path).run(tokens) - model(tokens)).norm() < error * model(tokens).norm()
