@@ -62,7 +62,7 @@ def compiled(model, calls, wanted, folder):
         return "wrong", ""
     stats = fxlower.stats(run)
     if stats.fallbacks:
-        return "fallback", " ".join(sorted({each.op for each in stats.fallbacks}))
+        return "fallback", " ".join(stats.fallbacks)
     alone = breaks and graph_breaks(torch.compile(Logits(model), backend="eager", dynamic=True), calls)
     return ("whole", "") if stats.graphs and breaks <= alone else ("broken", f"{breaks} breaks, and Dynamo's {alone}")
 

@@ -87,12 +87,13 @@ def arange_from_zero(ctx: Context, end: Dim, **options: Any) -> Tensor:
 @lowers(aten.arange.start, aten.arange.start_step)
 def arange(ctx: Context, start: Dim, end: Dim, step: Dim = 1, **options: Any) -> Tensor:
     dtype = accept(chosen_dtype(result_type(0, start, end, step), options), ARITHMETIC)
-    if dtype.is_integer and not all(map(dims.is_dim, (start, end, step))):
+    is_whole = all(dims.is_dim(n) or (isinstance(n, float) and n.is_integer()) for n in (start, end, step))
+    if dtype.is_integer and not is_whole:
         raise Unsupported("an integer range has fractional bounds")
     if step == 0:
         raise RuntimeError("step must be nonzero")
     message = "upper bound and lower bound inconsistent with step sign"
-    if all(dims.is_dim(n) or (isinstance(n, float) and n.is_integer()) for n in (start, end, step)):
+    if is_whole:
         start, end, step = (int(n) if isinstance(n, float) else n for n in (start, end, step))
         direction = -1 if (ctx.sizes.hint(step) or 1) < 0 else 1
         ctx.sizes.require(direction * step, ">=", 1, "step must be nonzero")

@@ -98,14 +98,10 @@ class _Layer(nn.Module):
         self.attended = [name for name in ("keys", "values") if getattr(used, name, None) is not None]
         for name in self.attended:
             batch, heads, _, features = getattr(used, name).shape
-            zeros, scales = (
-                torch.zeros(batch, heads, capacity, features, dtype=dtype),
-                torch.zeros(batch, heads, capacity, 1),
-            )
-            self.register_buffer(name, fxlower.resizable(zeros, **{size: 2}))
-            self.register_buffer(
-                f"{name}_scales", None if dtype.is_floating_point else fxlower.resizable(scales, **{size: 2})
-            )
+            zeros = fxlower.resizable(torch.zeros(batch, heads, capacity, features, dtype=dtype), **{size: 2})
+            scales = fxlower.resizable(torch.zeros(batch, heads, capacity, 1), **{size: 2})
+            self.register_buffer(name, zeros)
+            self.register_buffer(f"{name}_scales", None if dtype.is_floating_point else scales)
             setattr(self.used, name, None)
         self.compressed = list(getattr(used, "compressed_states", ()))
         for name in self.compressed:

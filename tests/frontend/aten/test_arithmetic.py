@@ -190,3 +190,7 @@ def test_what_eager_refuses_is_refused(fn, x):
     with pytest.raises(RuntimeError) as ours:
         Compiled(fn, fallback=True)(x)
     assert type(ours.value) is eager.type or "TorchRuntimeError" in type(ours.value).__name__
+
+
+def test_a_range_of_integers_with_a_float_for_its_step():
+    assert_like_eager(lambda x: torch.arange(len(x), -len(x), -2.0, dtype=torch.int64), torch.ones(5), dynamic=True)

@@ -235,9 +235,8 @@ class TiledAttention(Kernel):
             words = keys.start // micro.depth * value_features.length
             return by_key, copied_values(micro, value_copies.to(micro.broadcast_word) + words)
         if self.staged_values:
-            return by_key, copied_values(
-                wide, self.staged_values.stage(ev, wide, keys, value_features, value_copies).start
-            )
+            self.staged_values.stage(ev, wide, keys, value_features, value_copies)
+            return by_key, copied_values(wide, value_copies)
         return by_key, in_place(heads.value, value_features, keys.start)
 
 

@@ -64,17 +64,16 @@ def _as_stored(memory: Memory, element: Expr, key: Var, feature: Var, is_few: bo
             codes = _before_widening(memory, codes)
             if codes.dtype is DType.I8 and memory.strides(scale, feature) == [ZERO]:
                 return memory.in_place(codes, key, feature, unit=feature), substitute(scale, feature, ZERO)
-    narrow = _before_widening(memory, element)
-    return memory.in_place(
-        narrow if narrow.dtype.is_half else element, key, feature, unit=feature if is_few else None
-    ), None
+    if (narrow := _before_widening(memory, element)).dtype.is_half:
+        element = narrow
+    return memory.in_place(element, key, feature, unit=feature if is_few else None), None
 
 
 def _before_widening(memory: Memory, element: Expr) -> Expr:
     cast = memory.as_arithmetic(element)
-    return (
-        cast.operands[0] if isinstance(cast, Apply) and cast.function == "cast" and cast.dtype is DType.F32 else element
-    )
+    if isinstance(cast, Apply) and cast.function == "cast" and cast.dtype is DType.F32:
+        return cast.operands[0]
+    return element
 
 
 def _attention(
@@ -95,9 +94,8 @@ def _attention(
     (keys, key_scale), (values, value_scale) = stored_keys, stored_values
     matrices = Matrix.of(keys, key, feature), Matrix.of(values, value_feature, key)
     heads = Heads(head, query.extent, key.extent, feature.extent, value_feature.extent, *matrices, op.causal)
-    few = FewQueryAttention(
-        heads, query, feature, scaled, key, bias or literal(0, DType.F32), value_feature, out, key_scale, value_scale
-    )
+    addend = bias or literal(0, DType.F32)
+    few = FewQueryAttention(heads, query, feature, scaled, key, addend, value_feature, out, key_scale, value_scale)
     few = few.sharing_keys(members) if members > 1 else few
     if isinstance(op, ops.Attention) and is_at_most(query.extent, tuning.MOST_SEPARATE_QUERIES):
         return few
@@ -110,9 +108,8 @@ def _attention(
         return replace(tiled, normalizers=result(DType.F32, head.step * query.extent, 1))
     narrow = for_weights(isa, DType.BF16)
     if op.may_round and narrow.depth == 2 and not is_at_most(key.extent, tuning.MOST_WIDE_KEYS):
-        tiled = replace(
-            tiled, staged_values=None, narrowed=_narrowed(narrow, _widened(*stored_values), key, value_feature)
-        )
+        narrowed = _narrowed(narrow, _widened(*stored_values), key, value_feature)
+        tiled = replace(tiled, staged_values=None, narrowed=narrowed)
     may_be_few = query.extent.constant is None and heads.key.depth_stride == heads.value.row_stride == ONE
     return Choice(query.extent, tuning.MOST_SEPARATE_QUERIES, few, tiled) if may_be_few else tiled
 
