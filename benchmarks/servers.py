@@ -15,17 +15,18 @@ from benchmarks import peers
 FXLOWER = [sys.executable, "-m", "fxlower"]
 
 
-def converted_file(checkpoint: str, precision: str) -> Path:
+def converted_file(checkpoint: str, precision: str, *flags: str) -> Path:
     """Converting is slow, so the file is kept."""
-    path = peers.kept_files() / f"{checkpoint.replace('/', '--')}-{precision}.fxl"
+    path = peers.kept_files() / f"{checkpoint.replace('/', '--')}-{precision}{''.join(flags)}.fxl"
     if not path.exists():
-        subprocess.run([*FXLOWER, "convert", checkpoint, path, "--precision", precision], check=True, stdout=sys.stderr)
+        command = [*FXLOWER, "convert", checkpoint, path, "--precision", precision, *flags]
+        subprocess.run(command, check=True, stdout=sys.stderr)
     return path
 
 
 @contextlib.contextmanager
-def served(file: Path) -> Iterator[tuple[openai.OpenAI, psutil.Process]]:
-    command = [*FXLOWER, "serve", file, "--port", "0", "--threads", str(torch.get_num_threads())]
+def served(file: Path, *flags: str) -> Iterator[tuple[openai.OpenAI, psutil.Process]]:
+    command = [*FXLOWER, "serve", file, "--port", "0", "--threads", str(torch.get_num_threads()), *flags]
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             url, direct = server.stdout.readline().split()[-1], openai.DefaultHttpxClient(trust_env=False)

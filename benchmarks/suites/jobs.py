@@ -21,6 +21,7 @@ RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 REQUESTS = 500
 TEN_MODELS = ["bert", "distilbert", "roberta", "mpnet", "electra", "albert", "deberta-v2", "ernie", "gpt2", "llama"]
 WHISPER_MODES = {"greedy": {}, "beams": {"num_beams": 3}, "timestamps": {"return_timestamps": True}}
+SENTENCE = "The history of computing is longer than the history of the machines that we call computers today."
 Rows = list[dict[str, Any]]
 
 
@@ -77,9 +78,8 @@ def ten_models(contender: str, rounds: int) -> Rows:
     return [{"job": "ten models", **counts(*models), "ran compiled": whole, "error": max(errors)}]
 
 
-def speech() -> np.ndarray:
-    """A sentence from the speech synthesiser espeak-ng, at 16 kHz."""
-    text = "The history of computing is longer than the history of the machines that we call computers today."
+def speech(text: str = SENTENCE) -> np.ndarray:
+    """The text as the speech synthesiser espeak-ng says it, at 16 kHz."""
     sound = subprocess.run(["espeak-ng", "-s", "140", "--stdout", text], capture_output=True, check=True).stdout
     samples = np.frombuffer(sound[44:], np.int16) / 32768
     return np.interp(np.arange(0, len(samples), 22050 / 16000), np.arange(len(samples)), samples).astype(np.float32)

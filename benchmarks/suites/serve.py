@@ -68,19 +68,20 @@ def own_figures(client: openai.OpenAI) -> dict[str, float]:
     }
 
 
+def rival_runs(file: str, prompt: int, new: int, clients: str) -> list[dict[str, float]]:
+    """llama.cpp's figures for each number of clients, with flash attention on and off."""
+    folder, context = Path(os.environ["FXLOWER_LLAMA_CPP"]), max(prompt + 2 * new, 2048)
+    options = f"-npp {prompt} -ntg {new} -npl {clients} -c {context} -t {torch.get_num_threads()} --output-format jsonl"
+    command = [folder / "bin/llama-batched-bench", "-m", folder / file, *options.split(), "-fa"]
+    outputs = (subprocess.run([*command, flash], check=True, capture_output=True).stdout for flash in ("on", "off"))
+    return [json.loads(line) for each in outputs for line in each.splitlines() if line.startswith(b"{")]
+
+
 def rival_figures(file: str) -> dict[str, float]:
     """The better of flash attention on and off."""
-    folder = Path(os.environ["FXLOWER_LLAMA_CPP"])
-
-    def rows(prompt: int, new: int, clients: str) -> list[dict[str, float]]:
-        options = f"-npp {prompt} -ntg {new} -npl {clients} -c 2048 -t {torch.get_num_threads()} --output-format jsonl"
-        command = [folder / "bin/llama-batched-bench", "-m", folder / file, *options.split(), "-fa"]
-        outputs = (subprocess.run([*command, flash], check=True, capture_output=True).stdout for flash in ("on", "off"))
-        return [json.loads(line) for each in outputs for line in each.splitlines() if line.startswith(b"{")]
-
-    runs = rows(PROMPT_TOKENS, NEW_TOKENS, f"1,{CLIENTS}")
+    runs = rival_runs(file, PROMPT_TOKENS, NEW_TOKENS, f"1,{CLIENTS}")
     alone, together = (max(row["speed_tg"] for row in runs if row["pl"] == count) for count in (1, CLIENTS))
-    prompt = max(row["speed_pp"] for row in rows(SHARED_TOKENS, 1, "1"))
+    prompt = max(row["speed_pp"] for row in rival_runs(file, SHARED_TOKENS, 1, "1"))
     return {"prompt": prompt, "one client": alone, f"{CLIENTS} clients": together}
 
 
