@@ -88,7 +88,19 @@ def model_of(task, name, **changes):
     for weight in model.parameters():
         if weight.dim() > 1 and not weight.any():  # Ties would decide what a router of zeros chooses.
             torch.nn.init.normal_(weight, std=0.02)
+    if task == "image":
+        _gather_batch_statistics(model)
     return model
+
+
+@torch.no_grad()
+def _gather_batch_statistics(model):
+    """Without real ones, a deep network's activations sink into denormals, where eager itself is far off."""
+    if norms := [each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)]:
+        for each in norms:
+            each.train().momentum = None
+        model(**inputs_of("image", model)[1])
+        model.eval()
 
 
 def inputs_of(task, model):
