@@ -14,21 +14,20 @@ from fxlower.frontend.torch_private import pytree
 from fxlower.programs.program import Program
 from fxlower.runtime.convention import paths_of
 
-_LEAST_TOLERANCE = 1e-3
 _ROUNDINGS = 16
 """How many roundings a 16-bit result may be off by."""
 
 
 def require_eagers_answers(
-    program: Program, functions: Functions, examples: Sequence[Example], *, compares_values: bool
+    program: Program, functions: Functions, examples: Sequence[Example], tolerance: float | None
 ) -> None:
-    """Compares a program with its model.
+    """Compares a program with its model. Without a tolerance, only the results' types are compared.
 
     Both go through the examples in order, and then through calls in which sizes that vary are 1.
     """
     for number, example in enumerate(examples, 1):
         cause = "Does the model keep state in Python, or branch on a size?"
-        _compare(program, _eagers(functions, example), example, f"call {number}", cause, compares_values)
+        _compare(program, _eagers(functions, example), example, f"call {number}", cause, tolerance)
     for example in _with_sizes_of_one(examples):
         try:
             wanted = _eagers(functions, example)
@@ -36,7 +35,7 @@ def require_eagers_answers(
             return  # The model does not take this size, and may have left its state half written.
         shapes = [list(x.shape) for x in pytree.tree_leaves(example[1:]) if isinstance(x, torch.Tensor)]
         cause = "Does the model branch on a size of 1?"
-        _compare(program, wanted, example, f"a call on the shapes {shapes}", cause, compares_values)
+        _compare(program, wanted, example, f"a call on the shapes {shapes}", cause, tolerance)
 
 
 def _with_sizes_of_one(examples: Sequence[Example]) -> Iterator[Example]:
@@ -62,7 +61,7 @@ def _eagers(functions: Functions, example: Example) -> Any:
         return _called(functions[example.function], example)
 
 
-def _compare(program: Program, wanted: Any, example: Example, call: str, cause: str, compares_values: bool) -> None:
+def _compare(program: Program, wanted: Any, example: Example, call: str, cause: str, tolerance: float | None) -> None:
     where = f"the program differs from the model in {call}, of {example.function!r}"
     try:
         got = _called(program[example.function].run, example)
@@ -72,21 +71,21 @@ def _compare(program: Program, wanted: Any, example: Example, call: str, cause: 
         raise ValueError(f"{where}: the result has another structure. {cause}")
     for path in paths_of(structure):
         ours, theirs = (functools.reduce(operator.getitem, path, each) for each in (got, wanted))
-        if problem := _difference(ours, theirs, compares_values):
+        if problem := _difference(ours, theirs, tolerance):
             raise ValueError(f"{where}: result{''.join(f'[{key!r}]' for key in path)} {problem}. {cause}")
 
 
-def _difference(got: Any, wanted: Any, compares_values: bool) -> str | None:
+def _difference(got: Any, wanted: Any, tolerance: float | None) -> str | None:
     if not (isinstance(got, torch.Tensor) and isinstance(wanted, torch.Tensor)):
-        is_same = got == wanted or (isinstance(got, float) and math.isclose(got, wanted, rel_tol=_LEAST_TOLERANCE))
-        return None if is_same or not compares_values else f"is {got!r}, and not {wanted!r}"
+        is_same = got == wanted or (isinstance(got, float) and math.isclose(got, wanted, rel_tol=tolerance or 0))
+        return None if is_same or tolerance is None else f"is {got!r}, and not {wanted!r}"
     if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
         return f"is {got.dtype}{list(got.shape)}, and not {wanted.dtype}{list(wanted.shape)}"
-    if not compares_values:
+    if tolerance is None:
         return None
     if not (got.is_floating_point() or got.is_complex()):
         return None if got.equal(wanted) else f"differs in {int((got != wanted).sum())} of {got.numel()} elements"
-    tolerance, finite = max(_LEAST_TOLERANCE, _ROUNDINGS * torch.finfo(got.dtype).eps), wanted.isfinite()
+    tolerance, finite = max(tolerance, _ROUNDINGS * torch.finfo(got.dtype).eps), wanted.isfinite()
     if not torch.allclose(got[~finite], wanted[~finite], equal_nan=True):
         return "is finite in other places"
     wide = torch.promote_types(got.dtype, torch.float64)

@@ -32,13 +32,15 @@ def lower(
     *input_types: str,
     examples: Sequence[Any] | None = None,
     calibration: Sequence[Any] | None = None,
+    tolerance: float = 1e-3,
     **options: object,
 ) -> Program:
     """Compile a model, or an aten-level graph, as a program. A dict of them gives a program of named functions.
 
     A model, or a method of one, needs `examples` of calls: each a tuple of arguments or a dict of named ones, and for a
     dict of functions a pair of a name and that. Sizes that differ among them may vary, and the program is compared with
-    the model on them. A graph takes inputs of the given types, such as `"f32[batch,384]"`, or else of its own.
+    the model on them, to within the relative `tolerance`. A graph takes inputs of the given types, such as
+    `"f32[batch,384]"`, or else of its own.
     With `calibration`, more such calls, each weight is rounded so as to cancel its error on them.
     """
     chosen, is_named = Options.parse(options), isinstance(graph, Mapping)
@@ -47,11 +49,17 @@ def lower(
         raise ValueError("a program needs at least one function, and each needs a name")
     if input_types and (is_named or examples is not None):
         raise TypeError("input types are for one graph, without examples")
+    if not (isinstance(tolerance, int | float) and tolerance >= 0):
+        raise ValueError(f"tolerance={tolerance!r} is not valid: use a number that is not negative")
     if calibration is not None and chosen.precision not in ("int8", "int4"):
         raise ValueError("calibration is for the precisions 'int8' and 'int4'")
     calls, samples = (
         None if each is None else examples_of(each, functions, is_named=is_named) for each in (examples, calibration)
     )
+    if calls is not None and (missing := [name for name in functions if all(each.function != name for each in calls)]):
+        raise ValueError(f"there is no example of a call of {missing[0]!r}")
+    if samples == []:
+        raise ValueError("there is no example of a call to calibrate on")
     with showing("export" if calls else "decompose"), collector_paused():
         if calls:
             sources = sources_from_examples(private_copy(functions), calls)
@@ -59,16 +67,18 @@ def lower(
             sources = {name: source_of(each) for name, each in functions.items()}
         parts = _parts(sources, input_types, chosen, needs_generator=samples is not None)
     if calls:
-        _compare(parts, functions, calls)
+        _compare(parts, functions, calls, tolerance)
     parts = calibrated(parts, samples) if samples else parts
     return session_of(parts) if calls else LoweredModule(parts).on_the_models_state()
 
 
-def _compare(parts: Mapping[str, Part], functions: Mapping[str, Any], examples: Sequence[Example]) -> None:
+def _compare(
+    parts: Mapping[str, Part], functions: Mapping[str, Any], examples: Sequence[Example], tolerance: float
+) -> None:
     program = session_of({name: each.exact for name, each in parts.items()})
     draws_alone = any(each.compiled.lowered.interface.generator is not None for each in parts.values())
     with showing("compare with eager"):
-        require_eagers_answers(program, private_copy(functions), examples, compares_values=not draws_alone)
+        require_eagers_answers(program, private_copy(functions), examples, None if draws_alone else tolerance)
 
 
 def _parts(

@@ -88,7 +88,7 @@ def converted(model, calls, wanted, folder):
     try:
         with converting.reasons_for_failure():
             recipe = decoders.decoder_recipe(model, byte_tokenizer(), "shrunk", torch.float32)
-            converting.written(recipe, folder / "model.fxl", "exact", converting.LIMITS["exact"], lambda step: None)
+            converting.written(recipe, folder / "model.fxl", "exact", int8_cache=False, say=lambda step: None)
     except ConversionError as error:
         return "refused", str(error)
     prompt = calls[0]["input_ids"][0].tolist()

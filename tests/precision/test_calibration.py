@@ -49,6 +49,13 @@ def test_calibration_lowers_the_error_on_other_data(precision, tmp_path, monkeyp
     assert (tmp_path / "one.fxl").read_bytes() == (tmp_path / "two.fxl").read_bytes()
 
 
+def test_a_function_needs_no_samples_of_its_own():
+    model, other, x = nn.Linear(128, 256), nn.Linear(128, 256), torch.randn(300, 128)
+    functions, calls = {"sampled": model, "other": other}, [("sampled", (x,)), ("other", (x,))]
+    program = fxlower.lower(functions, examples=calls, calibration=calls[:1], precision="int4")
+    assert all(0.01 < error_of(program[name].run, each, x) < 0.1 for name, each in functions.items())
+
+
 def test_too_few_samples_do_little_harm():
     model, x = nn.Linear(512, 256), torch.randn(200, 512)
     graph, samples = exported(model, x), [(torch.randn(400, 512),)]

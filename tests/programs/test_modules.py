@@ -83,6 +83,13 @@ class Branching(nn.Module):
         return x.cumsum(0) if x.shape[0] > 1 else -x
 
 
+def test_the_tolerance_of_the_comparison():
+    examples = [(torch.ones(3),), (torch.ones(4),)]
+    assert fxlower.lower(Counting(), examples=examples, tolerance=0.7).run(torch.ones(1))["scaled"] == 1
+    with pytest.raises(ValueError, match="tolerance=nan is not valid"):
+        fxlower.lower(Counting(), examples=examples, tolerance=float("nan"))
+
+
 class Looping(nn.Module):
     def forward(self, x):
         return sum(x[at] for at in range(len(x)))

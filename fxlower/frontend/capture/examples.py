@@ -63,10 +63,7 @@ def examples_of(given: Sequence[Any], names: Collection[str], *, is_named: bool)
         form = f"a pair: one of {list(names)}, and " * is_named
         raise TypeError(f"each example must be {form}a tuple of arguments or a dict of named ones")
 
-    examples = list(map(example, given))
-    if missing := [name for name in names if all(each.function != name for each in examples)]:
-        raise ValueError(f"there is no example of a call of {missing[0]!r}")
-    return examples
+    return list(map(example, given))
 
 
 def varying_sizes(calls: Sequence[Example]) -> list[list[Place]]:

@@ -18,6 +18,8 @@ from fxlower.tasks.conversion.recipe import Recipe
 
 LIMITS = {"exact": 0.001, "bfloat16": 0.1, "int8": 0.3, "int4": 0.6}
 """The limits of the relative error in any one call. A program that has lost track of its state is off by about 1."""
+_TOLERANCE_OF_CODES = 0.03
+"""How far apart two exact runs may be with an 8-bit cache, where a value may round to either of two codes."""
 
 Say = Callable[[str], None]
 
@@ -46,8 +48,7 @@ def convert(
     with torch.no_grad(), reasons_for_failure():
         say(f"loading {model}")
         cache = torch.int8 if int8_cache else torch.float32 if precision == "exact" else torch.float16
-        limit = max(LIMITS[precision], LIMITS["int8"] * int8_cache)
-        return written(_recipe_for(os.fspath(model), cache, trust_remote_code), path, precision, limit, say)
+        return written(_recipe_for(os.fspath(model), cache, trust_remote_code), path, precision, int8_cache, say)
 
 
 @contextlib.contextmanager
@@ -93,7 +94,7 @@ def _recipe_for(source: str, cache: torch.dtype, trust_remote_code: bool) -> Rec
     return decoders.decoder_recipe(loaded(transformers.AutoModelForCausalLM), tokenizer, name, cache)
 
 
-def _lowered(recipe: Recipe, precision: str, say: Say) -> "fxlower.Program":
+def _lowered(recipe: Recipe, precision: str, int8_cache: bool, say: Say) -> "fxlower.Program":
     samples = None
     if precision == "int4" and recipe.calibration:
         say("writing text to calibrate on")
@@ -104,27 +105,27 @@ def _lowered(recipe: Recipe, precision: str, say: Say) -> "fxlower.Program":
             recipe.functions,
             examples=recipe.examples,
             calibration=samples,
+            tolerance=_TOLERANCE_OF_CODES if int8_cache else LIMITS["exact"],
             precision=precision,
             freeze=True,
             fallback=False,
         )
 
 
-def written(recipe: Recipe, path: Path, precision: str, limit: float, say: Say) -> Report:
-    """Writes the program, if its relative error in each call is within the limit."""
+def written(recipe: Recipe, path: Path, precision: str, int8_cache: bool, say: Say) -> Report:
     try:
-        program = _lowered(recipe, precision, say)
+        program = _lowered(recipe, precision, int8_cache, say)
     except ValueError as reason:
         if recipe.alternative is None:
             raise
         say(f"trying another way, since {reason}")
-        return written(recipe.alternative, path, precision, limit, say)
+        return written(recipe.alternative, path, precision, int8_cache, say)
     with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
         say("saving")
         program.save(draft := Path(folder, path.name), recipe.description.attachments())
         del program
         say("comparing with transformers")
-        error = _error(recipe, fxlower.load(draft), limit)
+        error = _error(recipe, fxlower.load(draft), max(LIMITS[precision], LIMITS["int8"] * int8_cache))
         draft.replace(path)
     return Report(recipe.description.task, path.stat().st_size, error)
 
