@@ -137,6 +137,10 @@ class Context(ABC):
         """An operand's sizes and strides if it was traced, for the rare op whose meaning depends on them."""
 
     @abstractmethod
+    def traced_value(self, dim: Dim) -> int | None:
+        """What a size among the operands, or of their axes, was when traced. To rely on that takes a check."""
+
+    @abstractmethod
     def is_result_read(self, position: int) -> bool:
         """Whether the graph takes this one of the op's results. It may choose a formula, but never an answer."""
 
@@ -145,7 +149,7 @@ class Context(ABC):
 
         False proves nothing, so a caller that relies on the size not being 1 must require that.
         """
-        if self.sizes.hint(dim) != 1:
+        if self.traced_value(dim) != 1:
             return False
         self.sizes.require_equal(dim, 1, "this size was 1 when traced")
         return True

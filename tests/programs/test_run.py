@@ -186,3 +186,15 @@ def test_sessions_run_on_threads_at_once(finish):
 
     with ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(converse, range(2, 10))), list(map(converse, range(2, 10))), rtol=0, atol=0)
+
+
+def test_sizes_that_only_the_trace_knows():
+    """A slice whose length is 1 broadcasts, and a split's count follows from two symbolic sizes."""
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            first, second, third = x.repeat(3).split(x.shape[0])
+            return first + second * third + x[:1][torch.sym_max(0, 1 - x.shape[0]) :]
+
+    program = fxlower.lower(Model(), examples=[(torch.randn(4),), (torch.randn(6),)])
+    torch.testing.assert_close(program.run(x := torch.randn(9)), Model()(x))

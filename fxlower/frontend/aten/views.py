@@ -225,12 +225,12 @@ def narrow(ctx: Context, x: Tensor, dim: int, start: Dim, length: Dim) -> Tensor
     return x.slice(axis, start, length)
 
 
-def _fixed_count(ctx: Context, x: Tensor, axis: int, count: Callable[[Dim], Dim], name: str) -> int:
-    """The number of results, given the axis' size. It is part of the graph, so it stays what it was when traced."""
-    symbolic, traced = count(x.shape[axis]), ctx.example_layout(x)
+def _fixed_count(ctx: Context, count: Callable[..., Dim], name: str, *sizes: Dim) -> int:
+    """The number of results, given those sizes. It is part of the graph, so it stays what it was when traced."""
+    symbolic, traced = count(*sizes), list(map(ctx.traced_value, sizes))
     fixed = ctx.sizes.hint(symbolic)
-    if fixed is None and traced:
-        fixed = ctx.sizes.hint(count(traced[0][axis]))
+    if fixed is None and None not in traced:
+        fixed = ctx.sizes.hint(count(*traced))
     if fixed is None:
         raise ShapeError(f"{name}: the number of results, {dims.show(symbolic)}, must be known at compile time")
     ctx.sizes.require_equal(symbolic, fixed, f"{name} was compiled for {fixed} results")
@@ -255,14 +255,18 @@ def split(ctx: Context, x: Tensor, length: Dim, dim: int) -> list[Tensor]:
     ctx.sizes.require(length, ">=", dims.minimum(extent, 1), "split_size must be positive, or 0 for an empty dimension")
     count = 1
     if x.rank and length != 0:
-        count = _fixed_count(ctx, x, axis, lambda size: dims.maximum(dims.ceil_div(size, length), 1), "split")
+        count = _fixed_count(
+            ctx, lambda size, each: dims.maximum(dims.ceil_div(size, each), 1), "split", x.shape[axis], length
+        )
     return split_with_sizes(ctx, x, [*[length] * (count - 1), extent - length * (count - 1)], dim)
 
 
 @lowers(aten.unbind.int, aten.unbind_copy.int)
 def unbind(ctx: Context, x: Tensor, dim: int) -> list[Tensor]:
     axis = existing_axis(dim, x, "unbind")
-    return [select(ctx, x, axis, index) for index in range(_fixed_count(ctx, x, axis, lambda size: size, "unbind"))]
+    return [
+        select(ctx, x, axis, index) for index in range(_fixed_count(ctx, lambda size: size, "unbind", x.shape[axis]))
+    ]
 
 
 class Diagonal(NamedTuple):

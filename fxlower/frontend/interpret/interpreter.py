@@ -23,7 +23,7 @@ from fxlower.frontend.rules.complexes import COMPLEX_LOWERINGS, Complex, is_comp
 from fxlower.frontend.rules.declarations import Declarations, example_of
 from fxlower.frontend.rules.fakes import Fakes
 from fxlower.frontend.torch_private import OpOverload, OpOverloadPacket, pytree
-from fxlower.ir import Builder, DType, ShapeError, TensorType, dims
+from fxlower.ir import Builder, Dim, DType, ShapeError, TensorType, dims
 from fxlower.ir.sizes import comparison
 from fxlower.ops import Tensor, TensorStaticInfoCast
 
@@ -55,6 +55,16 @@ class GraphContext(Context):
         if (example := self.operand_examples.get(x)) is None:
             return None
         return torch_private.example_values(example.shape), torch_private.example_values(example.stride())
+
+    def traced_value(self, dim: Dim) -> int | None:
+        if (known := self.sizes.hint(dim)) is not None:
+            return known
+        for operand, example in self.operand_examples.items():  # An exported graph's symbols have no hints.
+            is_tensor = isinstance(operand, Tensor) and operand.type.ranked and isinstance(example, torch.Tensor)
+            for size, traced in zip(operand.shape, example.shape, strict=False) if is_tensor else [(operand, example)]:
+                if isinstance(traced, int | torch.SymInt) and dims.is_dim(size) and size == dim:
+                    return traced if isinstance(traced, int) else torch_private.example_value(traced)
+        return None
 
     def is_result_read(self, position: int) -> bool:
         return position in self.read_results
@@ -288,10 +298,10 @@ def _read_results(node: Node) -> set[int]:
     return {position for position in positions if isinstance(position, int)}
 
 
-def _parts(lowered: object) -> list[Tensor]:
+def _parts(lowered: Any) -> list[Tensor | Dim]:
     if isinstance(lowered, Complex):
         return [lowered.real, lowered.imag]
-    return [lowered] if isinstance(lowered, Tensor) else []
+    return [lowered] if isinstance(lowered, Tensor) or dims.is_dim(lowered) else []
 
 
 def _leaves(tree: Any) -> list[Any]:
