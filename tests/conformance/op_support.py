@@ -53,21 +53,24 @@ Of the {core} overloads tagged `torch.Tag.core`, {lowered} have a lowering. Thes
 
 ## Architectures
 
-`python -m tests.architectures.sweep` shrinks each architecture of transformers, and compares it with eager. These
-counts are of evenly spaced samples of transformers 5.27, and not of all its architectures. One is not counted if it
-cannot be shrunk so that eager runs it, or, for saving, if torch cannot export it.
+`python -m tests.architectures.sweep` shrinks each architecture of transformers 5.27, and compares it with eager. One is not
+counted if it cannot be shrunk so that eager runs it, or, for saving, if torch cannot export it. None gives a wrong answer.
 
-| Entry | Sample | Counted | Whole and right | Wrong |
-|---|---|--:|--:|--:|
-| `fxlower.compile` | A seventh of the causal, masked, image, encoder-decoder and audio ones | 35 of 50 | 35 | 0 |
-| Export, save and load | A fourteenth of those | 15 of 25 | 15 | 0 |
-| `fxlower convert`, and 40 greedy tokens | A fifth of the causal ones | 35 of 41 | 29 | 0 |
+| Entry | Architectures | Counted | Whole and right |
+|---|---|--:|--:|
+| `fxlower.compile` | Causal, masked and image | 256 of 297 | 254 |
+| Export, save and load | The same | 247 of 297 | 247 |
+| `fxlower convert`, and 40 greedy tokens | Causal | 181 of 204 | 169 |
+
+Dynamo does not finish tracing `swin` and `donut-swin` in four minutes, unless you pass `dynamic=None`. Encoder-decoders and
+audio models have only been sampled.
 
 | `fxlower convert` refuses | Cause |
 |---|---|
-| `deepseek_v4` `hy_v4` `recurrent_gemma` `roc_bert` | A cache of a kind that it does not know |
-| `flint` | Export rules out a single token |
-| `moshi` | Past its window, the program differs from transformers |
+| `minimax` `openai-gpt` `recurrent_gemma` `rwkv` `xlnet` | It keeps no cache, or one of its own kind |
+| `gemma4_unified` `git` | Its trace rules out the first position |
+| `cpmant` `prophetnet` `xlstm` | Its own code fails on several tokens with a cache |
+| `bamba` `moshi` | The program differs from transformers after some tokens |
 
 ## Conformance
 

@@ -228,3 +228,14 @@ def test_the_command_prints_a_signature_and_fills_the_cache(tmp_path):
 def test_bad_options_are_named(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))}=.* is not valid"):
         fxlower.load(FIXTURES / "version1.fxl", **option)
+
+
+def test_a_pooled_sequence_can_be_saved(tmp_path):
+    """torch's pooling to one element ends in an `as_strided` that moves nothing."""
+
+    class Pooling(torch.nn.Module):
+        def forward(self, x):
+            return torch.nn.functional.adaptive_avg_pool1d((x * 2).transpose(1, 2), 1)
+
+    program = fxlower.lower(Pooling(), examples=[(torch.randn(2, 5, 8),), (torch.randn(3, 5, 8),)])
+    assert_close(reloaded(program, tmp_path).run(x := torch.randn(4, 5, 8)), Pooling()(x))

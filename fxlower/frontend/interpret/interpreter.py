@@ -160,6 +160,8 @@ class Interpreter(torch.fx.Interpreter):
             return args[0][args[1]]
         if target is aten._assert_scalar.default and self._require(node.args[0], args[1]):
             return None
+        if target is aten.as_strided.default and self.layout.is_the_same_view(node):
+            return args[0]
         if target in _READ_STRIDES:
             if (source := node.all_input_nodes[0]) not in self.layout.real and example_of(source) is None:
                 raise ValueError("its operand's strides are unknown: keep the graph's metadata")

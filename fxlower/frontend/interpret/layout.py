@@ -111,6 +111,20 @@ class EagerLayout:
         may_be_foreign = root.target in _COPY_STORAGE and root in self.real
         return self._declarations.memory_order(example_of(node)) if is_own and is_whole and not may_be_foreign else None
 
+    def is_the_same_view(self, node: Node) -> bool:
+        """Whether a view of a computed tensor has each element in its place. Only axes of size 1 may be restrided."""
+        source = node.all_input_nodes[0]
+        old, new = example_of(source), example_of(node)
+        if source.op != "call_function" or source in self.real or view_base(source) or new is None:
+            return False
+        if not self.fills_its_memory(source) or old.dim() != new.dim():
+            return False
+        before, after = (
+            self._declarations.dims([x.storage_offset(), *x.shape, *(x.stride(at) for at in _long_axes(old))])
+            for x in (old, new)
+        )
+        return before is not None and after is not None and self._ctx.sizes.is_same_shape(before, after)
+
     def detached(self, node: Node) -> Any:
         """The node's value with eager's strides, in memory of its own."""
         return self._lay_out(self._lowered[node], example_of(node))
@@ -155,6 +169,10 @@ class EagerLayout:
         if isinstance(lowered, Tensor | Complex):
             return replay(_listed(target), args, kwargs, [_type_in_torch(lowered)])[0]
         return replay(target, args, kwargs, list(map(_type_in_torch, lowered)))
+
+
+def _long_axes(example: torch.Tensor) -> list[int]:
+    return [at for at, size in enumerate(example.shape) if isinstance(size, torch.SymInt) or size != 1]
 
 
 def _type_in_torch(lowered: Tensor | Complex) -> TensorType:
