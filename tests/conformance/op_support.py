@@ -53,8 +53,9 @@ Of the {core} overloads tagged `torch.Tag.core`, {lowered} have a lowering. Thes
 
 ## Architectures
 
-`python -m tests.architectures.sweep` shrinks each architecture of transformers 5.27, and compares it with eager. One is not
-counted if it cannot be shrunk so that eager runs it, or, for saving, if torch cannot export it. None gives a wrong answer.
+`python -m tests.architectures.sweep` shrinks each architecture of transformers 5.27, and compares it with eager. One
+is not counted if it cannot be shrunk so that eager runs it, or, for saving, if torch cannot export it. None gives a
+wrong answer.
 
 | Entry | Architectures | Counted | Whole and right |
 |---|---|--:|--:|
@@ -62,8 +63,8 @@ counted if it cannot be shrunk so that eager runs it, or, for saving, if torch c
 | Export, save and load | The same | 247 of 297 | 247 |
 | `fxlower convert`, and 40 greedy tokens | Causal | 181 of 204 | 169 |
 
-Dynamo does not finish tracing `swin` and `donut-swin` in four minutes, unless you pass `dynamic=None`. Encoder-decoders and
-audio models have only been sampled.
+Dynamo does not finish tracing `swin` and `donut-swin` in four minutes, unless you pass `dynamic=None`. Encoder-
+decoders and audio models have only been sampled.
 
 | `fxlower convert` refuses | Cause |
 |---|---|
