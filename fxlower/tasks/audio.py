@@ -27,7 +27,7 @@ def read(audio: Audio, rate: int) -> Iterator[Samples]:
             yield from read(file, rate)
         return
     try:
-        with av.open(audio, "r", options={"format_whitelist": _FORMATS}, metadata_errors="ignore") as container:
+        with av.open(audio, "r", options={"format_whitelist": _FORMATS}) as container:
             if not container.streams.audio:
                 raise ValueError("the file has no sound")
             resampler = av.AudioResampler("s16", "mono", rate)  # Only for integers is a mix of channels their mean.

@@ -49,6 +49,12 @@ def test_formats_rates_and_channels(how):
     assert 0.1 < np.abs(sound).max() < 0.6
 
 
+def test_a_tag_that_is_not_utf8():
+    plain = encoded(np.zeros(RATE), "wav", "pcm_s16le", RATE, "mono").getvalue()
+    assert b"Lavf" in plain
+    assert len(samples_of(io.BytesIO(plain.replace(b"Lavf", b"caf\xe9")))) == RATE
+
+
 @pytest.mark.parametrize("content", [b"", b"not a sound", b"ffconcat version 1.0\nfile speech.ogg\n"])
 def test_what_is_no_recording(content, monkeypatch):
     monkeypatch.chdir(SPEECH.parent)
