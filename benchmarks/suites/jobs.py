@@ -45,7 +45,8 @@ def service(contender: str, rounds: int) -> Rows:
     eager = SentenceTransformer(workloads.MINILM), CrossEncoder(RERANKER)
     ours = [compiled_copy(each, contender) for each in eager]
     words, draw = topics["specialnames"].split(), random.Random(0)
-    warm_up = measure.seconds(serve, *ours, ["A short one.", "And a longer passage than that."])
+    examples = ["A short one.", "And a longer passage than that."], ["A batch of one has a graph of its own."]
+    warm_up = sum(measure.seconds(serve, *ours, each) for each in examples)
     warm, ratios, totals, error = counts(*ours), [], np.zeros(2), 0.0
     for _ in range(REQUESTS):
         starts = [draw.randrange(len(words) - 100) for _ in range(draw.choice([1, 1, 2, 3, 4, 8]))]
