@@ -29,6 +29,7 @@ INT4_OUTPUTS = range(256, 16384)
 Narrow ones are cheap, and in a decoder these and the vocabulary's lose the most.
 """
 _FLAT_SHARE, _LEAST_SHARE = 1 / 4, 2**-16
+"""A column is flat below the first share of the mean spread. The second keeps a constant one from dividing by 0."""
 _LAYERS = ops.Matmul, ops.GroupedMatmul, ops.Conv, ops.Attention, ops.Take
 
 
@@ -208,10 +209,15 @@ def _rows(table: Tensor, indices: Tensor, precision: str) -> Tensor:
     """The table is narrowed just as a layer with the same weight is, so a tied one is held once."""
     if precision == "bfloat16":
         return table.cast(DType.BF16).take(0, indices).cast(table.dtype)
-    matrix, *balance = _balanced(table) if _is_a_vocabulary(table) else [table]
-    codes, scales = (each.take(0, indices) for each in matrix.apply_for_all(ops.Quantize()))
-    rows = dequantized(codes, scales, table.shape[1])
-    return (rows * balance[0] + balance[1] if balance else rows).cast(table.dtype)
+
+    def rows_of(matrix: Tensor) -> Tensor:
+        codes, scales = (each.take(0, indices) for each in matrix.apply_for_all(ops.Quantize()))
+        return dequantized(codes, scales, table.shape[1])
+
+    if not _is_a_vocabulary(table):
+        return rows_of(table).cast(table.dtype)
+    balanced, gains, means = _balanced(table)
+    return (rows_of(balanced) * gains + means).cast(table.dtype)
 
 
 def _is_a_vocabulary(matrix: Tensor) -> bool:

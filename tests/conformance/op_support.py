@@ -63,8 +63,8 @@ wrong answer.
 | Export, save and load | The same | 247 of 297 | 247 |
 | `fxlower convert`, and 40 greedy tokens | Causal | 181 of 204 | 169 |
 
-Dynamo does not finish tracing `swin` and `donut-swin` in four minutes, unless you pass `dynamic=None`. Encoder-
-decoders and audio models have only been sampled.
+Dynamo does not finish tracing `swin` and `donut-swin` in four minutes. With `dynamic=None`, `swin` takes 21 s.
+Encoder-decoders and audio models have only been sampled.
 
 | `fxlower convert` refuses | Cause |
 |---|---|

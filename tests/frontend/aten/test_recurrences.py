@@ -43,6 +43,19 @@ def test_gradients(kind):
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+@torch.no_grad()
+def test_a_packed_recurrence_from_a_given_state(kind):
+    layer = LAYERS[kind]()
+    weights, op = list(layer.parameters()), getattr(torch, kind)
+    settings = True, 2, 0.0, False, layer.bidirectional
+    run = through("fxlower.compile", lambda rows, sizes, first: op(rows, sizes, first, weights, *settings))
+    packed, first = pack_sequence([torch.randn(each, 5) for each in (7, 4, 4, 2)]), torch.randn(len(weights) // 4, 4, 7)
+    first = (first, -first) if kind == "lstm" else first
+    outputs, last = layer(packed, first)
+    torch.testing.assert_close(run(*packed[:2], first), (outputs.data, *(last if kind == "lstm" else [last])))
+
+
 class Packing(nn.Module):
     def __init__(self, layer):
         super().__init__()

@@ -56,11 +56,11 @@ class FewQueryAttention(Kernel):
         scaled, mask, out = moved(self.query), moved(self.mask), moved(self.out)
         shared = heads.key, heads.value
         key, value = (replace(x, first=substitute(x.first, heads.head, first * members)) for x in shared)
-        scales = (x and substitute(x, heads.head, first * members) for x in (self.key_scale, self.value_scale))
-        key_scale, value_scale = scales
+        scales = self.key_scale, self.value_scale
+        key_scale, value_scale = (x and substitute(x, heads.head, first * members) for x in scales)
         heads = replace(heads, head=group, queries=position.extent, key=key, value=value)
-        parts = heads, position, self.feature, scaled, self.key, mask, self.value_feature, out
-        return FewQueryAttention(*parts, key_scale, value_scale, members)
+        shared_heads = replace(self, heads=heads, key_scale=key_scale, value_scale=value_scale, members=members)
+        return replace(shared_heads, position=position, query=scaled, mask=mask, out=out)
 
     @property
     def work(self) -> Index:
