@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from fxlower.adapter.fallbacks import report_refusal
 from fxlower.dynamo.compilation import compile_captured
 from fxlower.dynamo.ledger import RECORDS, THREAD, GraphBreak, GraphRecord, ModelRecord
-from fxlower.frontend import RECURRENT_LAYERS, Unfaithful, torch_private
+from fxlower.frontend import RECURRENT_LAYERS, Unfaithful, disturbs_tracing, torch_private
 from fxlower.options import Options
 from fxlower.pipeline.collector import collector_paused
 from fxlower.pipeline.progress import showing
@@ -56,6 +56,7 @@ class Tracer:
         self._traces[code] += 1
         with (
             torch_private.tracing_a_model(may_pass_the_process_limit=self._traces[code] <= _MOST_TRACES),
+            torch_private.repeating_blocks(disturbs_tracing),
             torch_private.python_kernels_replaced(RECURRENT_LAYERS),
             torch_private.graph_breaks() as breaks,
             showing(f"graph {len(self.record.graphs) + 1} of {self._thread.name}"),

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from fxlower.frontend import torch_private
 from fxlower.frontend.capture.hazards import base_of
 from fxlower.frontend.capture.structure import Indescribable, changes_a_layout, structure_of
-from fxlower.frontend.capture.writes import destinations
+from fxlower.frontend.capture.writes import destinations, strided_example
 from fxlower.frontend.torch_private import dynamo_example
 
 FEWEST_NODES = 6
@@ -44,6 +44,13 @@ def repeated_blocks(graph: Graph) -> list[list[Block]]:
         if not pending:
             break
     return kinds
+
+
+def disturbs_tracing(node: Node) -> bool:
+    """Whether equal calls before and after a node may be traced differently."""
+    if changes_a_layout(node) or not torch_private.Modes().are_unchanged_around(node):
+        return True
+    return any(x.requires_grad for each in destinations(node) if (x := strided_example(each)) is not None)
 
 
 def _by_module(nodes: Sequence[Node], depth: int) -> Iterator[tuple[str | None, Iterator[Node]]]:

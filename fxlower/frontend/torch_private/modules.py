@@ -22,6 +22,7 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 
+from fxlower.frontend.torch_private.releases import is_newer_than_tested
 from fxlower.frontend.torch_private.tensors import is_intercepted
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -103,12 +104,23 @@ def tracing_a_model(*, may_pass_the_process_limit: bool) -> Iterator[None]:
     Dynamo also limits a function's graphs in the whole process, although many models may share that function.
     """
     limit = sys.maxsize if may_pass_the_process_limit else torch._dynamo.config.accumulated_recompile_limit
+    policy = torch._dynamo.config.side_effect_replay_policy  # "info" describes each store, even with logging off.
     with (
+        torch._dynamo.config.patch(side_effect_replay_policy="silent" if policy == "info" else policy),
         torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, accumulated_recompile_limit=limit, allow_rnn=True),
         mock.patch.object(ShapeEnv, "create_symbol", _shared_among_siblings(ShapeEnv.create_symbol)),
         mock.patch.object(VariableBuilder, "wrap_symfloat", _constant_until_it_changes(VariableBuilder.wrap_symfloat)),
     ):
         yield
+
+
+def repeating_blocks(disturbs: Callable[[torch.fx.Node], bool]) -> contextlib.AbstractContextManager[None]:
+    """Replays the traces of equal blocks. That relies on how Dynamo works, so an untested release traces them all."""
+    if is_newer_than_tested():
+        return contextlib.nullcontext()
+    from fxlower.frontend.torch_private import replay
+
+    return replay.repeating_blocks(disturbs)
 
 
 def _shared_among_siblings(create: Callable[..., Any]) -> Callable[..., Any]:

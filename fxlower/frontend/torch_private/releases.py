@@ -12,12 +12,16 @@ import torch
 OLDEST_TESTED, NEWEST_TESTED = (2, 13), (2, 16)
 
 
+def is_newer_than_tested() -> bool:
+    return tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_TESTED
+
+
 @contextlib.contextmanager
 def importing_private_names(package: str) -> Iterator[None]:
     """Names that the package's modules import are missed at once. Those that its functions use are looked up here."""
     try:
         yield
-        if tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_TESTED:
+        if is_newer_than_tested():
             for name, module in list(sys.modules.items()):
                 if name.startswith(f"{package}."):
                     look_up_names(module)
