@@ -33,6 +33,7 @@ from benchmarks.suites import (
     threads,
     training,
     transcription,
+    warm_up,
 )
 
 
@@ -59,6 +60,7 @@ SUITES = {
     "latency": Suite(inference.run, [*PEERS, "fxlower", "fxlower+lower"], ["minilm-1x16"]),
     "cliffs": Suite(cliffs.run, ["fxlower", "fxlower+dynamic"], [*operations.KINDS], operations.NAMES),
     "first-call": Suite(first_call.run, ["aot_eager", "fxlower", "fxlower+in-place"], ["bert-1x128", "vit-base"]),
+    "warm-up": Suite(warm_up.run, ["fxlower"], ["smollm2"], ["smollm2", "smollm2-f32", "distilgpt2"]),
     "start": Suite(start.run, ["onnxruntime", "fxlower"], ["bert-1x128"]),
     "stream": Suite(stream.run, ["aot_eager", "fxlower"], ["minilm-1x16"], TEXT_MODELS),
     "scaling": Suite(scaling.run, ["fxlower"], [], ()),

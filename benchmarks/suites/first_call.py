@@ -4,6 +4,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from unittest import mock
 
 import torch
@@ -22,18 +23,18 @@ def first_call(contender: str, name: str) -> float:
     return time.perf_counter() - start
 
 
-def cold_and_warm(contender: str, name: str) -> dict[str, float]:
+def cold_and_warm(timer: Callable[..., float], contender: str, name: str, *more: object) -> dict[str, float]:
     log(f"{name}: first calls of {contender}")
     with tempfile.TemporaryDirectory() as folder:
         caches = {variable: os.path.join(folder, variable) for variable in CACHE_VARIABLES}
         with mock.patch.dict(os.environ, caches):
-            return {state: measure.in_fresh_process(first_call, contender, name) for state in ("cold", "warm")}
+            return {state: measure.in_fresh_process(timer, contender, name, *more) for state in ("cold", "warm")}
 
 
 def run(names: list[str], workload_names: list[str], rounds: int) -> list[Table]:
     table = Table("Median first call in a new process, with cold and warm disk caches")
     for name in workload_names:
-        turns = [{contender: cold_and_warm(contender, name) for contender in names} for _ in range(rounds)]
+        turns = [{contender: cold_and_warm(first_call, contender, name) for contender in names} for _ in range(rounds)]
         times = {
             contender: {
                 state: statistics.median(turn[contender][state] for turn in turns) for state in turns[0][contender]

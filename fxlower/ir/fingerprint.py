@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from enum import Enum
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ import numpy as np
 from fxlower.ir import dims
 from fxlower.ir.graph import Graph, Value
 from fxlower.ir.interface import Interface
+
+_ATOMS = str, int, float, NoneType, Enum, type
 
 
 def fingerprint(graph: Graph, interface: Interface) -> str:
@@ -31,11 +34,11 @@ def _numbers(graph: Graph) -> dict[Value, int]:
 
 
 def _plain(x: Any) -> object:
-    if x is None or isinstance(x, int | float | str | Enum | type):
+    if isinstance(x, _ATOMS):
         return x
-    if isinstance(x, tuple | list):
+    if isinstance(x, (tuple, list)):
         return list(map(_plain, x))
-    if isinstance(x, set | frozenset):
+    if isinstance(x, (set, frozenset)):
         return sorted(x)
     if dims.is_dim(x):
         return "size", dims.formula(x)
@@ -44,8 +47,9 @@ def _plain(x: Any) -> object:
     if isinstance(x, Graph):
         numbers = _numbers(x)
         nodes = [(node.op, node.origin, [numbers[each] for each in node.inputs]) for node in x.nodes]
-        types = [(value.type, value.name) for value in numbers]
-        return _plain((nodes, types, [numbers[each] for each in x.outputs], x.sizes.facts()))
+        distinct: dict[object, int] = {}
+        types = [(distinct.setdefault(value.type, len(distinct)), value.name) for value in numbers]
+        return _plain((nodes, list(distinct), types, [numbers[each] for each in x.outputs], x.sizes.facts()))
     if dataclasses.is_dataclass(x):
         return type(x), [_plain(getattr(x, name)) for name in x.__dataclass_fields__]
     return None if callable(x) else repr(x)

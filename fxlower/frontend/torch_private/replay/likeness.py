@@ -49,7 +49,7 @@ def are_alike(x: Any, y: Any, guards: Iterable[Guard]) -> bool:
     if isinstance(x, types.FunctionType):
         return _are_all_equal(_definition(x), _definition(y))
     if isinstance(x, torch.nn.Module):
-        return vars(x).keys() == vars(y).keys()
+        return set(vars(x)) == set(vars(y))
     return isinstance(x, types.CellType) or (hasattr(x, "__dict__") and _are_all_equal(_fields(x), _fields(y)))
 
 
