@@ -43,8 +43,7 @@ class Tracer:
         """`function` is what `compile` gave, or one that runs in eager."""
         self.record.calls += 1
         self._thread.name, self._thread.failures, graphs_before = name, {}, THREAD.graphs_run
-        with torch_private.despite_other_tracers:
-            results = function(*args, **kwargs)
+        results = torch_private.despite_other_tracers(function, args, kwargs)
         self.record.calls_in_eager += THREAD.graphs_run == graphs_before
         for code, error in self._thread.failures.items():  # Eager ran it, so the fault was not in its inputs.
             self._give_up(code, error)

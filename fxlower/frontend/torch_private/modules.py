@@ -5,7 +5,7 @@ import functools
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -36,8 +36,12 @@ SKIP_ONCE = ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameActio
 SKIP_FOR_GOOD = ConvertFrameReturn()
 """Runs a frame in eager from now on, and compiles what it calls."""
 
-despite_other_tracers = torch._dynamo.config.patch(force_compile_during_fx_trace=True)
-"""Some releases take a trace in any thread for one in this. It is made once, since each one leaks a little."""
+_IGNORES_OTHER_TRACERS = torch._dynamo.config._config["force_compile_during_fx_trace"].user_override  # type: ignore[attr-defined]
+_SETTINGS_FOR_DYNAMIC: dict[bool | None, dict[str, Any]] = {
+    None: {},
+    True: {"assume_static_by_default": False},
+    False: {"assume_static_by_default": True, "automatic_dynamic_shapes": False},
+}
 
 
 def never_a_frame(function: F) -> F:
@@ -52,6 +56,16 @@ def is_traced_by_another(args: Any) -> bool:
     if get_eval_frame_callback() is not None or is_intercepted():
         return True
     return is_fx_symbolic_tracing() and any(isinstance(each, torch.fx.Proxy) for each in pytree.tree_leaves(args))
+
+
+@never_a_frame
+def despite_other_tracers(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Some releases take a trace in any thread for one in this. `config.patch` would slow every call."""
+    token = _IGNORES_OTHER_TRACERS.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _IGNORES_OTHER_TRACERS.reset(token)
 
 
 def call_interceptor(module: torch.nn.Module) -> Callable[..., Any] | None:
@@ -83,14 +97,13 @@ def dynamo(
     recompile_limit: int,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """`torch.compile` as a decorator, with graphs of its own, and with a say whenever a frame has none that fits."""
-    context: Any = torch._dynamo.optimize(
-        backend, dynamic=dynamic, recompile_limit=recompile_limit, isolate_recompiles=True
-    )
+    context: Any = torch._dynamo.optimize(backend, recompile_limit=recompile_limit, isolate_recompiles=True)
     if convert := getattr(context, "callback", None):  # There is none under TORCHDYNAMO_DISABLE.
 
         @functools.wraps(convert)
         def callback(frame: Any, *rest: Any) -> ConvertFrameReturn:
-            with compile_lock:
+            # Given `dynamic`, Dynamo would change these settings in every call.
+            with compile_lock, torch._dynamo.config.patch(_SETTINGS_FOR_DYNAMIC[dynamic]):
                 return around_each_frame(frame.f_code, functools.partial(convert, frame, *rest))
 
         context.callback = callback
@@ -107,6 +120,7 @@ def tracing_a_model(*, may_pass_the_process_limit: bool) -> Iterator[None]:
     policy = torch._dynamo.config.side_effect_replay_policy  # "info" describes each store, even with logging off.
     with (
         torch._dynamo.config.patch(side_effect_replay_policy="silent" if policy == "info" else policy),
+        torch._dynamo.config.patch(record_runtime_overhead=False),  # A label for profilers, at three calls each time.
         torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, accumulated_recompile_limit=limit, allow_rnn=True),
         mock.patch.object(ShapeEnv, "create_symbol", _shared_among_siblings(ShapeEnv.create_symbol)),
         mock.patch.object(VariableBuilder, "wrap_symfloat", _constant_until_it_changes(VariableBuilder.wrap_symfloat)),
