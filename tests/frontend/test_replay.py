@@ -144,6 +144,10 @@ ODD_ONES = {
     "its mode": (lambda b, x, m: x + b.training, setting("training", False)),
     "its function": (scaled, setting("body", lambda b, x, m: x - 1)),
     "a buffer's dtype": (lambda b, x, m: x * b.total.itemsize, setting("total", torch.zeros(2, 4).double())),
+    "an attribute of a weight": (
+        lambda b, x, m: x + hasattr(b.total, "extra"),
+        lambda m: setattr(m.blocks[ODD].total, "extra", 1),
+    ),
     "a hook": (scaled, lambda m: m.blocks[ODD].linear.register_forward_hook(lambda module, args, y: -y)),
     "a tied weight": (
         lambda b, x, m: x + (b.linear.bias is m.blocks[0].linear.bias),

@@ -13,7 +13,7 @@ from torch._dynamo.variables import UnspecializedNNModuleVariable
 from torch.fx import Graph, Node
 
 from fxlower.frontend.torch_private.replay.pairing import Pairing, Sharing, Unlike
-from fxlower.frontend.torch_private.replay.recording import Recording, nodes_after
+from fxlower.frontend.torch_private.replay.recording import Recording, last_of, nodes_after
 from fxlower.frontend.torch_private.replay.replaying import replay
 from fxlower.frontend.torch_private.replay.sources import Values
 from fxlower.frontend.torch_private.replay.variables import PLAIN_OBJECTS, Call, Variable
@@ -71,7 +71,7 @@ class _Blocks:
         for recording, sharing in kind.confirmed.items():
             if pairing := self._pair(tx, recording, call, sharing):
                 kind.misses, result = 0, replay(tx, self._values, pairing)
-                self._last_node = next(reversed(self._output.graph.nodes), None)
+                self._last_node = last_of(self._output.graph)
                 return result
         pairing = next(filter(None, (self._pair(tx, each, call, {}) for each in reversed(kind.unconfirmed))), None)
         with mock.patch.object(self, "_is_recording", True):
@@ -109,5 +109,5 @@ class _Blocks:
 
 
 def _structure(module: nn.Module) -> object:
-    sizes = [tuple(each.size()) for each in module.parameters()]
-    return *map(type, module.modules()), *sizes
+    parts = list(nn.Module.modules(module))
+    return *map(type, parts), *(x.size() for part in parts for x in part._parameters.values() if x is not None)

@@ -9,8 +9,8 @@ from torch._guards import Guard
 
 _SCALARS = (types.NoneType, types.EllipsisType, bool, int, float, complex, str, bytes, range, torch.dtype, torch.device)
 _GUARDS_ON_FORMS = {
-    "TYPE_MATCH", "CLOSURE_MATCH", "DUPLICATE_INPUT", "HASATTR", "NOT_PRESENT_IN_GENERIC_DICT", "SEQUENCE_LENGTH",
-    "DICT_KEYS_MATCH", "DICT_CONTAINS", "DICT_NOT_CONTAINS", "EMPTY_NN_MODULE_HOOKS_DICT",
+    "TYPE_MATCH", "TENSOR_MATCH", "CLOSURE_MATCH", "DUPLICATE_INPUT", "HASATTR", "NOT_PRESENT_IN_GENERIC_DICT",
+    "SEQUENCE_LENGTH", "DICT_KEYS_MATCH", "DICT_CONTAINS", "DICT_NOT_CONTAINS", "EMPTY_NN_MODULE_HOOKS_DICT",
 }  # fmt: skip
 
 
@@ -31,8 +31,11 @@ def _are_all_equal(xs: Iterable[object], ys: Iterable[object]) -> bool:
 
 
 def are_alike(x: Any, y: Any, guards: Iterable[Guard]) -> bool:
-    """Whether `y` has the form of `x`, and passes its guards. What is read from either has a source of its own."""
-    if is_literal(x) or type(x) is not type(y):
+    """Whether `y`, of the same type, has the form of `x` and passes its guards, other than that on a tensor's layout.
+
+    What is read from either has a source of its own.
+    """
+    if is_literal(x):
         return are_equal(x, y)
     for guard in guards:
         if guard.create_fn_name() not in _GUARDS_ON_FORMS:
@@ -61,4 +64,5 @@ def _definition(function: types.FunctionType) -> list[object]:
 
 def _fields(x: object) -> list[object]:
     """Dynamo takes some objects for constants, and then reads their fields without a source."""
-    return [(name, value) if is_literal(value) else name for name, value in vars(x).items()]
+    fields = ((name, value) for name, value in vars(x).items() if not name.startswith("_dynamo"))  # Its own marks.
+    return [(name, value) if is_literal(value) else name for name, value in fields]

@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 from fxlower.frontend.torch_private.replay import variables
 from fxlower.frontend.torch_private.replay.likeness import are_alike, is_literal
 from fxlower.frontend.torch_private.replay.recording import Read, Recording
-from fxlower.frontend.torch_private.replay.sources import Relocation, Values, bare, root_finder
+from fxlower.frontend.torch_private.replay.sources import MISSING, Relocation, Values, bare, root_finder
 from fxlower.frontend.torch_private.replay.variables import Call, Variable, is_a, is_unread
 from fxlower.frontend.torch_private.reuse import is_plain_example
 from fxlower.frontend.torch_private.tracing import dynamo_example
@@ -153,10 +153,8 @@ class Pairing:
     def _pair_read(self, source: Source, read: Read) -> None:
         moved = self.relocate(source)
         old, new = self._values[source], self._values[moved]
-        if isinstance(old, torch.Tensor) or read.is_of_type:
-            _require(type(old) is type(new))
-        else:
-            _require(old is new or are_alike(old, new, read.guards))
+        _require(old is not MISSING and type(old) is type(new))
+        _require(old is new or read.is_of_type or are_alike(old, new, read.guards))
         if not is_literal(old):
             self._note_sharing(source, moved, old is new)
             self._pair_objects(old, new)
@@ -193,7 +191,7 @@ class Pairing:
     def _identify(self, old: object, new: object) -> None:
         """`is` must give the same answers, so `new` is nothing that the recorded call met."""
         _require(self._counterparts.setdefault(id(old), (old, new))[1] is new)
-        _require(old is new or id(new) not in self.recording.earlier_subjects)
+        _require(old is new or not self.recording.has_found(new))
 
     def _note_sharing(self, old: Variable | Source, new: Variable | Source, is_shared: bool) -> None:
         _require(self._expected.get(old, is_shared) == is_shared)

@@ -56,46 +56,39 @@ class Read:
 
 class Recording:
     def __init__(self, tx: Any, call: Call, trace: Callable[[], Variable], mutations: list[Variable]) -> None:
-        """`mutations` grows by each list, dict or iterator that the frame changes."""
-        self.call, self.lookups, self._mutations = call, list[Lookup](), mutations
-        self._output, self._effects = tx.output, tx.output.side_effects
-        self.depth = len(tx.nn_module_stack)
+        """Traces the call. `mutations` grows by each list, dict or iterator that the frame changes."""
+        self.call, self.depth, self.lookups = call, len(tx.nn_module_stack), list[Lookup]()
+        self._output, self._effects, self._mutations = tx.output, tx.output.side_effects, mutations
+        self._made, self._handled = (
+            set[Variable](),
+            collections.Counter([call.module, *call.args, *call.kwargs.values()]),
+        )
+        self._reads: dict[frozenset[Source], dict[Source, Read]] = {}
+
         self.stores_before = variables.stores_of(self._effects)
         self.modified_before = set(filter(self._effects.is_modified, self._effects.id_to_variable.values()))
-        self.made: set[Variable] = set()
-        self._reads: dict[frozenset[Source], dict[Source, Read]] = {}
-        self._handled = collections.Counter([call.module, *call.args, *call.kwargs.values()])
-        last_node, first_mutation, tables = (
-            next(reversed(self._output.graph.nodes), None),
-            len(mutations),
-            self._tables(),
-        )
-        try:
-            with self._watching():
-                self.result = trace()
-            self.nodes = nodes_after(last_node, self._output.graph)
+        last_node, mutations_before, tables_before = last_of(self._output.graph), len(mutations), self._tables()
+        with self._watching():
+            self.result = trace()
             self._sources, self._guards = list(self._output.root_tracer.traced_sources), list(self._output.guards)
-        finally:  # Only now, since a guard on a number is the sign that it was used in another way.
-            for lookup in self.lookups:
-                install_guard(lookup.index_source.make_guard(GuardBuilder.CONSTANT_MATCH))
-
+        self.nodes = nodes_after(last_node, self._output.graph)
         self._stores_after, self._mutations_after = variables.stores_of(self._effects), len(mutations)
-        self.stores: Stores = variables.stored_since(self._effects, self.stores_before)
-        self.stores = {owner: attributes for owner, attributes in self.stores.items() if not self.is_own(owner)}
+
+        stores = variables.stored_since(self._effects, self.stores_before)
+        self.stores: Stores = {owner: attributes for owner, attributes in stores.items() if not self.is_own(owner)}
         self._met = set(variables.with_contents(+self._handled))
-        own_examples = {id(dynamo_example(node)) for node in self.nodes}
-        self._subjects = {id(each := variables.subject(x)): each for x in self._met}
-        self.earlier_subjects = self._subjects.keys() - own_examples
+        self._subjects = {id(each): each for each in map(variables.subject, self._met)}
+        self._results = {id(dynamo_example(node)) for node in self.nodes}
         self.is_repeatable = (
-            tables == self._tables()
-            and all(map(self.is_own, mutations[first_mutation:]))
-            and all(map(_is_plain, self.nodes))
-            and not any(map(self._hides_state, self._met))
+            self._tables() == tables_before
+            and all(map(self.is_own, mutations[mutations_before:]))
+            and all(map(self._can_be_copied, self.nodes))
             and all(map(self._can_be_made_again, self.outcomes()))
+            and not any(map(self._hides_state, self._met))
         )
 
     def is_own(self, variable: Variable) -> bool:
-        return variable in self.made and variable.source is None
+        return variable in self._made and variable.source is None
 
     def outcomes(self) -> list[Variable]:
         """What outlives the call."""
@@ -116,6 +109,10 @@ class Recording:
     def has_met(self, subject: object) -> bool:
         return id(subject) in self._subjects
 
+    def has_found(self, subject: object) -> bool:
+        """Whether the block met it, and did not compute it."""
+        return self.has_met(subject) and id(subject) not in self._results
+
     def is_outdated(self) -> bool:
         """Whether the frame has since changed something that the block may have read."""
         changed = [
@@ -131,7 +128,7 @@ class Recording:
 
         def making(variable: Variable, **kwargs: Any) -> None:
             make(variable, **kwargs)
-            self.made.add(variable)
+            self._made.add(variable)
 
         def pushing(tx: Any, variable: Variable) -> None:
             self._handled[variable] += 1
@@ -141,12 +138,15 @@ class Recording:
             is_subscript = builtin.fn is operator.getitem and len(args) == 2
             return (is_subscript and self._look_up(*args)) or call(builtin, tx, args, kwargs)
 
-        with (
-            mock.patch.object(VariableTracker, "__init__", making),
-            mock.patch.object(InstructionTranslatorBase, "push", pushing),
-            mock.patch.object(BuiltinVariable, "call_function", calling),
-        ):
-            yield
+        try:
+            with (
+                mock.patch.object(VariableTracker, "__init__", making),
+                mock.patch.object(InstructionTranslatorBase, "push", pushing),
+                mock.patch.object(BuiltinVariable, "call_function", calling),
+            ):
+                yield
+        finally:  # Only now, since a guard on an index is the sign that it was used in another way too.
+            install_guard(*(each.index_source.make_guard(GuardBuilder.CONSTANT_MATCH) for each in self.lookups))
 
     def _look_up(self, operand: Variable, index: Variable) -> Variable | None:
         """Takes an item without reading the index, if that is a number of the block's."""
@@ -171,11 +171,21 @@ class Recording:
             return not self.is_own(variable)
         return variable.source is not None and is_constant_source(variable.source)
 
+    def _can_be_copied(self, node: Node) -> bool:
+        """A result that depends on data would need a symbol of its own in each block."""
+        if node.op == "get_attr" or len(node.meta.get("nn_module_stack", ())) <= self.depth:
+            return False
+        return all(map(is_plain_example, tensors_of(node))) and not depends_on_data(dynamo_example(node))
+
     def _can_be_made_again(self, variable: Variable) -> bool:
         if not self.is_own(variable) or is_a(variable, ConstantVariable) or type(variable) in variables.SEQUENCES:
             return True
         is_computed = type(variable) in variables.IN_THE_GRAPH and variable.proxy.node in self.nodes
         return is_computed and variable not in self._stores_after
+
+
+def last_of(graph: torch.fx.Graph) -> Node | None:
+    return next(reversed(graph.nodes), None)
 
 
 def nodes_after(last: Node | None, graph: torch.fx.Graph) -> list[Node]:
@@ -189,9 +199,3 @@ def nodes_after(last: Node | None, graph: torch.fx.Graph) -> list[Node]:
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
     return [x for x in pytree.tree_leaves(dynamo_example(node)) if isinstance(x, torch.Tensor)]
-
-
-def _is_plain(node: Node) -> bool:
-    """A result that depends on data would need a symbol of its own in each block."""
-    has_plain_results = all(map(is_plain_example, tensors_of(node))) and not depends_on_data(dynamo_example(node))
-    return node.op != "get_attr" and has_plain_results

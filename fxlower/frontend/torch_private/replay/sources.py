@@ -58,5 +58,5 @@ class Values:
     def __getitem__(self, source: Source) -> Any:
         try:
             return source.get_value(self._scope, {}, self._known)
-        except (AttributeError, LookupError, TypeError):
+        except (AttributeError, LookupError, NameError, TypeError):
             return MISSING
