@@ -23,7 +23,7 @@ def importing_private_names(package: str) -> Iterator[None]:
         yield
         if is_newer_than_tested():
             for name, module in list(sys.modules.items()):
-                if name.startswith(f"{package}."):
+                if name.startswith(f"{package}.") and module.__package__ == package:
                     look_up_names(module)
     except (ImportError, AttributeError) as error:
         oldest, newest = (".".join(map(str, each)) for each in (OLDEST_TESTED, NEWEST_TESTED))
