@@ -52,7 +52,8 @@ class Compiled:
 
     @property
     def graph(self) -> Graph:
-        return self.refine()
+        with collector_paused():
+            return self.refine()
 
     @property
     def fallbacks(self) -> list[Fallback]:

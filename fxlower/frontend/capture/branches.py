@@ -77,4 +77,4 @@ def editable_copy(module: GraphModule) -> GraphModule:
     """A copy of the module with a graph of its own."""
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    return GraphModule(module, graph)
+    return torch_private.lazy_graph_module(module, graph)

@@ -32,6 +32,7 @@ from torch._guards import TracingContext
 from torch._higher_order_ops.scan import scan_op
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.traceback import _get_memory_budget_annotation
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointPolicy
@@ -181,6 +182,11 @@ def aliasing_of(graph: torch.fx.Graph) -> Aliasing:
         if info.output_type is OutputType.alias_of_input and info.base_idx is not None
     }
     return Aliasing({node: updates[node] for node in written if node in updates}, tracked, views)
+
+
+def lazy_graph_module(root: torch.nn.Module, graph: torch.fx.Graph) -> torch.fx.GraphModule:
+    """It generates its Python code only if it is called, which most are not."""
+    return _LazyGraphModule(root, graph)
 
 
 def dynamo_example(node: torch.fx.Node) -> Any:
