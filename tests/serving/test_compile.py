@@ -228,6 +228,26 @@ def test_it_runs_compiled_while_another_thread_compiles(models, route):
     assert fxlower.stats(model).calls == fxlower.stats(model).model_calls > 2
 
 
+def test_compiled_calls_leave_no_mark_on_what_another_thread_lowers(monkeypatch):
+    @torch.compiler.disable  # As Dynamo does to each compiled graph.
+    def serve():
+        return str(torch.fx.traceback.get_current_meta().get("custom"))
+
+    marks = []
+    program, create = torch.export.export(nn.Softplus(), (torch.ones(3),)), torch.fx.Graph.create_node
+
+    def create_beside_a_call(*args, **kwargs):
+        if torch.compiler.is_exporting():
+            marks.append(pool.submit(serve).result())
+        return create(*args, **kwargs)
+
+    monkeypatch.setattr(torch.fx.Graph, "create_node", create_beside_a_call)
+    with ThreadPoolExecutor(1) as pool:
+        fxlower.lower(program)
+    assert marks
+    assert not any("serve" in each for each in marks)
+
+
 def test_a_bad_input_raises_eagers_error_and_changes_nothing(models):
     eager, model = models
     with pytest.raises(RuntimeError, match="mat1 and mat2 shapes cannot be multiplied"):

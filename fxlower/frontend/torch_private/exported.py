@@ -1,11 +1,14 @@
 """What `torch.export` takes and gives."""
 
 import ast
+import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dynamo.convert_frame import compile_lock
@@ -14,6 +17,7 @@ from torch._ops import OpOverload
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 from torch.export.graph_signature import ExportGraphSignature, InputKind, OutputKind
+from torch.fx import traceback as fx_traceback
 from torch.utils import _pytree as pytree
 
 from fxlower.frontend.torch_private.schemas import is_composite
@@ -104,7 +108,7 @@ def functionalized(
     `kernels` replace some of those definitions, as for `python_kernels_replaced`.
     """
     _assume_sizes_above_one(program)
-    with compile_lock:
+    with _leaving_other_threads_alone():
         # Decomposing installs the table's definitions itself, and keeps whole the composite ops that it leaves out.
         table = {op: rule for op, rule in torch.export.default_decompositions().items() if is_composite(op)}
         others = {op: kernel for op, kernel in kernels.items() if op not in table}
@@ -112,6 +116,19 @@ def functionalized(
         with python_kernels_replaced(others):
             decomposed: torch.export.ExportedProgram = program.run_decompositions(table)
     return decomposed
+
+
+@contextlib.contextmanager
+def _leaving_other_threads_alone() -> Iterator[None]:
+    """While any thread exports, each compiled call annotates one dict of the whole process, and can fail on it."""
+
+    def annotate_in_exporter(annotations: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+        return annotate(annotations) if threading.get_ident() == exporter else contextlib.nullcontext()
+
+    with compile_lock:
+        annotate, exporter = fx_traceback.annotate, threading.get_ident()
+        with mock.patch.object(fx_traceback, "annotate", annotate_in_exporter):
+            yield
 
 
 def _assume_sizes_above_one(program: torch.export.ExportedProgram) -> None:
