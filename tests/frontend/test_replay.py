@@ -90,7 +90,7 @@ def setting_its_attribute(block, x, model):
         lambda block, x, model: x * model.gains[block.index],
         lambda block, x, model: x + torch.rand_like(x),
         lambda block, x, model: x + block.linear.weight.T[:2],
-        lambda block, x, model: sum(x + each.sum() for each in block.parameters()),
+        lambda block, x, model: sum([x + each for each in (block.total, block.linear.bias)]),
     ],
 )
 def test_equal_blocks_are_replayed(body):
@@ -185,6 +185,11 @@ def test_all_blocks_read_what_is_a_recorded_ones_own(reach, at):
     replays(Stack(lambda b, x, m: adding_to_its_slot(b, x, m) + reach(m, at)), with_state)
 
 
+def test_blocks_with_generators_of_their_own():
+    """Whether they are replayed depends on the release of torch."""
+    replays(Stack(lambda b, x, m: sum(x + each.sum() for each in b.parameters())), with_state)
+
+
 def appending(block, x, model):
     model.log.append(x)
     return x
@@ -219,7 +224,7 @@ def test_blocks_that_draw_from_one_generator_are_traced():
             source = gains()
             for block in self.blocks:
                 x = block(x, source)
-            return x
+            return x + sum(source)
 
     assert replays(Drawing(lambda b, x, source: x * next(source)), with_state) == 0
 
