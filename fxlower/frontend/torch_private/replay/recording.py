@@ -59,10 +59,9 @@ class Recording:
         """Traces the call. `mutations` grows by each list, dict or iterator that the frame changes."""
         self.call, self.depth, self.lookups = call, len(tx.nn_module_stack), list[Lookup]()
         self._output, self._effects, self._mutations = tx.output, tx.output.side_effects, mutations
-        self._made, self._handled = (
-            set[Variable](),
-            collections.Counter([call.module, *call.args, *call.kwargs.values()]),
-        )
+        self._made: set[Variable] = set()
+        self._handled = collections.Counter([call.module, *call.args, *call.kwargs.values()])
+        """How often each variable was on the interpreter's stack."""
         self._reads: dict[frozenset[Source], dict[Source, Read]] = {}
 
         self.stores_before = variables.stores_of(self._effects)
