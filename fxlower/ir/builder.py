@@ -13,6 +13,16 @@ from fxlower.runtime.dtypes import DType
 
 
 def infer_types(op: Op, sizes: Sizes, operands: Sequence[TensorType]) -> tuple[TensorType, ...]:
+    """A model's layers repeat the same ops on the same types, so the answers are kept until a fact is added."""
+    if not (op.is_pure and operands):
+        return _infer(op, sizes, operands)
+    known, question = sizes.consequences, (op, *operands)
+    if (types := known.get(question)) is None:
+        types = known[question] = _infer(op, sizes, operands)
+    return types
+
+
+def _infer(op: Op, sizes: Sizes, operands: Sequence[TensorType]) -> tuple[TensorType, ...]:
     if not op.takes_any_value:
         for operand in operands:
             operand.require_ranked()

@@ -130,14 +130,16 @@ def mod(dividend: Dim, divisor: Dim) -> Dim:
 
 
 def minimum(left: Dim, right: Dim) -> Dim:
-    return _extreme(Min, -1, normal(left), normal(right))
+    return _extreme(-1, normal(left), normal(right))
 
 
 def maximum(left: Dim, right: Dim) -> Dim:
-    return _extreme(Max, 1, normal(left), normal(right))
+    return _extreme(1, normal(left), normal(right))
 
 
-def _extreme(atom: type[Atom], sign: int, left: Dim, right: Dim) -> Dim:
+@lru_cache(_CACHE_SIZE)
+def _extreme(sign: int, left: Dim, right: Dim) -> Dim:
+    atom = Max if sign > 0 else Min
     if isinstance(gap := normal(left - right), int):
         return left if sign * gap >= 0 else right
     for nested, other in ((left, right), (right, left)):
@@ -146,7 +148,7 @@ def _extreme(atom: type[Atom], sign: int, left: Dim, right: Dim) -> Dim:
             if times == 1 and isinstance(term, atom):
                 for kept, bound in (term.operands, term.operands[::-1]):
                     if isinstance(margin := normal(other - (nested - term + bound)), int) and sign * margin >= 0:
-                        return _extreme(atom, sign, normal(nested - term + kept), other)
+                        return _extreme(sign, normal(nested - term + kept), other)
     return atom(*sorted((left, right), key=show))
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, ClassVar, Self
 
 import sympy
@@ -61,8 +61,12 @@ class Op:
         _map_dims(tuple(self.attributes().values()), found.append)
         return found
 
+    @cached_property
+    def _distinct_dims(self) -> frozenset[Dim]:
+        return frozenset(self.dims())
+
     def map_dims(self, function: Callable[[Dim], Dim]) -> Self:
-        if not self.dims():
+        if all(function(each) is each for each in self._distinct_dims):
             return self
         changes: dict[str, Any] = {name: _map_dims(value, function) for name, value in self.attributes().items()}
         return dataclasses.replace(self, **changes)

@@ -3,9 +3,9 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import sympy
 
@@ -53,6 +53,8 @@ class Sizes:
     checks: list[SizeCheck] = field(default_factory=list)
     origin: Origin = field(default_factory=Origin)
     """Where the requirements now being made come from."""
+    consequences: dict[Hashable, Any] = field(default_factory=dict)
+    """What others have worked out from the facts. It is replaced by an empty dict whenever those change."""
 
     _ranges: dict[str, Interval] = field(default_factory=dict)
     _hints: dict[str, int] = field(default_factory=dict)
@@ -65,10 +67,14 @@ class Sizes:
     _simplified: dict[Dim, Dim] = field(default_factory=dict)
     _counter: Iterator[int] = field(default_factory=itertools.count)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies and pickles start with empty caches."""
+        return vars(self) | {"consequences": {}, "_simplified": {}}
+
     def child(self) -> "Sizes":
         """The sizes for a subgraph. They know all that is known here, and what they require holds only when it runs."""
         child = copy.copy(self)
-        child.checks, child._simplified = [], {}
+        child.checks = []
         child._ranges, child._solved, child._unsolved = dict(self._ranges), dict(self._solved), dict(self._unsolved)
         child._pinned = dict(self._pinned)
         return child
@@ -200,6 +206,7 @@ class Sizes:
         return {"==": self.is_equal, ">=": self.is_at_least, "!=": self.is_different}[relation](left, right)
 
     def _learn(self, check: SizeCheck) -> None:
+        self.consequences = {}
         gap = self.simplify(check.left - check.right)
         if self._is_proved(-gap, *_OPPOSITES[check.relation]):
             left, right = (dims.show(self.simplify(side)) for side in (check.left, check.right))
