@@ -169,6 +169,7 @@ def compile_graph(
     refine = cache(partial(run_stages, graph, Settings(executor, observer), PORTABLE))
     compiled = Compiled(lowered, refine, executor, options, observer, find_root, digest)
     if digest is None:
-        refine()
+        with collector_paused():
+            refine()
     report_fallbacks(compiled.fallbacks, allowed=options.fallback)
     return compiled

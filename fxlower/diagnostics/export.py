@@ -51,7 +51,7 @@ def export(
     kwargs = dict(kwargs or {})
     if not (path := Path(path)).parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
-    with torch.no_grad(), torch_private.python_kernels_replaced(RECURRENT_LAYERS):
+    with torch_private.exporting(RECURRENT_LAYERS):
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     source = source_of(program)
     inputs = source.module.graph.find_nodes(op="placeholder")[: -len(source.tensors) or None]

@@ -94,7 +94,7 @@ def setting_its_attribute(block, x, model):
     ],
 )
 def test_equal_blocks_are_replayed(body):
-    assert replays(Stack(body), with_state) >= ALL - 1
+    assert replays(Stack(body), with_state) == ALL
 
 
 def setting(name, value):

@@ -35,8 +35,8 @@ def described(graph):
 
     def describe(node):
         x, origin = torch_private.dynamo_example(node), origin_of(node)
-        layout = (x.shape, x.stride(), x.storage_offset()) if isinstance(x, torch.Tensor) else None
-        kind = layout and (*map(torch_private.example_values, layout[:2]), x.dtype, x.requires_grad, x._is_view())
+        layout = (x.shape, x.stride(), [x.storage_offset()]) if isinstance(x, torch.Tensor) else None
+        kind = layout and (*map(torch_private.example_values, layout), x.dtype, x.requires_grad, x._is_view())
         operands = map_arg((node.args, node.kwargs), names.get)
         text = repr((node.op, node.target, operands, kind, names[base_of(node)], origin.module, origin.line))
         return re.sub(r" at 0x\w+", "", text)

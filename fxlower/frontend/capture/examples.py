@@ -143,7 +143,7 @@ def _source(function: Callable[..., Any], calls: Sequence[Example]) -> Source:
     varying += [(at, axis) for at, x in enumerate(leaves) for axis in getattr(x, _AXES, ())]
     specs = [_spec(x, {axis for place, axis in varying if place == at}) for at, x in enumerate(leaves)]
     args = structure.unflatten([x.clone() if isinstance(x, torch.Tensor) else x for x in leaves])  # No two alike.
-    with torch.no_grad(), torch_private.python_kernels_replaced(RECURRENT_LAYERS):
+    with torch_private.exporting(RECURRENT_LAYERS):
         program = torch.export.export(model, args, dynamic_shapes=torch_private.dynamic_shapes_of(args, specs))
     source = source_of(program)
     _name_inputs(source, function)

@@ -100,6 +100,13 @@ class _SymbolicExtremes(ast.NodeTransformer):
         return functools.reduce(lambda left, right: ast.Call(function, [left, right], []), node.args)
 
 
+@contextlib.contextmanager
+def exporting(kernels: Mapping[OpOverload, Callable[..., Any] | None]) -> Iterator[None]:
+    """The setting for a call of `torch.export.export`. `kernels` are as for `python_kernels_replaced`."""
+    with torch.no_grad(), _leaving_other_threads_alone(), python_kernels_replaced(kernels):
+        yield
+
+
 def functionalized(
     program: torch.export.ExportedProgram, kernels: Mapping[OpOverload, Callable[..., Any] | None]
 ) -> torch.export.ExportedProgram:
@@ -121,12 +128,12 @@ def functionalized(
 @contextlib.contextmanager
 def _leaving_other_threads_alone() -> Iterator[None]:
     """While any thread exports, each compiled call annotates one dict of the whole process, and can fail on it."""
-
-    def annotate_in_exporter(annotations: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
-        return annotate(annotations) if threading.get_ident() == exporter else contextlib.nullcontext()
-
     with compile_lock:
         annotate, exporter = fx_traceback.annotate, threading.get_ident()
+
+        def annotate_in_exporter(annotations: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+            return annotate(annotations) if threading.get_ident() == exporter else contextlib.nullcontext()
+
         with mock.patch.object(fx_traceback, "annotate", annotate_in_exporter):
             yield
 

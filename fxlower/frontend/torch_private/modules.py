@@ -119,9 +119,13 @@ def tracing_a_model(*, may_pass_the_process_limit: bool) -> Iterator[None]:
     limit = sys.maxsize if may_pass_the_process_limit else torch._dynamo.config.accumulated_recompile_limit
     policy = torch._dynamo.config.side_effect_replay_policy  # "info" describes each store, even with logging off.
     with (
-        torch._dynamo.config.patch(side_effect_replay_policy="silent" if policy == "info" else policy),
-        torch._dynamo.config.patch(record_runtime_overhead=False),  # A label for profilers, at three calls each time.
-        torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, accumulated_recompile_limit=limit, allow_rnn=True),
+        torch._dynamo.config.patch(
+            side_effect_replay_policy="silent" if policy == "info" else policy,
+            record_runtime_overhead=False,  # A label for profilers, at three calls each time.
+            skip_nnmodule_hook_guards=False,
+            accumulated_recompile_limit=limit,
+            allow_rnn=True,
+        ),
         mock.patch.object(ShapeEnv, "create_symbol", _shared_among_siblings(ShapeEnv.create_symbol)),
         mock.patch.object(VariableBuilder, "wrap_symfloat", _constant_until_it_changes(VariableBuilder.wrap_symfloat)),
     ):

@@ -75,6 +75,9 @@ class Recording:
 
         stores = variables.stored_since(self._effects, self.stores_before)
         self.stores: Stores = {owner: attributes for owner, attributes in stores.items() if not self.is_own(owner)}
+        stored = (x for attributes in self.stores.values() for x in attributes.values())
+        self.outcomes = variables.with_contents([self.result, *stored])
+        """What outlives the call."""
         self._met = set(variables.with_contents(+self._handled))
         self._subjects = {id(each): each for each in map(variables.subject, self._met)}
         self._results = {id(dynamo_example(node)) for node in self.nodes}
@@ -82,17 +85,12 @@ class Recording:
             self._tables() == tables_before
             and all(map(self.is_own, mutations[mutations_before:]))
             and all(map(self._can_be_copied, self.nodes))
-            and all(map(self._can_be_made_again, self.outcomes()))
+            and all(map(self._can_be_made_again, self.outcomes))
             and not any(map(self._hides_state, self._met))
         )
 
     def is_own(self, variable: Variable) -> bool:
         return variable in self._made and variable.source is None
-
-    def outcomes(self) -> list[Variable]:
-        """What outlives the call."""
-        stored = (x for attributes in self.stores.values() for x in attributes.values())
-        return variables.with_contents([self.result, *stored])
 
     def reads_through(self, roots: frozenset[Source]) -> dict[Source, Read]:
         """With reads from before the call, which Dynamo does not repeat."""

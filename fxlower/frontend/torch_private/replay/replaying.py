@@ -56,7 +56,7 @@ def _copy_nodes(tx: Any, pairing: Pairing) -> dict[Node, Variable]:
     A copy keeps its original's example, unless that shares memory with something outside the block. Then it is run.
     """
     recording, copies, computed = pairing.recording, dict(pairing.nodes), dict[Node, Variable]()
-    outcomes = {x.proxy.node for x in recording.outcomes() if is_a(x, variables.IN_THE_GRAPH)}
+    outcomes = {x.proxy.node for x in recording.outcomes if is_a(x, variables.IN_THE_GRAPH)}
     exposed = {x.untyped_storage() for node in (*outcomes, *copies) for x in tensors_of(node)}
     for node in recording.nodes:
         copy = copies[node] = tx.output.graph.node_copy(node, lambda each: copies.get(each, each))
