@@ -74,3 +74,10 @@ def test_an_arena_that_cannot_be_had_is_a_memory_error():
 )
 def test_threads_meet_only_over_a_conflict(second, waits):
     assert list(barriers([Access([1], [0]), Access(*second)])) == [False, waits]
+
+
+def test_kernels_of_one_thread_wait_only_for_the_others():
+    first, second = Access([2], [0], is_unshared=True), Access([3], [1, 2], is_unshared=True)
+    accesses = [Access([1], [0]), first, second, Access([4], [2])]
+    assert list(barriers(accesses)) == [False, True, False, True]
+    assert list(barriers([first._replace(is_check=True), second._replace(updates_input=True)])) == [False, True]

@@ -136,7 +136,7 @@ def test_the_steps_of_an_unrolled_loop_share_their_kernels_and_pack_their_weight
     assert "PrepackedGemv" in {type(each).__name__ for each in distinct_kernels(9)}
 
 
-@pytest.mark.parametrize(("rows", "width", "is_packed"), [(1, 64, True), (1, 1024, False), (8, 1024, True)])
+@pytest.mark.parametrize(("rows", "width", "is_packed"), [(1, 64, False), (5, 64, True), (8, 1024, True)])
 def test_a_loop_packs_its_matrix_once_if_that_pays(rows, width, is_packed, tmp_path, monkeypatch):
     monkeypatch.setenv("FXLOWER_DUMP", str(tmp_path))
     layer, x = torch.nn.RNN(4, width).requires_grad_(False), torch.randn(9, rows, 4)

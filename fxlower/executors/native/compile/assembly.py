@@ -49,6 +49,7 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
             bool(each.check),
             each.updates_input,
             at in other_ends,
+            each.kernel.is_unshared,
         )
         for at, each in enumerate(launches)
     ]

@@ -54,11 +54,11 @@ class Dispatch(Routine):
                     state.failed.store(fn.integer(0))
             with fn.when(is_check):  # It counts as one task.
                 state.phase_stop.store(state.phase_stop.load() + 1)
-                with fn.when(number.eq(0)):
-                    (table + layout.DONE).atomic_add(1)
+                state.unreported.store(state.unreported.load() + fn.select(number.eq(0), 1, 0))
             cursor.set((launch + layout.NEXT + state.jumps.load()).load())
             state.jumps.store(fn.integer(0))
             count.set(count.get() + 1)
+        state.report()
         with fn.when(callers_mode >= 0):
             fn.isa.set_float_mode(own_mode)
 

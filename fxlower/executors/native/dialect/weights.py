@@ -23,7 +23,7 @@ _FEWEST_PACKING_ROWS, _FEWEST_PACKED_COLUMNS = 256, 16
 _MOST_UNPACKED_PRODUCTS = 3
 """A matrix that has more, as in an unrolled loop, is packed once in each call."""
 _FEWEST_LOOPED_ROWS = 5
-_LARGEST_CACHED_MATRIX = 1 << 19
+"""Fewer rows read a matrix nearly as fast in place, so a short loop would lose by packing it."""
 
 
 class Format(NamedTuple):
@@ -125,7 +125,7 @@ def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:
                 elif isinstance(node.op, ops.SparseMatmul):
                     fitted = _of_few_rows(node.op, x, factor, others[0], format_of(DType.U8))
                 elif isinstance(node.op, ops.Matmul):
-                    is_looped = node.inputs[1] in invariants and _is_worth_packing_for_a_loop(x, factor)
+                    is_looped = node.inputs[1] in invariants and dims.typical(x.shape[-2]) >= _FEWEST_LOOPED_ROWS
                     is_reused = is_looped or uses[node.inputs[1]] > _MOST_UNPACKED_PRODUCTS
                     fitted = _of_floats(x, factor, format_of, new.is_frozen, is_reused=is_reused)
                 else:
@@ -149,11 +149,6 @@ def _of_floats(
     if is_thin or form.depth == 1 or isinstance(x.shape[-1], int):
         return None
     return in_whole_words(x, form) @ in_whole_words(factor, form, axis=-2)
-
-
-def _is_worth_packing_for_a_loop(x: Tensor, matrix: Tensor) -> bool:
-    """A few rows read a matrix as fast in place, unless it is small enough to stay in L2 from round to round."""
-    return dims.typical(x.shape[-2]) >= _FEWEST_LOOPED_ROWS or dims.typical(matrix.numel) <= _LARGEST_CACHED_MATRIX
 
 
 def _has_many_rows(x: Tensor, matrix: Tensor) -> bool:

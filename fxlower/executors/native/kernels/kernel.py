@@ -14,6 +14,7 @@ from fxlower.executors.native.codegen.routine import Routine
 from fxlower.executors.native.expr.elements import Load
 from fxlower.executors.native.expr.index import ZERO, Index, Size
 from fxlower.executors.native.expr.terms import Term, find, terms_in
+from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.tasks import State, Worker
 from fxlower.executors.native.loader import table as layout
 
@@ -28,6 +29,11 @@ class Kernel(Routine):
     @abstractmethod
     def work(self) -> Index:
         """An estimate, in the units of `tuning`."""
+
+    @functools.cached_property
+    def is_unshared(self) -> bool:
+        """Whether the first thread does all its work, whatever the sizes."""
+        return (work := self.work.constant) is not None and work < tuning.LEAST_SHARED_WORK
 
     @property
     def scratch_bytes(self) -> Sequence[Index]:
@@ -57,7 +63,7 @@ class Kernel(Routine):
         ev = Evaluator(fn, [argument(len(sizes) + n).follow("i8") for n in range(buffer_count)], sizes)
         addresses = state.part_of(state.number.load()) + layout.SCRATCH
         scratch = [(addresses + n).follow("float") for n in range(len(self.scratch_bytes))]
-        self.emit_body(ev, Worker(state, ev.index(self.work), scratch))
+        self.emit_body(ev, Worker(state, ev.index(self.work), scratch, self.is_unshared))
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,8 @@ class State(NamedTuple):
     shares_tried: Pointer
     chunk_start: Pointer
     chunk_stop: Pointer
+    unreported: Pointer
+    """Finished tasks that are not yet counted as done. Each count moves a cache line between cores, so they are few."""
     last_yield: Pointer
     failed: Pointer
     jumps: Pointer
@@ -75,6 +77,11 @@ class State(NamedTuple):
     def threads(self) -> Register:
         return (self.header + layout.THREADS).load()
 
+    def report(self) -> None:
+        with self.table.address.fn.when(self.unreported.load() > 0):
+            (self.header + layout.DONE).atomic_add(self.unreported.load())
+            self.unreported.store(self.table.address.fn.integer(0))
+
     def part_of(self, thread: Register) -> Pointer:
         header = self.header
         return header + (header + layout.THREAD_PARTS).load() + thread * (header + layout.THREAD_WORDS).load()
@@ -89,6 +96,7 @@ class Worker:
     """An estimate for the whole kernel."""
     scratch: Sequence[Pointer]
     """The buffers that the kernel asked for, which are this thread's own."""
+    is_unshared: bool
 
     @property
     def threads(self) -> Register:
@@ -110,7 +118,8 @@ class Worker:
     def tasks(self, count: Register, *, step: Integer = 1, work: Register | None = None) -> Iterator[Block]:
         """A phase: the body gets chunks of its tasks. They end at multiples of `step`, or else with a share."""
         fn, state = count.fn, self.state
-        BeginPhase().call(fn, state.table, count, self.work if work is None else work, step)
+        work = fn.integer(0) if self.is_unshared else self.work if work is None else work
+        BeginPhase().call(fn, state.table, count, work, step)
 
         def has_chunk() -> Register:
             NextChunk().call(fn, state.table)
@@ -222,6 +231,7 @@ class Barrier(Routine):
 
     def emit(self, fn: FunctionBuilder, address: Pointer) -> None:
         state = State.at(address)
+        state.report()
         done, begun = state.header + layout.DONE, state.phase_stop.load()
         wait_while(fn, lambda: done.atomic_load() < begun)
 
@@ -244,14 +254,14 @@ class BeginPhase(Routine):
 
 @dataclass(frozen=True)
 class NextChunk(Routine):
-    """Reports the thread's chunk as done, and claims another. That is empty if the phase has no more."""
+    """Takes the thread's chunk for finished, and claims another. That is empty if the phase has no more."""
 
     def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
         return (fn.pointer_parameter("i64"),)
 
     def emit(self, fn: FunctionBuilder, address: Pointer) -> None:
         state = State.at(address)
-        self._report(fn, state)
+        self._finish(fn, state)
         count, tried = state.phase_stop.load() - state.phase_start.load(), state.shares_tried
         with fn.when(state.step.load().eq(0)):  # The phase is not shared: the first thread takes it whole.
             state.chunk_stop.store(fn.select((state.number.load() | tried.load()).eq(0), count, 0))
@@ -259,10 +269,10 @@ class NextChunk(Routine):
         with fn.repeat_while(lambda: (tried.load() < state.threads) & state.chunk_stop.load().eq(0)):
             self._claim(fn, state, count, (state.number.load() + tried.load()) % state.threads)
 
-    def _report(self, fn: FunctionBuilder, state: State) -> None:
+    def _finish(self, fn: FunctionBuilder, state: State) -> None:
         finished = state.chunk_stop.load() - state.chunk_start.load()
         with fn.when(finished > 0):
-            (state.header + layout.DONE).atomic_add(finished)
+            state.unreported.store(state.unreported.load() + finished)
             with fn.when(state.threads > 1):
                 _offer_core(fn, state)
         for word in (state.chunk_start, state.chunk_stop):
@@ -283,7 +293,9 @@ class NextChunk(Routine):
         )
         stop = (start + ((share.stop - start) >> 1).min(most).max(least)).round_up(state.step.load()).min(share.stop)
         with fn.when(start >= share.stop):
-            state.shares_tried.store(state.shares_tried.load() + 1)
+            state.report()
+            is_over = (state.header + layout.DONE).atomic_load() >= state.phase_stop.load()
+            state.shares_tried.store(fn.select(is_over, state.threads, state.shares_tried.load() + 1))
         with fn.when(start < share.stop), fn.when(counter.exchange_if(claimed, base + stop)):
             state.chunk_start.store(start)
             state.chunk_stop.store(stop)

@@ -13,7 +13,7 @@ from fxlower.executors.native.micro.operands import Columns, Rows, Sums
 MOST_COLUMNS = 4
 ROWS_AT_ONCE = 4
 _STEPS_AT_ONCE = 4
-_LOOKAHEAD_BYTES = 16384
+_LOOKAHEAD_BYTES = 4096
 _REMAINDER_ROWS = 48
 _LONGEST_SHORT_STEP, _SHORT_STEPS_AHEAD = 256, 32
 """Steps of so few elements, as attention's values have, are fetched further ahead."""
@@ -49,7 +49,7 @@ class DotProducts(_FewColumns):
                 totals = [[Variable(zero) for _ in starts] for _ in range(width)]
                 with fn.loop(0, whole, lanes) as k:
                     for n in range(ROWS_AT_ONCE):
-                        (starts[0] + ahead + k * speed + spacing * n).prefetch(locality=2)
+                        (starts[0] + ahead + k * speed + spacing * n).prefetch()
                     self._step(starts, columns, k, totals, None)
                 with fn.when(whole < depth):
                     self._step(starts, columns, whole, totals, fn.first_lanes(depth - whole))
