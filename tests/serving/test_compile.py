@@ -369,3 +369,18 @@ def test_ordinary_training_gives_no_warning():
         each(x).square().sum().backward()
     assert_close(*([each.grad for each in one.parameters()] for one in (model, eager)))
     assert [text.split(".")[1] for text in fxlower.stats(model).fallbacks] == ["bernoulli"]
+
+
+def in_windows(x):
+    """Pads the last two axes to whole windows and halves them, again and again."""
+    for _ in range(4):
+        x = F.pad(x, (0, (7 - x.shape[2] % 7) % 7, 0, (7 - x.shape[1] % 7) % 7))[:, ::2, ::2]
+        x = x + x.flatten(1).mean(1)[:, None, None]
+    return x
+
+
+def test_sizes_that_get_tangled_are_fixed_and_others_are_not():
+    model = fxlower.compile(Calls(in_windows))
+    for shape, graphs in [((2, 90, 100), 1), ((3, 90, 100), 1), ((3, 80, 100), 2)]:
+        assert_close(model(x := torch.randn(shape)), in_windows(x))
+        assert len(fxlower.stats(model).graphs) == graphs

@@ -1,5 +1,6 @@
 """Dynamo, as `fxlower.compile` drives it."""
 
+import collections
 import contextlib
 import functools
 import re
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 from unittest import mock
 
+import sympy
 import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, get_eval_frame_callback
 from torch._dynamo.convert_frame import compile_lock
@@ -17,7 +19,9 @@ from torch._dynamo.exc import InternalTorchDynamoError as InternalTorchDynamoErr
 from torch._dynamo.exc import TorchRuntimeError as TorchRuntimeError
 from torch._dynamo.source import TensorPropertySource, is_from_local_source
 from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.variables import builder
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
@@ -30,6 +34,8 @@ Convert = Callable[[], ConvertFrameReturn]
 """Has Dynamo trace and compile one frame, or decide to skip it."""
 
 _NUMBERED = re.compile(r"\['?\d+'?\]")
+_TANGLED = 4
+"""A size that mentions each of two symbols so often is tangled."""
 
 SKIP_ONCE = ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP), apply_to_code=False)
 """Runs a frame in eager this time, with all that it calls."""
@@ -127,6 +133,7 @@ def tracing_a_model(*, may_pass_the_process_limit: bool) -> Iterator[None]:
             allow_rnn=True,
         ),
         mock.patch.object(ShapeEnv, "create_symbol", _shared_among_siblings(ShapeEnv.create_symbol)),
+        mock.patch.object(builder, "get_fake_value", _with_tangled_sizes_fixed(builder.get_fake_value)),
         mock.patch.object(VariableBuilder, "wrap_symfloat", _constant_until_it_changes(VariableBuilder.wrap_symfloat)),
     ):
         yield
@@ -166,17 +173,41 @@ def _shared_among_siblings(create: Callable[..., Any]) -> Callable[..., Any]:
     return create_symbol
 
 
+def _with_tangled_sizes_fixed(compute_example: Callable[..., Any]) -> Callable[..., Any]:
+    """Fixes the symbols of a tangled size, as of an image that is padded to whole windows again and again.
+
+    torch would take minutes to reason about such sizes.
+    """
+
+    def get_fake_value(*args: Any, **kwargs: Any) -> Any:
+        example = compute_example(*args, **kwargs)
+        sizes = example.shape if type(example) is FakeTensor else ()
+        for size in (each.node for each in sizes if isinstance(each, torch.SymInt)):
+            for symbol in _tangled_symbols(size.expr) & size.shape_env.backed_var_to_val.keys():
+                size.shape_env.evaluate_expr(sympy.Eq(symbol, size.shape_env.backed_var_to_val[symbol]))
+        return example
+
+    return get_fake_value
+
+
+@functools.lru_cache(1024)
+def _tangled_symbols(size: sympy.Expr) -> set[sympy.Symbol]:
+    mentions = collections.Counter(each for each in sympy.preorder_traversal(size) if each.is_Symbol)
+    frequent = {symbol for symbol, count in mentions.items() if count >= _TANGLED}
+    return frequent if len(frequent) > 1 else set()
+
+
 def _constant_until_it_changes(wrap: Callable[[Any, float], Any]) -> Callable[[Any, float], Any]:
     """Has Dynamo take a float that is no argument for a constant.
 
     As symbols, a model's epsilons and rates would have it traced twice.
     """
 
-    def wrap_symfloat(builder: Any, value: float) -> Any:
-        if is_from_local_source(builder.source, only_allow_input=True) and not _is_from_a_module(builder.source):
-            return wrap(builder, value)
+    def wrap_symfloat(maker: Any, value: float) -> Any:
+        if is_from_local_source(maker.source, only_allow_input=True) and not _is_from_a_module(maker.source):
+            return wrap(maker, value)
         with torch._dynamo.config.patch(assume_static_by_default=True):
-            return wrap(builder, value)
+            return wrap(maker, value)
 
     return wrap_symfloat
 
