@@ -12,15 +12,19 @@ import torch.nn.functional as F
 
 from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.ir import Builder, Graph, TensorType
-from fxlower.ops import Tensor
+from fxlower.ops import Tensor, concat
 from fxlower.ops.evaluation import run_graph
 from fxlower.ops.quantized import BLOCK, HADAMARD, SCALE_OF_PEAK, quantized
 from fxlower.ops.weight_formats import GROUP, LARGEST, LAST_CODE, Grid, WeightFormat
 
 _LEAST_DAMPING = 0.01
+_WHITE_SHARE = 0.1
+"""So much of the noise is the same for all inputs, since one that the samples leave quiet need not stay so."""
 _LARGEST_NORM = 8
 """A row of inputs with more than so many median norms is massive. It is scaled down, or it would drown the others."""
-_COLUMNS_AT_ONCE = 8 * BLOCK
+_ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 2048, 8 * BLOCK
+_LENGTHENINGS, _LOWERINGS = range(-1, 3), range(-1, 3)
+"""The grids that are tried, as for `Grid.candidates`."""
 _Traced = Callable[..., Sequence[Tensor]]
 
 
@@ -51,24 +55,39 @@ class Moments:
     def feedback(self) -> torch.Tensor | None:
         """At [j, k], how much of column j's error column k takes on, for j < k. None if no input was seen.
 
-        It uses the moments up. They are shrunk towards those of white noise, and the more so the fewer rows there are
-        for each input. Otherwise errors would be moved to directions that only the samples happen to lack.
+        The diagonal has the cost of each column's squared rounding error, once the later ones have made up for it.
+        It uses the moments up. They are shrunk towards those of independent inputs, and the more so the fewer rows
+        there are for each. Otherwise errors would be moved to directions that only the samples happen to lack.
         """
         squared_norms, depth = torch.cat(self._squared_norms), len(self._products)
         if not (count := len(squared_norms)):
             return None
-        damping = max((depth / count) ** 0.5, _LEAST_DAMPING)
-        self._products.diagonal().add_(damping * squared_norms.median() * count / depth)
+        damping = max((depth / count / 2) ** 0.5, _LEAST_DAMPING)
+        self._add_noise(damping, squared_norms.median() * count / depth)
         self._products = self._products.flip(0, 1)
         self._products = torch.linalg.cholesky(self._products)
         upper, self._products = self._products.flip(0, 1), torch.zeros(0)
-        return upper.div_(upper.diagonal().clone())
+        roots = upper.diagonal().clone()
+        upper.div_(roots).diagonal().copy_(roots.square())
+        return upper
+
+    def _add_noise(self, damping: float, usual_square: torch.Tensor) -> None:
+        """Each input's noise follows its own size before the rotation, which even a few rows show well."""
+        hadamard, count = torch.from_numpy(HADAMARD) / BLOCK**0.5, len(self._products) // BLOCK
+        blocks = self._products.view(count, BLOCK, count, BLOCK).diagonal(dim1=0, dim2=2).movedim(2, 0)
+        squares = (hadamard @ blocks @ hadamard).diagonal(dim1=1, dim2=2).lerp(usual_square, _WHITE_SHARE)
+        blocks += hadamard * (damping * squares[:, None]) @ hadamard
 
 
 def rounded(matrix: torch.Tensor, feedback: torch.Tensor | None, format: WeightFormat | None) -> list[torch.Tensor]:
     """The codes and the scales of its rows."""
     if feedback is None:
         return _evaluated(quantized, [matrix.float()], format)
+    bands = (_rounded_rows(each, feedback, format) for each in matrix.split(_ROWS_AT_ONCE))
+    return list(map(torch.cat, zip(*bands, strict=True)))
+
+
+def _rounded_rows(matrix: torch.Tensor, feedback: torch.Tensor, format: WeightFormat | None) -> list[torch.Tensor]:
     weights = rotated(matrix)
     peaks = weights.abs().amax(1, keepdim=True)
     errors, groups = weights.mul_(LARGEST / peaks).nan_to_num_(0, 0, 0).T.contiguous(), []
@@ -89,19 +108,25 @@ def _rounded_group(
 ) -> list[torch.Tensor]:
     """The codes of some columns, and with a format their grid. All tensors are [columns, rows].
 
-    It leaves each column's error in place of its weights.
+    Each row is rounded on several grids, and keeps the one that costs least. Its errors replace its weights.
     """
-    *grid, step, lowest = _evaluated(_fitted, [wanted]) if format else (torch.ones(1, 1), torch.zeros(1, 1))
-    bounds, codes = (0, LAST_CODE) if format else (-LARGEST, LARGEST), (wanted - lowest) / step
-    errors.sub_(lowest).div_(step)
+    *grid, step, lowest = _evaluated(_grids, [wanted]) if format else (torch.ones(1, 1), torch.zeros(1, 1))
+    bounds, shape = (0, LAST_CODE) if format else (-LARGEST, LARGEST), (GROUP, len(step), wanted.shape[1])
+    targets, misses = (((x[:, None] - lowest) / step).view(GROUP, -1) for x in (wanted, errors))
+    codes = torch.empty_like(targets)
     for at in range(GROUP):
-        errors[at] -= codes[at].addmv_(errors[:at].T, feedback[:at, at]).round_().clamp_(*bounds)
-    errors.mul_(step)
+        targets[at].addmv_(misses[:at].T, feedback[:at, at])
+        misses[at] -= torch.round(targets[at], out=codes[at]).clamp_(*bounds)
+    costs = (feedback.diagonal() @ targets.sub_(codes).square_()).view(shape[1:]) * step.square()
+    best = costs.T.contiguous().argmin(1)[None]
+    codes = codes.view(shape).gather(1, best.expand(GROUP, 1, -1))[:, 0]
+    *grid, step, lowest = (each.expand(shape[1:]).gather(0, best) for each in (*grid, step, lowest))
+    errors.sub_(codes * step + lowest)
     return [codes.to(torch.int8), *grid]
 
 
-def _fitted(groups: Tensor) -> list[Tensor]:
-    grid = Grid.fitted(groups, 0)
+def _grids(groups: Tensor) -> list[Tensor]:
+    grid = Grid(*(concat(each, 0) for each in zip(*Grid.candidates(groups, 0, _LENGTHENINGS, _LOWERINGS), strict=True)))
     return [*grid, grid.step, grid.lowest]
 
 

@@ -7,6 +7,7 @@ bytes that give their steps and offsets. Formats differ in those bytes alone.
 
 import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -40,17 +41,22 @@ class Grid(NamedTuple):
     @staticmethod
     def fitted(groups: Tensor, axis: int) -> "Grid":
         """Of the four grids around the one that just covers a group, that with the least squared error."""
-        low, high = groups.reduce("min", [axis]), groups.reduce("max", [axis])
-        lopsided = high.map("maximum", -low) * (1 / (LAST_CODE - _FEWEST_HALF_STEPS / 2))
-        covering = ((high - low) * (1 / LAST_CODE)).map("maximum", lopsided) * _COVERED_RANGE
         best: list[Tensor] = []
-        for longer, lower in itertools.product(range(2), repeat=2):
-            step = _clamped(covering.map("floor") + longer, 1, _LONGEST_STEP)
-            grid = Grid._within_a_byte(step, (LAST_CODE - (low + high) / step).map("floor") + lower)
-            difference = grid.codes(groups) * step + grid.lowest - groups
+        for grid in Grid.candidates(groups, axis, range(2), range(2)):
+            difference = grid.codes(groups) * grid.step + grid.lowest - groups
             found = [(difference * difference).reduce("sum", [axis]), *grid]
             best = [(found[0] < best[0]).where(a, b) for a, b in zip(found, best, strict=True)] if best else found
         return Grid(*best[1:])
+
+    @staticmethod
+    def candidates(groups: Tensor, axis: int, lengthenings: range, lowerings: range) -> "Iterator[Grid]":
+        """Grids around the one that just covers a group, with so much added to its step and to its half steps."""
+        low, high = groups.reduce("min", [axis]), groups.reduce("max", [axis])
+        lopsided = high.map("maximum", -low) * (1 / (LAST_CODE - _FEWEST_HALF_STEPS / 2))
+        covering = ((high - low) * (1 / LAST_CODE)).map("maximum", lopsided) * _COVERED_RANGE
+        for longer, lower in itertools.product(lengthenings, lowerings):
+            step = _clamped(covering.map("floor") + longer, 1, _LONGEST_STEP)
+            yield Grid._within_a_byte(step, (LAST_CODE - (low + high) / step).map("floor") + lower)
 
     @staticmethod
     def _within_a_byte(step: Tensor, half_steps: Tensor) -> "Grid":

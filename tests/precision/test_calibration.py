@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import fxlower
+from fxlower.calibration import rounding
+from fxlower.ops.weight_formats import Grid
 from fxlower.programs import calibrating
 from tests.entries import ENTRIES, exported, through
 from tests.frontend.aten.test_experts import WIDTH, Mixture
@@ -129,3 +131,15 @@ def test_samples_run_in_order_on_the_state_of_several_functions():
 def test_bad_samples(options, message):
     with pytest.raises(ValueError, match=message):
         fxlower.lower(exported(nn.Linear(64, 64), torch.ones(2, 64)), **{"precision": "int8"} | options)
+
+
+def test_trying_many_grids_lowers_the_error(monkeypatch):
+    model, mixing = nn.Linear(256, 256), torch.randn(20, 256)
+    graph, samples, x = exported(model, correlated(4, mixing)), [(correlated(600, mixing),)], correlated(200, mixing)
+
+    def error():
+        return error_of(fxlower.lower(graph, precision="int4", calibration=samples).run, model, x)
+
+    with_many = error()
+    monkeypatch.setattr(rounding, "_grids", lambda groups: [*(grid := Grid.fitted(groups, 0)), grid.step, grid.lowest])
+    assert with_many < 0.97 * error()
