@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,7 +44,7 @@ class Quantize(Composite):
         return TensorType(DType.I8, (*rows, depth + -depth % BLOCK)), TensorType(DType.F32, (*rows, 1))
 
     def expand(self, x: Tensor) -> tuple[Tensor, ...]:
-        scaled, scale = _scaled(_rotated(x))
+        scaled, scale = _scaled(rotated(x))
         return _codes(scaled), scale
 
 
@@ -59,22 +60,30 @@ class QuantizeTwice(Quantize):
         return super().infer(sizes, x) * 2
 
     def expand(self, x: Tensor) -> tuple[Tensor, ...]:
-        scaled, scale = _scaled(_rotated(x))
+        scaled, scale = _scaled(rotated(x))
         coarse = (scaled.map("abs") < COARSE).cast(DType.I32).reduce("sum", [x.rank - 1])
         is_lost = coarse * 2 > scaled.shape[-1]
         residual = is_lost.where((scaled - scaled.map("round")) * RESIDUAL_GAIN, 0)
         return _codes(scaled), scale, _codes(residual), is_lost.where(scale * (1 / RESIDUAL_GAIN), 0)
 
 
-def _rotated(x: Tensor) -> Tensor:
+def rotated(x: Tensor) -> Tensor:
     padded = x.widened().pad([*[(0, 0)] * (x.rank - 1), (0, -x.shape[-1] % BLOCK)])
     blocks = padded.reshape((dims.floor_div(padded.numel, BLOCK), BLOCK))
     return (blocks @ constant(x.builder, HADAMARD)).reshape(padded.shape)
 
 
 def _scaled(rows: Tensor) -> tuple[Tensor, Tensor]:
-    peak = rows.map("abs").reduce("max", [rows.rank - 1])
-    return rows * (LARGEST / peak).map("minimum", LARGEST_FLOAT), peak * SCALE_OF_PEAK
+    return in_steps(rows, peaks_of(rows))
+
+
+def peaks_of(rows: Tensor) -> Tensor:
+    return rows.map("abs").reduce("max", [rows.rank - 1])
+
+
+def in_steps(rows: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotated rows in units of their codes, and their scales."""
+    return rows * (LARGEST / peaks).map("minimum", LARGEST_FLOAT), peaks * SCALE_OF_PEAK
 
 
 def _codes(scaled: Tensor) -> Tensor:
@@ -124,7 +133,7 @@ def quantized(matrix: Tensor, format: WeightFormat | None) -> list[Tensor]:
     """The codes and the scales of its rows. Without a format, the codes are i8."""
     if format is None:
         return matrix.apply_for_all(Quantize())
-    scaled, scales = _scaled(_rotated(matrix))
+    scaled, scales = _scaled(rotated(matrix))
     return [_without_nan(scaled).apply(Compress(format)), scales]
 
 
@@ -204,7 +213,12 @@ def quantized_product(
     x: Tensor, weight: Tensor, scales: Tensor, format: WeightFormat | None = None, *, with_residuals: bool = False
 ) -> Tensor:
     """Rows of floats times the transpose of a matrix that is quantised already."""
-    rows, row_scales, *residuals = x.apply_for_all(QuantizeTwice() if with_residuals else Quantize())
+    return product_of_codes(x.apply_for_all(QuantizeTwice() if with_residuals else Quantize()), weight, scales, format)
+
+
+def product_of_codes(x: Sequence[Tensor], weight: Tensor, scales: Tensor, format: WeightFormat | None = None) -> Tensor:
+    """`quantized_product`, from the results of `Quantize` or `QuantizeTwice`."""
+    rows, row_scales, *residuals = x
     sums, scales = rows.apply(integer_product(format), weight).cast(DType.F32), scales.reshape([scales.numel])
     if not residuals:
         return sums * scales * row_scales
@@ -213,7 +227,7 @@ def quantized_product(
 
 def dequantized(codes: Tensor, scales: Tensor, depth: int) -> Tensor:
     """The rows of that depth from which `Quantize` made these, but for its rounding."""
-    return _rotated(codes.cast(DType.F32)).slice(codes.rank - 1, 0, depth) * (scales / math.sqrt(BLOCK))
+    return rotated(codes.cast(DType.F32)).slice(codes.rank - 1, 0, depth) * (scales / math.sqrt(BLOCK))
 
 
 def flip_sign_bit(x: Tensor) -> Tensor:

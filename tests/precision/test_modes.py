@@ -71,6 +71,14 @@ def test_a_16_bit_checkpoint(precision, dtype):
     assert_narrowed(precision, Compiled(model, FASTEST, precision=precision)(x), model(x))
 
 
+@torch.no_grad()
+def test_a_convolution_of_whole_blocks_takes_any_size():
+    model = nn.Conv2d(64, 16, 3, padding=1)
+    compiled = Compiled(model, FASTEST, precision="int8", verify=True, dynamic=True)
+    for x in (torch.randn(2, 64, 9, 7), torch.randn(3, 64, 2, 21)):
+        assert_narrowed("int8", compiled(x), model(x))
+
+
 @pytest.mark.parametrize(("precision", "bound"), [("bfloat16", 0.01), ("int4", 0.03)])
 @torch.no_grad()
 def test_convolutions_are_narrowed(precision, bound, executor):

@@ -19,6 +19,7 @@ from torch._dynamo.exc import InternalTorchDynamoError as InternalTorchDynamoErr
 from torch._dynamo.exc import TorchRuntimeError as TorchRuntimeError
 from torch._dynamo.source import TensorPropertySource, is_from_local_source
 from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.utils import get_fake_value
 from torch._dynamo.variables import builder
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._subclasses.fake_tensor import FakeTensor
@@ -133,7 +134,7 @@ def tracing_a_model(*, may_pass_the_process_limit: bool) -> Iterator[None]:
             allow_rnn=True,
         ),
         mock.patch.object(ShapeEnv, "create_symbol", _shared_among_siblings(ShapeEnv.create_symbol)),
-        mock.patch.object(builder, "get_fake_value", _with_tangled_sizes_fixed(builder.get_fake_value)),
+        mock.patch.object(builder, "get_fake_value", _with_tangled_sizes_fixed(get_fake_value)),
         mock.patch.object(VariableBuilder, "wrap_symfloat", _constant_until_it_changes(VariableBuilder.wrap_symfloat)),
     ):
         yield
@@ -179,15 +180,15 @@ def _with_tangled_sizes_fixed(compute_example: Callable[..., Any]) -> Callable[.
     torch would take minutes to reason about such sizes.
     """
 
-    def get_fake_value(*args: Any, **kwargs: Any) -> Any:
+    def compute_and_fix(*args: Any, **kwargs: Any) -> Any:
         example = compute_example(*args, **kwargs)
-        sizes = example.shape if type(example) is FakeTensor else ()
+        sizes: Any = example.shape if type(example) is FakeTensor else ()
         for size in (each.node for each in sizes if isinstance(each, torch.SymInt)):
             for symbol in _tangled_symbols(size.expr) & size.shape_env.backed_var_to_val.keys():
                 size.shape_env.evaluate_expr(sympy.Eq(symbol, size.shape_env.backed_var_to_val[symbol]))
         return example
 
-    return get_fake_value
+    return compute_and_fix
 
 
 @functools.lru_cache(1024)

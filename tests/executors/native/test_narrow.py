@@ -109,3 +109,17 @@ def test_attention_in_bfloat16(queries, keys, causal):
         graph, sizes = lowered(attend, arrays, symbolic=False)
         (result,) = call(NativeExecutable(finely_shared(graph, x86.COOPER_LAKE), FencedArenas()), graph, sizes, arrays)
         assert np.abs(result - define(attend, *arrays)[0]).max() > 1e-4
+
+
+@pytest.mark.parametrize(("channels", "stride", "dilation"), [(64, 1, 1), (128, 2, 1), (64, 1, 2), (64, 3, 1)])
+def test_pixels_of_whole_blocks_are_rotated_once_for_their_windows(channels, stride, dilation):
+    op = ops.QuantizedConv((stride, 1 + stride // 3), ((1, 1), (0, 2)), (dilation, 1), (3, 2))
+
+    def convolve(x, rows):
+        return x.apply(op, *rows.apply_for_all(ops.Quantize()))
+
+    x, rows = (np.round(8 * random(*shape)) for shape in [(2, channels, 9, 7), (19, 6 * channels)])
+    x[0, :, 4:], x[1, 5, 2, 3] = 0, np.nan
+    agrees(convolve, x, rows, symbolic=False, machines=MACHINES, rtol=1e-5, atol=1e-3)
+    graph, _ = lowered(convolve, (x, rows), False)
+    assert any(node.op.name == "rotate" for node in graph.nodes) == (stride < 3)

@@ -2,7 +2,7 @@
 
 from fxlower.executors.native.dialect.attention import attention_in_blocks
 from fxlower.executors.native.dialect.batching import Join, Split, batched
-from fxlower.executors.native.dialect.channels_last import ChannelsLast, Unfold, has_narrow_groups
+from fxlower.executors.native.dialect.channels_last import ROUNDER, ChannelsLast, Rotate, Unfold, has_narrow_groups
 from fxlower.executors.native.dialect.convolutions import (
     Overlap,
     few_filters,
@@ -24,6 +24,7 @@ from fxlower.executors.native.dialect.weights import (
 )
 
 __all__ = [
+    "ROUNDER",
     "ChannelsLast",
     "Format",
     "Grouped",
@@ -31,6 +32,7 @@ __all__ = [
     "Overlap",
     "Prepack",
     "PrepackedMatmul",
+    "Rotate",
     "Sparse",
     "Split",
     "Unfold",

@@ -1,7 +1,7 @@
 """Convolutions and pools on activations whose channels come last, where vectors run along the channels."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeVar
@@ -12,13 +12,15 @@ from fxlower.executors.native.dialect.weights import Format, Prepack, in_whole_w
 from fxlower.ir import DType, Node, Op, Shape, Sizes, TensorType, dims
 from fxlower.ops import Tensor
 from fxlower.ops.heavy import Windowed
-from fxlower.ops.quantized import quantized_product
+from fxlower.ops.quantized import BLOCK, in_steps, peaks_of, product_of_codes, rotated
 from fxlower.passes.once import IsFrozen
 
 Taps = TypeVar("Taps", bound=Any)
 
 FEWEST_CHANNELS = 8
 """With fewer channels, most lanes would be empty."""
+ROUNDER = 1.5 * 2**23
+"""Adding it leaves the nearest integer in a float's last bits."""
 _WIDEST_DEPTHWISE_WINDOW = 64
 _FEWEST_WINOGRAD_CHANNELS, _WINOGRAD_CHANNEL_MULTIPLE, _FEWEST_WINOGRAD_PIXELS = 32, 16, 36
 _FEWEST_PIXELS_TO_PACK = 256
@@ -54,6 +56,17 @@ class Unfold(Windowed):
 
     def infer(self, sizes: Sizes, x: TensorType) -> TensorType:
         return x.with_shape((x.shape[0], *self.places, *self.window))
+
+
+@dataclass(frozen=True)
+class Rotate(ops.Quantize):
+    """The first half of `Quantize`: the rotated rows, and the largest magnitude in each."""
+
+    def infer(self, sizes: Sizes, x: TensorType) -> tuple[TensorType, ...]:
+        return tuple(each.with_dtype(DType.F32) for each in super().infer(sizes, x))
+
+    def expand(self, x: Tensor) -> tuple[Tensor, ...]:
+        return (rows := rotated(x)), peaks_of(rows)
 
 
 class Method(Enum):
@@ -113,9 +126,8 @@ class Lowering:
         if isinstance(op, ops.Pool):
             return x.apply(ChannelsLast(op))
         if isinstance(op, ops.QuantizedConv):
-            rows = _windows(op, x, places, op.window, 1).squeeze(x.rank - 1)
             codes, scales = weights
-            return quantized_product(rows, codes, scales)
+            return product_of_codes(_quantized_windows(op, x, places), codes, scales)
         assert isinstance(op, ops.Conv)
         (weight,) = weights
         if method is Method.TRANSPOSED:
@@ -181,6 +193,19 @@ def _windows(op: Windowed, x: Tensor, places: Shape, window: tuple[int, ...], gr
     lines = padded.reshape((*padded.shape[:-2], padded.shape[-2] * channels))
     strides, window = ((*each[:-1], each[-1] * channels) for each in (op.strides, window))
     return lines.apply(Unfold(strides, ((0, 0),) * len(window), op.dilations, places, window)).reshape(shape)
+
+
+def _quantized_windows(op: ops.QuantizedConv, x: Tensor, places: Shape) -> Sequence[Tensor]:
+    """If a pixel is whole blocks, it is rotated once for all the windows that hold it."""
+
+    def windows(pixels: Tensor) -> Tensor:
+        return _windows(op, pixels, places, op.window, 1).squeeze(x.rank - 1)
+
+    if x.shape[-1] % BLOCK or math.prod(op.window) <= math.prod(op.strides):
+        return windows(x).apply_for_all(ops.Quantize())
+    pixels, peaks = x.apply_for_all(Rotate())
+    scaled, scales = in_steps(windows(pixels), windows(peaks).reduce("max", [x.rank - 1]))
+    return (scaled + ROUNDER).apply(ops.Bitcast(DType.I32)).cast(DType.I8), scales
 
 
 def _for_winograd(weight: Tensor) -> Tensor:

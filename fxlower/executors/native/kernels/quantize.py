@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from fxlower.executors.native.codegen.evaluator import Evaluator, RowMemory, horizontal
 from fxlower.executors.native.codegen.function import Pointer, Register, Variable
+from fxlower.executors.native.dialect import ROUNDER, Rotate
 from fxlower.executors.native.expr.elements import CachedRow, Expr, Load, split_axis, split_folds, substitute
 from fxlower.executors.native.expr.index import Index, Var, number, variable
 from fxlower.executors.native.expr.terms import Term, find
@@ -17,11 +18,9 @@ from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.loops import loop_work
 from fxlower.executors.native.kernels.tasks import Worker
 from fxlower.ir import DType
-from fxlower.ops.quantized import BLOCK, COARSE, LARGEST_FLOAT, RESIDUAL_GAIN, SCALE_OF_PEAK
+from fxlower.ops.quantized import BLOCK, COARSE, LARGEST_FLOAT, RESIDUAL_GAIN, SCALE_OF_PEAK, Quantize, QuantizeTwice
 from fxlower.ops.weight_formats import LARGEST
 
-_ROUNDER = 1.5 * 2**23
-"""Adding it leaves the nearest integer in a float's last bits."""
 _OPERATIONS = 16
 
 
@@ -34,19 +33,21 @@ class QuantizeRows(Kernel):
     value: Expr
     codes: Load
     scale: Load
+    """For `Rotate`, those two take the rotated row and its peak."""
     residuals: tuple[Load, ...]
     """For `QuantizeTwice`, where the residuals' codes and their scale go."""
 
     @staticmethod
-    def of(var: Var, value: Expr, length: Index, is_twice: bool) -> QuantizeRows:
+    def of(var: Var, value: Expr, length: Index, op: Quantize) -> QuantizeRows:
         """`value` is the operand's element at each offset `var`."""
         depth, count = length.constant, var.extent.exact_quotient(length)
         assert depth is not None
         assert count is not None
         (row, line), (along, position) = variable("row", count), variable("k", length)
         axes, (value,) = split_axis(along, [split_folds(substitute(value, var, line * length + position))])
-        codes, scale = Load(0, DType.I8, line * (depth + -depth % BLOCK)), Load(1, DType.F32, line)
-        residuals = (Load(2, DType.I8, codes.offset), Load(3, DType.F32, line)) * is_twice
+        dtype = DType.F32 if isinstance(op, Rotate) else DType.I8
+        codes, scale = Load(0, dtype, line * (depth + -depth % BLOCK)), Load(1, DType.F32, line)
+        residuals = (Load(2, DType.I8, codes.offset), Load(3, DType.F32, line)) * isinstance(op, QuantizeTwice)
         return QuantizeRows(row, axes, depth, value.widened(), codes, scale, residuals)
 
     @property
@@ -72,17 +73,23 @@ class QuantizeRows(Kernel):
             fn.loop(own.start, own.stop) as row,
             ev.bind({self.row: row}, [self.value]),
         ):
+            is_rounded = self.codes.dtype is DType.I8
+            staged = staged if is_rounded else ev.address(self.codes)
             with fn.loop(self.depth // lanes * lanes, self._padded, lanes) as k:
                 (staged + k).store(fn.constant(0, "float", lanes))
             with ev.nest(self.axes, 0, self.depth, [self.value]) as span, ev.vectors(span) as k:
                 ev.write(staged + k, ev(self.value))
             peak = self._rotate(staged)
-            ev.address(self.scale).store(peak * SCALE_OF_PEAK)
-            factor = (LARGEST / peak).min(LARGEST_FLOAT)
-            with fn.loop(0, self._padded, BLOCK) as k:
-                (ev.address(self.codes) + k).store(_codes((staged + k).load(BLOCK) * factor))
-            if self.residuals:
-                self._round_residuals(ev, staged, factor, peak * SCALE_OF_PEAK)
+            ev.address(self.scale).store(peak * SCALE_OF_PEAK if is_rounded else peak)
+            if is_rounded:
+                self._round(ev, staged, peak)
+
+    def _round(self, ev: Evaluator, row: Pointer, peak: Register) -> None:
+        factor = (LARGEST / peak).min(LARGEST_FLOAT)
+        with ev.fn.loop(0, self._padded, BLOCK) as k:
+            (ev.address(self.codes) + k).store(_codes((row + k).load(BLOCK) * factor))
+        if self.residuals:
+            self._round_residuals(ev, row, factor, peak * SCALE_OF_PEAK)
 
     def _round_residuals(self, ev: Evaluator, row: Pointer, factor: Register, scale: Register) -> None:
         fn, lanes = ev.fn, ev.fn.isa.lanes
@@ -95,7 +102,7 @@ class QuantizeRows(Kernel):
         own_scale.store(fn.select(is_lost, scale * (1 / RESIDUAL_GAIN), 0))
         with fn.when(is_lost), fn.loop(0, self._padded, BLOCK) as k:
             scaled = (row + k).load(BLOCK) * factor
-            (codes + k).store(_codes((scaled - (scaled + _ROUNDER - _ROUNDER)) * RESIDUAL_GAIN))
+            (codes + k).store(_codes((scaled - (scaled + ROUNDER - ROUNDER)) * RESIDUAL_GAIN))
 
     def _rotate(self, row: Pointer) -> Register:
         """Rotates a row in place. Returns the largest magnitude, which is taken of the bits, so that NaN wins."""
@@ -112,7 +119,7 @@ class QuantizeRows(Kernel):
 
 
 def _codes(scaled: Register) -> Register:
-    return (scaled + _ROUNDER).bitcast("i32").convert("trunc", "i8")
+    return (scaled + ROUNDER).bitcast("i32").convert("trunc", "i8")
 
 
 def _hadamard(vectors: list[Register]) -> list[Register]:

@@ -410,8 +410,8 @@ class _Scheduler:
             assert group.element is not None
             out = templates.result(group.element.dtype, group.var.index)
             sketch = Sketch(loop_over, (group.var, out, group.element, group.row))
-            if group.nodes and isinstance(group.nodes[0].op, ops.Quantize):
-                sketch = Sketch(QuantizeRows.of, (group.var, group.element, group.row, len(group.written) > 2))
+            if group.nodes and isinstance(op := group.nodes[0].op, ops.Quantize):
+                sketch = Sketch(QuantizeRows.of, (group.var, group.element, group.row, op))
         kernel = _build(sketch.build, *rewrite.within(sketch.arguments))
         return Launch(kernel, group.written, tuple(buffers[len(group.written) :]), sizes, tuple(reversed(group.nodes)))
 
