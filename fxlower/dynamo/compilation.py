@@ -16,7 +16,6 @@ from fxlower.dynamo.ledger import RECORDS, GraphRecord
 from fxlower.dynamo.reuse import Known, Memory
 from fxlower.executors.choice import executor_named
 from fxlower.frontend import Lowered, Unfaithful, lower_captured, torch_private
-from fxlower.frontend.capture.aot import capture
 from fxlower.ir.interface import Caller
 from fxlower.options import Options
 from fxlower.pipeline.collector import collector_paused
@@ -70,6 +69,8 @@ def compile_captured(
         memory = Memory.of(module) if uses_cache and not needs_source else None
         if memory and (known := memory.recall()):
             return known.call.of(function_of(lambda: known.lowered, options, known.fingerprint))
+        from fxlower.frontend.capture.aot import capture  # Slow to import, and a known graph needs none of it.
+
         function, direct = capture(module, examples, compile)
         if memory and direct:
             memory.keep(Known(*graphs[0], direct))

@@ -3,7 +3,7 @@
 import ctypes
 from array import array
 
-from fxlower.executors.native import executor as native
+from fxlower.executors.native import generator
 from fxlower.executors.native.compile.assembly import _needs_of
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.loader import table as layout
@@ -16,7 +16,7 @@ def work_and_tasks(threads, monkeypatch):
 
     One thread does all the tasks that so many would have. Packing is not shared, so that its tasks do not count.
     """
-    found, schedules, schedule, launch = [], [], native.small_work_first, Launcher.__call__
+    found, schedules, schedule, launch = [], [], generator.small_work_first, Launcher.__call__
 
     def one_kernel_at_a_time(launcher, table, offered):
         header = (ctypes.c_int64 * layout.HEADER_WORDS).from_address(table)
@@ -33,6 +33,6 @@ def work_and_tasks(threads, monkeypatch):
 
     monkeypatch.setattr(tuning, "LEAST_SHARED_WORK", 1 << 62)
     monkeypatch.setattr(cache, "_source_digest", lambda: "nothing is shared")
-    monkeypatch.setattr(native, "small_work_first", lambda *args: schedules.append(schedule(*args)) or schedules[-1])
+    monkeypatch.setattr(generator, "small_work_first", lambda *args: schedules.append(schedule(*args)) or schedules[-1])
     monkeypatch.setattr(Launcher, "__call__", one_kernel_at_a_time)
     return found

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import fxlower
 from fxlower.adapter import compiled as compilation
-from fxlower.dynamo import compilation as dynamo
 from fxlower.executors.native import executor as native
+from fxlower.frontend.capture import aot
 from fxlower.frontend.capture.eager_strides import BEFORE_CAPTURE
 from fxlower.pipeline import progress
 from tests.support import Compiled, assert_like_eager
@@ -61,8 +61,8 @@ def test_graphs_that_differ_in_little_share_no_code(stages_run):
 def captures(monkeypatch, tmp_path):
     """The graphs that reach AOTAutograd."""
     monkeypatch.setenv("FXLOWER_CACHE_DIR", str(tmp_path / "cache"))
-    graphs, capture = [], dynamo.capture
-    monkeypatch.setattr(dynamo, "capture", lambda module, *rest: graphs.append(module) or capture(module, *rest))
+    graphs, capture = [], aot.capture
+    monkeypatch.setattr(aot, "capture", lambda module, *rest: graphs.append(module) or capture(module, *rest))
     return graphs
 
 

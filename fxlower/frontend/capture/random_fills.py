@@ -23,7 +23,7 @@ def _keeping_strides(name: str, fill: OpOverload, parameters: str) -> Callable[.
     schema = f"(Tensor like, {parameters}) -> Tensor"
     torch.library.define(f"fxlower::{name}", schema, tags=[torch.Tag.nondeterministic_seeded])
     torch.library.impl(f"fxlower::{name}", "default", draw)
-    torch.library.register_fake(f"fxlower::{name}", lambda like, *_, **__: torch.empty_like(like))
+    torch.library.impl(f"fxlower::{name}", "meta", lambda like, *_, **__: torch.empty_like(like))
     op: Callable[..., Any] = getattr(torch.ops.fxlower, name).default
     return op
 
