@@ -16,7 +16,7 @@ from fxlower.executors.native.loader.linker import link
 from fxlower.executors.native.micro.gemm import MultiplyBlock
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS, ROWS_AT_ONCE, DotProducts, RemainderColumns, WeightedSums
 from fxlower.executors.native.micro.operands import Unit
-from fxlower.executors.native.micro.strips import MOST_STREAMED_ROWS, Compressed, DecodeStrips, Plain, StreamStrips
+from fxlower.executors.native.micro.strips import Compressed, DecodeStrips, Plain, StreamStrips, most_streamed_rows
 from fxlower.executors.native.micro.table import MICROKERNELS, for_weights, widening
 from fxlower.executors.native.micro.transpose import Squares, TransposeSquares
 from fxlower.ir import DType
@@ -142,13 +142,15 @@ def storages(micro):
 @pytest.mark.parametrize("storage", [each for micro in MICROKERNELS for each in storages(micro)], ids=repr)
 def test_strips(storage):
     micro, lanes, wanted = storage.micro, storage.micro.isa.lanes, fenced(np.zeros(8, np.int64))
-    streams = [loaded(StreamStrips(storage, height), micro) for height in range(1, MOST_STREAMED_ROWS + 1)]
+    streams = [loaded(StreamStrips(storage, height), micro) for height in range(1, most_streamed_rows(micro) + 1)]
     decode, multiply = loaded(DecodeStrips(storage), micro), loaded(MultiplyBlock(micro, Unit.DEPTH, in_strips=True))
     in_runs = loaded(MultiplyBlock(micro, Unit.RUNS, in_strips=True))
     paired = DecodeStrips(storage, in_pairs=True), MultiplyBlock(micro, Unit.DEPTH, in_strips=True, in_pairs=True)
     decode_pairs, multiply_pairs = (micro.multiply_pairs and loaded(each, micro) for each in paired)
     shapes = itertools.product(
-        range(1, micro.rows + 3), range(1, micro.vectors + 2), (1, 2, 11, 12)[: 3 + bool(multiply_pairs)]
+        range(1, max(micro.rows + 2, len(streams)) + 1),
+        range(1, micro.vectors + 2),
+        (1, 2, 11, 12)[: 3 + bool(multiply_pairs)],
     )
     for rows, count, blocks in shapes:
         words, columns = blocks * storage.words, count * lanes
@@ -176,7 +178,7 @@ def test_strips(storage):
             decode_pairs(*strips, decoded)
             multiply_pairs(*operand, decoded, lanes, words, count, words, tiled, columns, 0, wanted, 0)
             np.testing.assert_array_equal(tiled, expected)
-        if rows <= MOST_STREAMED_ROWS:
+        if rows <= len(streams):
             streams[rows - 1](*operand, *strips, streamed, columns, 0)
             np.testing.assert_array_equal(streamed, expected)
 

@@ -22,7 +22,7 @@ from tests.executors.native.harness import (
 
 I8, U8, BF16, F32 = DType.I8, DType.U8, DType.BF16, DType.F32
 MACHINES = [x86.HASWELL, x86.ALDER_LAKE, x86.SKYLAKE, x86.COOPER_LAKE]
-SIZES = [(1, 64, 17), (4, 192, 300), (50, 128, 70), (301, 64, 33), (7, 8256, 20)]
+SIZES = [(1, 64, 17), (4, 192, 300), (13, 192, 40), (50, 128, 70), (301, 64, 33), (7, 8256, 20)]
 """Rows, depth and columns."""
 
 
@@ -92,7 +92,7 @@ def test_a_norm_is_fused_into_quantising_and_an_activation_into_the_product_befo
         return tuple(hidden.apply(ops.Gelu()).apply_for_all(ops.Quantize()))
 
     packing_and_sums = "InterleavingLoop", "TransposingLoop", "Loop"
-    found = [each for each in kernels(block, random(9, 64), random(64)) if each not in packing_and_sums]
+    found = [each for each in kernels(block, random(19, 64), random(64)) if each not in packing_and_sums]
     assert found == ["QuantizeRows", "PrepackedGemm", "QuantizeRows"]
 
 

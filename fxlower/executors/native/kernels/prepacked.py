@@ -23,13 +23,13 @@ from fxlower.executors.native.kernels.tasks import Block, Worker, equal_part
 from fxlower.executors.native.micro.gemm import MultiplyBlock
 from fxlower.executors.native.micro.operands import PackedBlock, Rows, Sums, Unit
 from fxlower.executors.native.micro.strips import (
-    MOST_STREAMED_ROWS,
     Compressed,
     DecodeStrips,
     Plain,
     Storage,
     StreamStrips,
     Strips,
+    most_streamed_rows,
 )
 from fxlower.executors.native.micro.table import for_weights
 from fxlower.ops.weight_formats import WeightFormat
@@ -78,10 +78,10 @@ def _streaming_weights(factors: PrepackedFactors, storage: Storage, weights: Loa
         windows = Packer.of(left, depth, row, along_depth=True)
         matrix = Indirect.of(windows, micro) or Staged(windows, rows_ahead=0)
     parts = row.extent, factors.group, column.extent, depth.extent, matrix, weights, storage, epilogue
-    if factors.of_windows or (row.extent.constant or 0) > MOST_STREAMED_ROWS:
+    if factors.of_windows or (row.extent.constant or 0) > most_streamed_rows(micro):
         return PrepackedGemm(*parts)
     if row.extent.constant is None:
-        return Choice(row.extent, MOST_STREAMED_ROWS, PrepackedGemv(*parts), PrepackedGemm(*parts))
+        return Choice(row.extent, most_streamed_rows(micro), PrepackedGemv(*parts), PrepackedGemm(*parts))
     return PrepackedGemv(*parts)
 
 
@@ -119,21 +119,41 @@ class _Prepacked(Kernel):
 @dataclass(frozen=True)
 class PrepackedGemv(_Prepacked):
     @property
+    def _heights(self) -> Sequence[int]:
+        return [self.rows.constant] if self.rows.constant else range(1, most_streamed_rows(self.storage.micro) + 1)
+
+    @property
+    def _spread_pitch(self) -> int:
+        """An odd number of cache lines."""
+        return (self._words // MOST_LANES + 1 | 1) * MOST_LANES
+
+    @property
     def scratch_bytes(self) -> Sequence[Index]:
-        return (number(4 * MOST_STREAMED_ROWS * tuning.STREAMED_COLUMNS),)
+        return [number(4 * self._heights[-1] * each) for each in (tuning.STREAMED_COLUMNS, self._spread_pitch)]
+
+    def _spread(self, rows: Rows, memory: Pointer) -> Rows:
+        """Many rows are copied, since at a stride such as a power of two they would share one set of the cache."""
+        fn, lanes = rows.length.fn, rows.length.fn.isa.lanes
+        is_copied, copy = rows.length > tuning.FEWEST_CACHE_WAYS, memory.to(rows.start.element)
+        with fn.when(is_copied), fn.loop(0, rows.length) as row, fn.loop(0, self._words, lanes) as k:
+            words = (rows.start + row * rows.stride + k).load(lanes, fn.first_lanes(self._words - k))
+            (copy + row * self._spread_pitch + k).store(words)
+        start, stride = fn.choose(is_copied, copy, rows.start), fn.select(is_copied, self._spread_pitch, rows.stride)
+        return rows._replace(start=start, stride=stride)
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
-        fn, lanes, micro, (sums,) = ev.fn, ev.fn.isa.lanes, self.storage.micro, worker.scratch
+        fn, lanes, micro, (sums, spread) = ev.fn, ev.fn.isa.lanes, self.storage.micro, worker.scratch
         rows, columns = Block(fn.integer(0), ev.index(self.rows)), ev.index(self.columns)
         pitch = fn.integer(tuning.STREAMED_COLUMNS)
         assert isinstance(self.matrix, Matrix)
+        left = self._spread(self.matrix.rows(ev, micro, rows, 0), spread)
         with (
             worker.tasks(columns.ceil_div(lanes)) as chunk,
             fn.blocks(chunk.start, chunk.stop, tuning.STREAMED_COLUMNS // lanes) as own,
         ):
             strips = self._strips(ev, Block(*own), Block(fn.integer(0), fn.integer(self._words)))
-            operands = self.matrix.rows(ev, micro, rows, 0), strips, Sums(sums.to(micro.sum_word), pitch, fn.integer(0))
-            for height in [self.rows.constant] if self.rows.constant else range(1, MOST_STREAMED_ROWS + 1):
+            operands = left, strips, Sums(sums.to(micro.sum_word), pitch, fn.integer(0))
+            for height in self._heights:
                 with fn.when(rows.length.eq(height)):
                     StreamStrips(self.storage, height).call(fn, *operands)
             self.epilogue.store_lines(ev, rows, Block(*own).scaled(lanes, columns), sums, pitch)

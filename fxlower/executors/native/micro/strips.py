@@ -21,10 +21,11 @@ from fxlower.ops.weight_formats import BIAS, GROUP, WeightFormat
 
 _LOOKAHEAD_BYTES = 4096
 _WORDS_AT_ONCE = 8
-_INDEPENDENT_SUMS = 8
-"""So many sums are enough to hide the latency of a multiply-add."""
-MOST_STREAMED_ROWS = _INDEPENDENT_SUMS
-"""Up to so many rows, one costs no further register, and its arithmetic hides behind the reading of the weights."""
+
+
+def most_streamed_rows(micro: Microkernel) -> int:
+    """Half of the registers hold sums, so that no multiply-add waits. Up to so many rows, one needs no further one."""
+    return micro.isa.registers // 2
 
 
 @dataclass(frozen=True)
@@ -154,9 +155,9 @@ class StreamStrips(Routine):
         return Rows.declare(fn, micro.broadcast_word), Strips.declare(fn), Sums.declare(fn, micro.sum_word)
 
     def emit(self, fn: FunctionBuilder, rows: Rows, strips: Strips, sums: Sums) -> None:
-        assert self.height <= MOST_STREAMED_ROWS
         storage, micro, lanes = self.storage, self.storage.micro, fn.isa.lanes
-        starts, chains = [rows.start + rows.stride * n for n in range(self.height)], _INDEPENDENT_SUMS // self.height
+        starts = [rows.start + rows.stride * n for n in range(self.height)]
+        chains = most_streamed_rows(micro) // self.height
         unrolled = max(_WORDS_AT_ONCE // storage.words, 1)
         blocks, zero = strips.depth // storage.words, fn.constant(0, micro.sum_word, lanes)
 
