@@ -59,12 +59,11 @@ wrong answer.
 
 | Entry | Architectures | Counted | Whole and right |
 |---|---|--:|--:|
-| `fxlower.compile` | Causal, masked and image | 256 of 297 | 254 |
-| Export, save and load | The same | 247 of 297 | 247 |
+| `fxlower.compile` | Causal, masked and image | 256 of 297 | 256 |
+| | Encoder-decoders and audio | 46 of 50 | 46 |
+| Export, save and load | Causal, masked and image | 247 of 297 | 247 |
+| | Encoder-decoders and audio | 42 of 50 | 42 |
 | `fxlower convert`, and 40 greedy tokens | Causal | 181 of 204 | 169 |
-
-Dynamo does not finish tracing `swin` and `donut-swin` in four minutes. With `dynamic=None`, `swin` takes 21 s.
-Encoder-decoders and audio models have only been sampled.
 
 | `fxlower convert` refuses | Cause |
 |---|---|

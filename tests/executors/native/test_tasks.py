@@ -19,7 +19,7 @@ from fxlower.executors.native.loader.executable import NativeExecutable
 from fxlower.executors.native.schedule import templates
 from fxlower.host import openmp
 from fxlower.ir import Op
-from fxlower.ops import Attention, Conv, Softmax, Tensor
+from fxlower.ops import Attention, Conv, Scan, Softmax, Tensor
 from tests.executors.native.harness import HOST_ISA, agrees, assert_same, call, define, finely_shared, lowered, random
 
 
@@ -55,6 +55,25 @@ def test_the_same_bits_from_run_to_run(run, team, threads, request):
     assert_same(first, define(network, *ARRAYS), atol=1e-4)
     for _ in range(10):
         assert_same(run(threads), first, rtol=0, atol=0)
+
+
+def mixed(x, weight):
+    """Large products, with small kernels in a row between them."""
+    for _ in range(8):
+        x = (x @ weight.swap_axes(0, 1)).apply(Softmax(1)).apply(Scan("sum", 1))
+    return x
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+def test_small_kernels_in_a_row_need_no_barrier_between_them(threads):
+    arrays = random(1, 512), random(512, 512) / 8
+    graph, sizes = lowered(mixed, arrays, False)
+    artifact = NativeExecutor().compile(graph, None)
+    assert [each.waits for each in artifact.calls[3:6]] == [True, True, False]
+    executable = artifact.load()
+    assert_same(first := call(executable, graph, sizes, arrays, threads), define(mixed, *arrays), atol=1e-4)
+    for _ in range(300):
+        assert_same(call(executable, graph, sizes, arrays, threads), first, rtol=0, atol=0)
 
 
 def test_one_thread_does_the_shares_of_those_that_never_come(run, monkeypatch):
