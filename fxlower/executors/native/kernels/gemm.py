@@ -65,6 +65,8 @@ class Forms:
 
     general: Factors | None
     few_columns: Factors | None
+    is_looped: bool = False
+    """Whether it is in a loop, so that a small operand is still cached from the last round."""
 
 
 def product_kernel(isa: Isa, forms: Forms, out: Load, value: Expr) -> Kernel:
@@ -76,7 +78,9 @@ def product_kernel(isa: Isa, forms: Forms, out: Load, value: Expr) -> Kernel:
     micro, matrix, packer = _microkernel(isa, few, Packer.of(few.packed, few.depth, few.column, along_depth=True))
     epilogue = Epilogue.of(out, value, few.row, few.column, transposed=True)
     extents = few.row.extent, few.column.extent, few.depth.extent
-    gemv = Gemv(few.batch, *extents, matrix, packer, epilogue, micro, few.work)
+    elements = (few.batch.extent * few.row.extent * few.depth.extent).constant
+    is_cached = forms.is_looped and elements is not None and elements * matrix.dtype.itemsize <= isa.l2_bytes
+    gemv = Gemv(few.batch, *extents, matrix, packer, epilogue, micro, few.work, is_cached)
     return gemv if general is None else Choice(few.column.extent, MOST_COLUMNS, gemv, Gemm.of(isa, general, out, value))
 
 

@@ -36,6 +36,7 @@ class Gemv(Kernel):
     epilogue: Epilogue
     micro: Microkernel
     estimate: Index
+    is_cached: bool
 
     @property
     def work(self) -> Index:
@@ -71,7 +72,6 @@ class Gemv(Kernel):
                     left = self.matrix.stage(ev, micro, Block(row, height), Block(fn.integer(0), depth), *staging)
                     DotProducts(micro).call(fn, left, right, out._replace(start=out.start + (row - own.start)))
             else:
-                (DotProducts if by_rows else WeightedSums)(micro).call(
-                    fn, self.matrix.rows(ev, micro, own, 0), right, out
-                )
+                multiply = DotProducts(micro, self.is_cached) if by_rows else WeightedSums(micro)
+                multiply.call(fn, self.matrix.rows(ev, micro, own, 0), right, out)
             self.epilogue.store_lines(ev, columns, own, sums, _PITCH)

@@ -13,7 +13,7 @@ from fxlower.executors.native.micro.operands import Columns, Rows, Sums
 MOST_COLUMNS = 4
 ROWS_AT_ONCE = 4
 _STEPS_AT_ONCE = 4
-_LOOKAHEAD_BYTES = 4096
+_LOOKAHEAD_BYTES = 16384
 _REMAINDER_ROWS = 48
 _LONGEST_SHORT_STEP, _SHORT_STEPS_AHEAD = 256, 32
 """Steps of so few elements, as attention's values have, are fetched further ahead."""
@@ -35,6 +35,9 @@ class DotProducts(_FewColumns):
     It writes sums for whole groups of `ROWS_AT_ONCE`.
     """
 
+    is_cached: bool = False
+    """Whether the rows are in L2 already, where fetching them ahead only slows their reading."""
+
     def emit(self, fn: FunctionBuilder, rows: Rows, columns: Columns, sums: Sums) -> None:
         lanes, depth = fn.isa.lanes, columns.depth
         row_bytes = depth * (BITS[self.micro.broadcast_word] // 8)
@@ -48,8 +51,8 @@ class DotProducts(_FewColumns):
                 starts = [rows.start + (row + height.min(n + 1) - 1) * rows.stride for n in range(ROWS_AT_ONCE)]
                 totals = [[Variable(zero) for _ in starts] for _ in range(width)]
                 with fn.loop(0, whole, lanes) as k:
-                    for n in range(ROWS_AT_ONCE):
-                        (starts[0] + ahead + k * speed + spacing * n).prefetch()
+                    for n in range(0 if self.is_cached else ROWS_AT_ONCE):
+                        (starts[0] + ahead + k * speed + spacing * n).prefetch(locality=2)
                     self._step(starts, columns, k, totals, None)
                 with fn.when(whole < depth):
                     self._step(starts, columns, whole, totals, fn.first_lanes(depth - whole))

@@ -121,6 +121,10 @@ class _Scheduler:
             self._visit(node)
         return Schedule([self._finish(group) for group in reversed(self._groups)], outputs)
 
+    @property
+    def is_in_a_loop(self) -> bool:
+        return self._loops[-1] is not None
+
     def is_stored(self, element: Expr) -> bool:
         source = self._through_views(element)
         if not isinstance(source, Read):

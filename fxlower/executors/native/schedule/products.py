@@ -60,7 +60,7 @@ def matmul(op: ops.Matmul, memory: Memory, out: Indexable, a: Indexable, b: Inde
     if formula is not None and strides[0] != ONE:
         return product(Forms(streaming_a(), None), offset)
     if is_at_most(left.extent, MOST_COLUMNS):
-        return product(Forms(None, streaming_b()), offset)
+        return product(Forms(None, streaming_b(), memory.is_in_a_loop), offset)
     if right.extent == ONE:
         return product(Forms(None, streaming_a()), offset)
     # The operand whose rows are consecutive along the depth streams best, and a linear layer's weight is such.

@@ -30,6 +30,9 @@ class Memory(Protocol):
     @property
     def isa(self) -> Isa: ...
 
+    @property
+    def is_in_a_loop(self) -> bool: ...
+
     def is_stored(self, element: Expr) -> bool:
         """Whether it lies in memory in any case, looking through views."""
 
