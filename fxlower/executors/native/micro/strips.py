@@ -19,7 +19,7 @@ from fxlower.executors.native.micro.operands import Rows, Sums
 from fxlower.ir import DType
 from fxlower.ops.weight_formats import BIAS, GROUP, WeightFormat
 
-_LOOKAHEAD_BYTES = 4096
+_LOOKAHEAD_BYTES = 8192
 _WORDS_AT_ONCE = 8
 
 
