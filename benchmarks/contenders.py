@@ -48,11 +48,13 @@ def compiled(contender: str, function: Callable[..., Any], *, fallback: bool = F
 
 
 def in_place(contender: str, model: torch.nn.Module) -> torch.nn.Module:
-    """As a user compiles a model whose methods call it: by `fxlower.compile`, or else by `Module.compile`.
+    """A copy of the model that shares its weights, and is `compiled_in_place`."""
+    shared = {id(each): each for each in (*model.parameters(), *model.buffers())}
+    return compiled_in_place(contender, copy.deepcopy(model, shared))
 
-    The result is a copy that shares the weights.
-    """
-    model = copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers())})
+
+def compiled_in_place(contender: str, model: torch.nn.Module) -> torch.nn.Module:
+    """As a user compiles a model whose methods call it: by `fxlower.compile`, or else by `Module.compile`."""
     if contender.startswith("fxlower"):
         fxlower.compile(model, **options_of(contender))
     elif contender != "eager":

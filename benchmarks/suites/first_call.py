@@ -19,7 +19,10 @@ CACHE_VARIABLES = ("FXLOWER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", peers.CACHE_V
 def first_call(contender: str, name: str) -> float:
     workload = workloads.load(name)
     start = time.perf_counter()
-    contenders.prepare(contender, name, workload)(*workload.args)
+    if "in-place" in contender.split("+"):  # Copying the model is no part of the wait.
+        contenders.compiled_in_place(contender, workload.model)(*workload.args)
+    else:
+        contenders.prepare(contender, name, workload)(*workload.args)
     return time.perf_counter() - start
 
 

@@ -30,7 +30,7 @@ def continue_prompt(model: Any, length: int, count: int) -> None:
 def first_calls(contender: str, name: str, depth: int) -> float:
     model = decoder(name, depth)
     start = time.perf_counter()
-    model = contenders.in_place(contender, model)
+    model = contenders.compiled_in_place(contender, model)
     for length in PROMPTS:
         continue_prompt(model, length, NEW_TOKENS)
     return time.perf_counter() - start
