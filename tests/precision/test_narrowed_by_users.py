@@ -11,7 +11,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from benchmarks.suites.narrowed import torchao_configurations
-from fxlower.executors.native import executor as native
+from fxlower.executors.native import generator
 from tests.support import EXECUTORS, assert_like_eager
 
 aten = torch.ops.aten
@@ -27,7 +27,7 @@ def inference():
 @pytest.fixture
 def stored_bytes():
     """Of each value that a native kernel writes."""
-    found, schedule = [], native.schedule
+    found, schedule = [], generator.schedule
 
     def recording(*args):
         scheduled = schedule(*args)
@@ -35,7 +35,7 @@ def stored_bytes():
         found.extend(each.numel * each.dtype.itemsize for each in types if each.is_static)
         return scheduled
 
-    with mock.patch.object(native, "schedule", recording):
+    with mock.patch.object(generator, "schedule", recording):
         yield found
 
 
