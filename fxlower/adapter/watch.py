@@ -85,7 +85,7 @@ class Seen:
         """Another tensor can take this one's place, on the same memory, with a version that starts anew."""
         self.places = torch_private.address_of(require_memory(x)) + _sample_offsets(x) * x.itemsize
         serial = _serials.setdefault(x.untyped_storage(), next(_numbers))
-        sample = _Sample([self.places], [x.itemsize]).read()[0].tobytes() if x.numel() else b""
+        sample = _Sample(self.places, x.itemsize).read().tobytes() if x.numel() else b""
         kind, (version,) = (x.dtype, x.shape, x.stride()), torch_private.versions([x])
         self.stamp = Stamp(serial, torch_private.address_of(x), kind, version, sample)
 
@@ -109,7 +109,7 @@ def _sample_offsets(x: torch.Tensor) -> Array:
         return _offsets(x, np.arange(count))
     offsets = _offsets(x, (_spread() * count).astype(np.int64))
     places = torch_private.address_of(x) + offsets * x.itemsize
-    (bits,) = _Sample([places], [x.itemsize]).read()
+    bits = _Sample(places, x.itemsize).read()
     always = _SAMPLES // 4
     return np.concatenate([offsets[:always], offsets[always:][np.argsort(bits[always:] << 1 == 0, stable=True)]])[
         :_SAMPLES
@@ -128,20 +128,19 @@ def _offsets(x: torch.Tensor, elements: Array) -> Array:
 
 
 class _Sample:
-    """Reads the elements at some addresses, with one call for each size of element."""
+    """Reads the elements at some addresses, which lie whole elements apart.
 
-    def __init__(self, places: Sequence[Array], itemsizes: Sequence[int]) -> None:
-        by_size, self._gathers = collections.defaultdict(list), list[tuple[Array, Array]]()
-        for each, itemsize in zip(places, itemsizes, strict=True):
-            if each.size:
-                by_size[itemsize].append(each)
-        for itemsize, addresses in ((size, np.concatenate(each)) for size, each in by_size.items()):
-            first, span = int(addresses.min()), int(np.ptp(addresses))
-            memory = array_at(first, np.dtype(np.uint8), (span + itemsize,))
-            self._gathers.append((np.ndarray((span + 1,), f"u{itemsize}", memory, strides=(1,)), addresses - first))
+    Each read misses the caches. numpy's loop is tight enough for the misses to overlap only on a contiguous array.
+    """
 
-    def read(self) -> list[Array]:
-        return [memory[places] for memory, places in self._gathers]
+    def __init__(self, addresses: Array, itemsize: int) -> None:
+        first = int(addresses.min())
+        self._places = (addresses - first) // itemsize
+        self._memory = array_at(first, np.dtype(f"u{itemsize}"), (int(self._places.max()) + 1,))
+
+    def read(self) -> Array:
+        elements: Array = self._memory.take(self._places)
+        return elements
 
 
 class Watch:
@@ -154,11 +153,12 @@ class Watch:
         self._counters = [each.counter for each in seen if each.counter is not None]
         self._counted = picker([at for at, each in enumerate(seen) if each.counter is not None])
         self._versions = [each.stamp.version for each in self._counted(seen)] * 2
-        self._sample = _Sample([each.places for each in seen], [x.itemsize for x in weights])
-        sizes = dict.fromkeys(x.itemsize for x in weights if x.numel())
-        self._bits = [
-            b"".join(s.stamp.sample for s, x in zip(seen, weights, strict=True) if x.itemsize == n) for n in sizes
-        ]
+        grids = collections.defaultdict[tuple[int, int], list[Seen]](list)
+        for x, each in zip(weights, seen, strict=True):
+            if x.numel():
+                grids[x.itemsize, each.stamp.address % x.itemsize].append(each)
+        self._samples = [_Sample(np.concatenate([s.places for s in own]), size) for (size, _), own in grids.items()]
+        self._bits = [b"".join(each.stamp.sample for each in own) for own in grids.values()]
 
     def still_holds(self, weights: Sequence[torch.Tensor]) -> bool:
         return (
@@ -166,7 +166,7 @@ class Watch:
             and list(map(torch_private.address_of, weights)) == self._addresses
             and self._are_same_kind(*weights)
             and list(map(torch_private.version_of, self._counted(weights) + self._counters)) == self._versions
-            and [each.tobytes() for each in self._sample.read()] == self._bits
+            and [each.read().tobytes() for each in self._samples] == self._bits
         )
 
 

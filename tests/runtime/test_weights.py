@@ -227,3 +227,15 @@ def test_frozen_weights_can_be_swapped():
     compiled(x)
     torch.utils.swap_tensors(model.weight, nn.Parameter(torch.randn(8, 8)))
     torch.testing.assert_close(compiled(x), model(x))
+
+
+@torch.no_grad()
+def test_a_weight_at_an_odd_address_is_watched_too():
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)), torch.randn(20, 32)
+    odd = torch.frombuffer(bytearray(4 * 32 * 32 + 1), dtype=torch.float32, offset=1).view(32, 32)
+    model[1].weight = nn.Parameter(odd.copy_(model[1].weight))
+    compiled = torch.compile(model, backend="fxlower", options={"freeze": True})
+    for changed in (model[1].weight, model[0].weight):
+        compiled(x)
+        changed.data.mul_(2)
+        torch.testing.assert_close(compiled(x), model(x))
