@@ -5,7 +5,7 @@ import pytest
 
 from fxlower.ir import DType
 from fxlower.ops import Attention, AttentionGradients, AttentionWithNormalizer, Gelu, constant
-from tests.executors.native.harness import agrees, kernels, random
+from tests.executors.native.harness import HOST_ISA, agrees, kernels, random
 
 HALVES = [DType.BF16, DType.F16]
 SIZES = [(1, 70, 33), (3, 64, 101), (5, 7, 3), (17, 33, 1), (37, 1, 50), (197, 300, 55), (70, 2100, 800), (300, 20, 64)]
@@ -25,6 +25,15 @@ def test_a_weight_that_is_not_transposed(m, k, n):
     agrees(
         lambda x, weight, residual: x @ weight + residual, random(m, k), random(k, n) / np.float32(k**0.5), random(m, n)
     )
+
+
+@pytest.mark.parametrize("dtype", [DType.F32, DType.BF16], ids=str)
+@pytest.mark.parametrize("m", [6, 10, 11, 13])
+def test_a_few_rows_take_several_passes_over_each_weight(m, dtype):
+    operands = random(m, 70, dtype=dtype), random(51, 70, dtype=dtype)
+    agrees(lambda x, weight: x @ weight.swap_axes(0, 1), *operands, atol=5e-4)
+    is_few = m <= HOST_ISA.lanes * 3 // 4
+    assert kernels(lambda x, weight: x @ weight.swap_axes(0, 1), *operands) == ["Gemv" if is_few else "Gemm"]
 
 
 @pytest.mark.parametrize(("k", "n"), [(17000, 9), (40, 7000)])

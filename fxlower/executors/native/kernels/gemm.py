@@ -71,7 +71,8 @@ class Forms:
 
 def product_kernel(isa: Isa, forms: Forms, out: Load, value: Expr) -> Kernel:
     general, few = forms.general, forms.few_columns
-    if few is None or few.matrix.unit is Unit.NEITHER:
+    most = 0 if few is None else _most_streamed_columns(isa, few)
+    if few is None or not most or (few.column.extent.constant or 0) > most:
         factors = general or few
         assert factors is not None
         return Gemm.of(isa, factors, out, value)
@@ -80,8 +81,20 @@ def product_kernel(isa: Isa, forms: Forms, out: Load, value: Expr) -> Kernel:
     extents = few.row.extent, few.column.extent, few.depth.extent
     elements = (few.batch.extent * few.row.extent * few.depth.extent).constant
     is_cached = forms.is_looped and elements is not None and elements * matrix.dtype.itemsize <= isa.l2_bytes
-    gemv = Gemv(few.batch, *extents, matrix, packer, epilogue, micro, few.work, is_cached)
-    return gemv if general is None else Choice(few.column.extent, MOST_COLUMNS, gemv, Gemm.of(isa, general, out, value))
+    gemv = Gemv(few.batch, *extents, matrix, packer, epilogue, micro, few.work, most, is_cached)
+    if general is None or few.column.extent.constant is not None:
+        return gemv
+    return Choice(few.column.extent, most, gemv, Gemm.of(isa, general, out, value))
+
+
+def _most_streamed_columns(isa: Isa, factors: Factors) -> int:
+    """The most columns with which `Gemv` can take the product, and is the quicker."""
+    matrix, depth = factors.matrix, factors.depth.extent.constant
+    if matrix.unit is Unit.NEITHER:
+        return 0
+    if matrix.unit is not Unit.DEPTH or not depth:
+        return MOST_COLUMNS
+    return max(MOST_COLUMNS, tuning.most_dotted_columns(isa, depth * factors.packed.dtype.itemsize))
 
 
 def _microkernel(isa: Isa, factors: Factors, packer: Packer) -> tuple[Microkernel, Matrix | Staged, Packer]:

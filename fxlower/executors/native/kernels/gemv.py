@@ -14,7 +14,7 @@ from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.packing import Epilogue, Matrix, Packer, Staged
 from fxlower.executors.native.kernels.tasks import Block, Worker, even_blocks
 from fxlower.executors.native.micro.descriptor import Microkernel
-from fxlower.executors.native.micro.gemv import MOST_COLUMNS, ROWS_AT_ONCE, DotProducts, WeightedSums
+from fxlower.executors.native.micro.gemv import ROWS_AT_ONCE, CachedDotProducts, DotProducts, WeightedSums
 from fxlower.executors.native.micro.operands import Columns, Sums, Unit
 
 _PITCH = tuning.GEMV_ROWS + MOST_LANES
@@ -36,6 +36,7 @@ class Gemv(Kernel):
     epilogue: Epilogue
     micro: Microkernel
     estimate: Index
+    most_columns: int
     is_cached: bool
 
     @property
@@ -44,7 +45,7 @@ class Gemv(Kernel):
 
     @property
     def scratch_bytes(self) -> Sequence[Index]:
-        count = self.columns.constant or MOST_COLUMNS
+        count = self.columns.constant or self.most_columns
         staged = [self.depth * (ROWS_AT_ONCE * self.matrix.dtype.itemsize)] * isinstance(self.matrix, Staged)
         return self.depth * (count * self.micro.packed.itemsize), number(4 * count * _PITCH), *staged
 
@@ -72,6 +73,6 @@ class Gemv(Kernel):
                     left = self.matrix.stage(ev, micro, Block(row, height), Block(fn.integer(0), depth), *staging)
                     DotProducts(micro).call(fn, left, right, out._replace(start=out.start + (row - own.start)))
             else:
-                multiply = DotProducts(micro, self.is_cached) if by_rows else WeightedSums(micro)
-                multiply.call(fn, self.matrix.rows(ev, micro, own, 0), right, out)
+                multiply = (CachedDotProducts if self.is_cached else DotProducts) if by_rows else WeightedSums
+                multiply(micro).call(fn, self.matrix.rows(ev, micro, own, 0), right, out)
             self.epilogue.store_lines(ev, columns, own, sums, _PITCH)

@@ -65,6 +65,7 @@ PACKING_TASK_DEPTH = 64
 SHALLOWEST_BLOCK = 128
 SHALLOWEST_REMAINDER = 64
 GEMV_ROWS = 64 * CHUNK_ROWS
+_L1_COLUMN_BYTES = 24 << 10
 FEWEST_STREAMED_ROWS = 12
 """With fewer rows, packing the other operand would be most of the work."""
 STAGED_WORDS = 256
@@ -94,6 +95,11 @@ def panel_words(isa: Isa) -> int:
 def most_remainder_columns(isa: Isa) -> int:
     """Up to this many columns past the last whole vector are quicker as dot products."""
     return isa.lanes * 3 // 8
+
+
+def most_dotted_columns(isa: Isa, column_bytes: int) -> int:
+    """Up to this many columns in all are quicker as dot products. They are the more if they stay in L1."""
+    return min(max(_L1_COLUMN_BYTES // column_bytes, most_remainder_columns(isa)), isa.lanes * 3 // 4)
 
 
 # Attention.

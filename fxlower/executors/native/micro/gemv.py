@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.operands import Columns, Rows, Sums
 
 MOST_COLUMNS = 4
+"""The columns whose sums are in registers at once."""
 ROWS_AT_ONCE = 4
 _STEPS_AT_ONCE = 4
 _LOOKAHEAD_BYTES = 16384
@@ -35,46 +37,82 @@ class DotProducts(_FewColumns):
     It writes sums for whole groups of `ROWS_AT_ONCE`.
     """
 
-    is_cached: bool = False
-    """Whether the rows are in L2 already, where fetching them ahead only slows their reading."""
-
     def emit(self, fn: FunctionBuilder, rows: Rows, columns: Columns, sums: Sums) -> None:
-        lanes, depth = fn.isa.lanes, columns.depth
-        row_bytes = depth * (BITS[self.micro.broadcast_word] // 8)
+        lanes, row_bytes = fn.isa.lanes, columns.depth * (BITS[self.micro.broadcast_word] // 8)
         ahead = fn.integer(_LOOKAHEAD_BYTES).ceil_div(row_bytes.max(1)).round_up(ROWS_AT_ONCE) * rows.stride
         # Memory is fastest in plain ascending order, so rows that follow each other are fetched as one stream.
-        is_dense = rows.stride.eq(depth)
-        speed, spacing = fn.select(is_dense, ROWS_AT_ONCE, 1), fn.select(is_dense, lanes, rows.stride)
-        whole, zero = depth // lanes * lanes, fn.constant(0, self.micro.sum_word, lanes)
-        for width in range(1, MOST_COLUMNS + 1):
-            with fn.when(columns.length.eq(width)), fn.blocks(0, rows.length, ROWS_AT_ONCE) as (row, height):
-                starts = [rows.start + (row + height.min(n + 1) - 1) * rows.stride for n in range(ROWS_AT_ONCE)]
-                totals = [[Variable(zero) for _ in starts] for _ in range(width)]
-                with fn.loop(0, whole, lanes) as k:
-                    for n in range(0 if self.is_cached else ROWS_AT_ONCE):
-                        (starts[0] + ahead + k * speed + spacing * n).prefetch(locality=2)
-                    self._step(starts, columns, k, totals, None)
-                with fn.when(whole < depth):
-                    self._step(starts, columns, whole, totals, fn.first_lanes(depth - whole))
-                for column, column_totals in enumerate(totals):
-                    place = sums.start + sums.pitch * column + row
-                    found = _sum_each([total.get() for total in column_totals])
-                    place.store(found + fn.select(sums.accumulate.ne(0), place.load(ROWS_AT_ONCE), 0))
+        is_dense, wanted = rows.stride.eq(columns.depth), Variable(fn.integer(0))
+        passes = columns.length.ceil_div(MOST_COLUMNS).max(1)
+        together, spacing = columns.length.ceil_div(passes), fn.select(is_dense, lanes, rows.stride)
+        speed = fn.select(is_dense, ROWS_AT_ONCE * lanes, lanes).ceil_div(passes)
+
+        def fetch() -> None:
+            for n in range(ROWS_AT_ONCE):
+                (rows.start + wanted.get() + spacing * n).prefetch(locality=2)
+            wanted.set(wanted.get() + speed)
+
+        with fn.loop(0, rows.length, ROWS_AT_ONCE) as row:
+            wanted.set(row * rows.stride + ahead)
+            starts = _starts(rows, [row + n for n in range(ROWS_AT_ONCE)])
+            for own in _passes(columns, together):
+                for column, found in zip(own, self._products(starts, columns, own, fetch), strict=True):
+                    _add_to(sums, column, row, found)
+
+    def _products(
+        self, rows: list[Pointer], columns: Columns, own: list[Register], fetch: Callable[[], None] = lambda: None
+    ) -> list[Register]:
+        """For each of some columns, a vector with a lane for each row."""
+        fn, depth = columns.depth.fn, columns.depth
+        whole, zero = depth // fn.isa.lanes * fn.isa.lanes, fn.constant(0, self.micro.sum_word, fn.isa.lanes)
+        starts = [columns.start + columns.pitch * each for each in own]
+        totals = [[Variable(zero) for _ in rows] for _ in own]
+        with fn.loop(0, whole, fn.isa.lanes) as k:
+            fetch()
+            self._step(rows, starts, k, totals, None)
+        with fn.when(whole < depth):
+            self._step(rows, starts, whole, totals, fn.first_lanes(depth - whole))
+        return [_sum_each([total.get() for total in column]) for column in totals]
 
     def _step(
-        self, rows: list[Pointer], columns: Columns, k: Register, totals: list[list[Variable]], mask: Register | None
+        self,
+        rows: list[Pointer],
+        columns: list[Pointer],
+        k: Register,
+        totals: list[list[Variable]],
+        mask: Register | None,
     ) -> None:
         lanes = k.fn.isa.lanes
         weights = [self.micro.widened((row + k).load(lanes, mask)) for row in rows]
-        for column, column_totals in enumerate(totals):
-            vector = (columns.start + columns.pitch * column + k).load(lanes, mask)
+        for column, column_totals in zip(columns, totals, strict=True):
+            vector = (column + k).load(lanes, mask)
             for weight, total in zip(weights, column_totals, strict=True):
                 total.set(self.micro.multiply_add(weight, vector, total.get()))
 
 
 @dataclass(frozen=True)
+class CachedDotProducts(DotProducts):
+    """`DotProducts` for rows that are in L2 already.
+
+    Those are read fastest as a few long streams, which the processor follows by itself. So the rows that are multiplied
+    together are far apart.
+    """
+
+    def emit(self, fn: FunctionBuilder, rows: Rows, columns: Columns, sums: Sums) -> None:
+        apart = rows.length.ceil_div(ROWS_AT_ONCE)
+        for own in _passes(columns, fn.integer(MOST_COLUMNS)):
+            with fn.loop(0, apart) as first:
+                numbers = [first + apart * n for n in range(ROWS_AT_ONCE)]
+                for column, found in zip(own, self._products(_starts(rows, numbers), columns, own), strict=True):
+                    for lane, row in enumerate(numbers):
+                        _add_to(sums, column, row, found.lane(lane))
+
+
+@dataclass(frozen=True)
 class WeightedSums(_FewColumns):
-    """`DotProducts` for an operand that is consecutive from row to row. It writes sums for whole vectors of rows."""
+    """`DotProducts` for up to `MOST_COLUMNS`, and an operand that is consecutive from row to row.
+
+    It writes sums for whole vectors of rows.
+    """
 
     def emit(self, fn: FunctionBuilder, rows: Rows, columns: Columns, sums: Sums) -> None:
         lanes = fn.isa.lanes
@@ -130,6 +168,24 @@ class RemainderColumns(_FewColumns):
                 place = sums.start + (top + row) * sums.pitch + first + column
                 earlier = fn.select(sums.accumulate.ne(0), place.load(), 0)
                 place.store((found + column * _REMAINDER_ROWS + row).load() + earlier)
+
+
+def _passes(columns: Columns, together: Register) -> Iterator[list[Register]]:
+    """A loop over so many columns at a time. Its body is generated for each number of them that there may be."""
+    with (fn := together.fn).blocks(0, columns.length, together) as (first, count):
+        for width in range(1, MOST_COLUMNS + 1):
+            with fn.when(count.eq(width)):
+                yield [first + n for n in range(width)]
+
+
+def _starts(rows: Rows, numbers: list[Register]) -> list[Pointer]:
+    """The last row stands in for any past it."""
+    return [rows.start + each.min(rows.length - 1) * rows.stride for each in numbers]
+
+
+def _add_to(sums: Sums, column: Register, row: Register, found: Register) -> None:
+    place = sums.start + sums.pitch * column + row
+    place.store(found + row.fn.select(sums.accumulate.ne(0), place.load(found.lanes), 0))
 
 
 def _sum_each(vectors: list[Register]) -> Register:

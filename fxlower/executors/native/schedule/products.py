@@ -64,13 +64,11 @@ def matmul(op: ops.Matmul, memory: Memory, out: Indexable, a: Indexable, b: Inde
     if right.extent == ONE:
         return product(Forms(None, streaming_a()), offset)
     # The operand whose rows are consecutive along the depth streams best, and a linear layer's weight is such.
-    general = (
-        streaming_b()
-        if strides[0] == ONE and not is_at_most(right.extent, tuning.FEWEST_STREAMED_ROWS - 1)
-        else streaming_a()
-    )
+    streams_b = strides[0] == ONE and not is_at_most(right.extent, tuning.FEWEST_STREAMED_ROWS - 1)
+    general = streaming_b() if streams_b else streaming_a()
     is_streamable = formula is not None or (ONE in strides and None not in strides and memory.is_stored(from_b))
-    return product(Forms(general, streaming_b() if left.extent.constant is None and is_streamable else None), offset)
+    may_be_few = is_streamable and (streams_b or left.extent.constant is None)
+    return product(Forms(general, streaming_b() if may_be_few else None, memory.is_in_a_loop), offset)
 
 
 def int_matmul(op: ops.IntMatmul, memory: Memory, out: Indexable, a: Indexable, b: Indexable) -> Contraction[Forms]:
