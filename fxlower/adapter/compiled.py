@@ -52,8 +52,7 @@ class Compiled:
 
     @property
     def graph(self) -> Graph:
-        with collector_paused():
-            return self.refine()
+        return self.refine()
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -147,6 +146,11 @@ class _Arrays(Weights):
         return self._tensors.derived(derivation, [self._positions[slot] for slot in derivation.inputs], compute)
 
 
+def refining(graph: Graph, settings: Settings) -> Callable[[], Graph]:
+    """What `Compiled.refine` holds."""
+    return cache(collector_paused()(partial(run_stages, graph, settings, PORTABLE)))
+
+
 def compile_graph(
     lower: Callable[[], Lowered],
     options: Options,
@@ -166,10 +170,9 @@ def compile_graph(
     graph = observer.graph_after("interpret", lowered.graph)
     is_cached = uses_cache and executor.target and not observer.dump
     digest = (known_digest or fingerprint(graph, lowered.interface)) if is_cached else None
-    refine = cache(partial(run_stages, graph, Settings(executor, observer), PORTABLE))
+    refine = refining(graph, Settings(executor, observer))
     compiled = Compiled(lowered, refine, executor, options, observer, find_root, digest)
     if digest is None:
-        with collector_paused():
-            refine()
+        refine()
     report_fallbacks(compiled.fallbacks, allowed=options.fallback)
     return compiled

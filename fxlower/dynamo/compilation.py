@@ -4,12 +4,12 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from torch.fx import GraphModule
 
-from fxlower.adapter.compiled import Compiled, FindRoot, compile_graph
+from fxlower.adapter.compiled import Compiled, FindRoot, compile_graph, refining
 from fxlower.adapter.fallbacks import report_refusal
 from fxlower.dynamo.admission import admit_backward, admit_forward, require_no_tangents
 from fxlower.dynamo.ledger import RECORDS, GraphRecord
@@ -21,7 +21,7 @@ from fxlower.options import Options
 from fxlower.pipeline.collector import collector_paused
 from fxlower.pipeline.observer import DUMP_VARIABLE
 from fxlower.pipeline.progress import showing
-from fxlower.pipeline.stages import PORTABLE, Settings, run_stages
+from fxlower.pipeline.stages import Settings
 from fxlower.runtime.cache import key as cache_key
 from fxlower.runtime.function import Function
 
@@ -103,5 +103,5 @@ def _restored(release: str, lowered: Lowered, options: Options, digest: str | No
     if release != cache_key():
         raise RuntimeError("this function was saved by another version of fxlower: compile and save it again")
     settings = Settings(executor_named(options.executor))
-    refine = cache(partial(run_stages, lowered.graph, settings, PORTABLE))
+    refine = refining(lowered.graph, settings)
     return _Restorable(Compiled(lowered, refine, settings.executor, options, settings.observer, lambda: None, digest))
