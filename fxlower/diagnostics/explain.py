@@ -25,8 +25,9 @@ from fxlower.ir import dims, format_graph
 from fxlower.ir.interface import Caller, Role
 from fxlower.options import Options
 from fxlower.pipeline.observer import Observer
+from fxlower.runtime.formulas import SymbolValues
 from fxlower.runtime.function import Function
-from fxlower.runtime.steps import Perform, SymbolValues
+from fxlower.runtime.steps import Perform
 from fxlower.verification.reference import Call
 from fxlower.verification.verify import verified
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from fxlower.executors.protocol import Dump
 from fxlower.ir import Array, Bindings, Graph, Node, Value
-from fxlower.ops import Composite, Loop, evaluate
+from fxlower.ops import Composite, HostOp, evaluate
 from fxlower.passes.once import Pass
 from fxlower.runtime.arrays import array_at
 from fxlower.runtime.artifact import Code, Executable
@@ -19,7 +19,7 @@ class NumpyExecutor:
     target = None
 
     def supports(self, node: Node) -> bool:
-        return not isinstance(node.op, Composite | Loop)
+        return not isinstance(node.op, Composite | HostOp)
 
     def passes(self) -> Sequence[Pass]:
         return ()

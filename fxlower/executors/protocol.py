@@ -34,7 +34,8 @@ class Executor(Protocol):
     def supports(self, node: Node) -> bool:
         """Whether it runs the node.
 
-        Host ops are not asked about, except `Loop`. A refused composite is expanded; a refused primitive runs on numpy.
+        Of the host ops, only `Loop` and `Nonzero` are asked about. A refused composite is expanded; a refused primitive
+        runs on numpy.
         """
 
     def passes(self) -> Sequence[Pass]:

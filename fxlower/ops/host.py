@@ -34,7 +34,10 @@ class Item(HostOp):
 
 @dataclass(frozen=True)
 class Nonzero(HostOp):
-    """The coordinates of the true elements, in order, as [count, rank]. Binds the count to a new symbol."""
+    """The coordinates of the true elements, in order, as [count, rank]. Binds the count to a new symbol.
+
+    An executor may support it, and then finds the count in the middle of a run.
+    """
 
     symbol: str
     unprinted = ("symbol",)

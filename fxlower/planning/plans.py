@@ -96,7 +96,7 @@ class Planner:
     ) -> artifact.Plan:
         """Outputs get memory of their own unless they are `borrowed`."""
         graph = _with_owned_outputs(graph if is_bufferised else self.bufferise(graph, {}).graph, borrowed)
-        parts = split_into_steps(graph, self.executor, starts_step)
+        parts = split_into_steps(graph, self.executor, starts_step, is_batched=self.shared is not None)
         parts = [self._with_bound_last(each) if isinstance(each, Run) else each for each in parts]
         values = [*graph.inputs, *(value for each in parts for value in _writes(each))]
         slot_of = {value: slot for slot, value in enumerate(values)}

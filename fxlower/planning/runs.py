@@ -6,13 +6,14 @@ Time is counted in rounds. Each has three lanes, in order: host ops, a run of nu
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from fxlower import ops
 from fxlower.executors.numpy import NumpyExecutor
 from fxlower.executors.protocol import Executor
 from fxlower.ir import Builder, Graph, Node, Value, dims
+from fxlower.planning.counts import countable, deciding_layout
 
 _HOST, _NUMPY, _CHOSEN = range(_LANES := 3)
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.AsStrided)
@@ -32,12 +33,31 @@ class Run:
     updated: dict[Value, Value]
     """The results that it leaves in the memory of one of its `reads`, each with that value."""
 
+    @property
+    def counts(self) -> set[str]:
+        return {node.op.symbol for node in self.graph.nodes if isinstance(node.op, ops.Nonzero)}
+
 
 def split_into_steps(
-    graph: Graph, executor: Executor, starts_step: Callable[[Node], bool] | None = None
+    graph: Graph, executor: Executor, starts_step: Callable[[Node], bool] | None = None, *, is_batched: bool = False
 ) -> list[Run | Node]:
-    """`starts_step` cuts the runs into more steps than are needed, so that each can be timed."""
-    times = _earliest_times(graph, executor, starts_step)
+    """`starts_step` cuts the runs into more steps than are needed, so that each can be timed.
+
+    A run finds a `nonzero`'s count itself, unless that is needed beforehand: for its outputs, or to lay out a batch.
+    """
+    counts = set() if is_batched else countable(graph, executor)
+    while True:
+        steps = _split(graph, executor, starts_step, counts)
+        runs = [each for each in steps if isinstance(each, Run) and counts]
+        if not (needed := {name for run in runs for name in deciding_layout(run.writes) & run.counts}):
+            return steps
+        counts -= needed
+
+
+def _split(
+    graph: Graph, executor: Executor, starts_step: Callable[[Node], bool] | None, counts: Collection[str]
+) -> list[Run | Node]:
+    times = _earliest_times(graph, executor, starts_step, counts)
     if starts_step is None:
         _postpone(graph, times)
     wanted = set(graph.outputs)
@@ -48,16 +68,24 @@ def split_into_steps(
             for node in group:
                 steps.append(node)
                 wanted.update(node.inputs)
-        elif roots := [node for node in group if node.op.is_effect or not wanted.isdisjoint(node.outputs)]:
+        elif roots := [node for node in group if _must_run(node) or not wanted.isdisjoint(node.outputs)]:
             runner = executor if time % _LANES == _CHOSEN else NumpyExecutor()
             nodes = sorted(_needed(roots, times, runner), key=positions.__getitem__)
-            writes = [value for node in reversed(roots) for value in node.outputs]
+            writing = (node for node in reversed(roots) if node.op.is_effect or not wanted.isdisjoint(node.outputs))
+            writes = [value for node in writing for value in node.outputs]
             steps.append(run := _extract(graph, runner, nodes, writes))
             wanted.update(run.reads)
     return steps[::-1]
 
 
-def _earliest_times(graph: Graph, executor: Executor, starts_step: Callable[[Node], bool] | None) -> dict[Node, int]:
+def _must_run(node: Node) -> bool:
+    """A count may be all that is read of a `nonzero`."""
+    return node.op.is_effect or isinstance(node.op, ops.Nonzero)
+
+
+def _earliest_times(
+    graph: Graph, executor: Executor, starts_step: Callable[[Node], bool] | None, counts: Collection[str]
+) -> dict[Node, int]:
     times: dict[Node, int] = {}
     binders: dict[str, int] = {}
     last_effect = start = latest = 0
@@ -68,14 +96,15 @@ def _earliest_times(graph: Graph, executor: Executor, starts_step: Callable[[Nod
         if binders:
             uses = binders if isinstance(node.op, ops.Nested) else _symbols(node) & binders.keys()
             ready = max([ready, *(binders[name] for name in uses)])
-        if node.op.is_effect:
+        is_counted = isinstance(node.op, ops.Nonzero) and node.op.symbol in counts
+        if node.op.is_effect or is_counted:  # A count may need more memory than there is, so it follows `on_failure`.
             ready = max(ready, last_effect)
         if isinstance(node.op, ops.Update):  # Any earlier node may read what it overwrites.
             ready = max(ready, latest)
         if isinstance(node.op, ops.Materialize):
             lane = ready % _LANES or _CHOSEN
         elif isinstance(node.op, ops.HostOp):
-            lane = _CHOSEN if isinstance(node.op, ops.Loop) and executor.supports(node) else _HOST
+            lane = _CHOSEN if is_counted or (isinstance(node.op, ops.Loop) and executor.supports(node)) else _HOST
         else:
             lane = _CHOSEN if executor.supports(node) else _NUMPY
         time = times[node] = ready + (lane - ready) % _LANES

@@ -11,13 +11,14 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkab
 
 from fxlower.runtime.dtypes import DType
 from fxlower.runtime.errors import Failure
-from fxlower.runtime.formulas import Bindings, Formula
+from fxlower.runtime.formulas import Formula, SymbolValues
 
 
 class Executable(Protocol):
-    def __call__(self, sizes: Bindings, inputs: Sequence[int], outputs: Sequence[int], threads: int) -> None:
+    def __call__(self, sizes: SymbolValues, inputs: Sequence[int], outputs: Sequence[int], threads: int) -> None:
         """Run on dense row-major memory, given by address; an empty tensor's address may be 0.
 
+        It adds the count of each `nonzero` among its nodes to the sizes.
         Safe to call from several threads at once. Raises only what a `check` node says, or MemoryError.
         """
 
@@ -25,7 +26,7 @@ class Executable(Protocol):
 class Request(NamedTuple):
     """What one call of an `Executable` takes."""
 
-    sizes: Bindings
+    sizes: SymbolValues
     inputs: Sequence[int]
     outputs: Sequence[int]
 

@@ -7,7 +7,10 @@ from typing import Any
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], list[Any]]:
     """Takes the items at these positions."""
-    if len(positions) < 2:  # `itemgetter` would not give a tuple.
-        return lambda items: [items[at] for at in positions]
+    if not positions:
+        return lambda items: []
+    if len(positions) == 1:  # `itemgetter` would not give a tuple.
+        (only,) = positions
+        return lambda items: [items[only]]
     pick = operator.itemgetter(*positions)
     return lambda items: list(pick(items))

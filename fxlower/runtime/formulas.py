@@ -11,6 +11,8 @@ Formula: TypeAlias = int | str | tuple[Any, ...]
 """A number, a symbol's name, or "add", "mul", "floordiv", "min", "max" or "abs" followed by its operands."""
 Bindings: TypeAlias = Mapping[str, int]
 """The run-time value of each symbol, by name."""
+SymbolValues: TypeAlias = dict[str, int]
+"""`Bindings` to which a call adds the sizes that depend on data, as it finds them."""
 
 RELATIONS: dict[str, Callable[[int, int], bool]] = {"==": operator.eq, ">=": operator.ge, "!=": operator.ne}
 _OPERATORS: dict[str, ast.operator] = {"add": ast.Add(), "mul": ast.Mult(), "floordiv": ast.FloorDiv()}

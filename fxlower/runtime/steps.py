@@ -13,9 +13,9 @@ from fxlower.host import openmp
 from fxlower.runtime import artifact, formulas
 from fxlower.runtime.arrays import Arrays
 from fxlower.runtime.bulk import picker
+from fxlower.runtime.formulas import SymbolValues
 from fxlower.runtime.outcomes import outcomes_of, with_the_rest
 
-SymbolValues = dict[str, int]
 Perform = Callable[[list[Any], SymbolValues], Sequence[Any]]
 Foreign = Callable[[Sequence[Any], Sequence[int]], Sequence[Any]]
 """Takes operands and integers."""

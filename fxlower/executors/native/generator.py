@@ -33,6 +33,8 @@ class Generator:
         if isinstance(op, ops.Loop):
             inside = (each for each in op.body.walk() if not isinstance(each.op, ops.Loop))
             return can_be_in_line(op) and all(map(self.supports, inside))
+        if isinstance(op, ops.Nonzero):
+            return node.inputs[0].type.rank > 0 and node.inputs[0].type.numel != 0
         if isinstance(op, ops.Gelu | ops.AttentionWithNormalizer | ops.AttentionGradients):
             return node.outputs[0].type.dtype is DType.F32
         if isinstance(op, ops.IntMatmul):

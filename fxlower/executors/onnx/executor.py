@@ -14,7 +14,7 @@ from fxlower.executors.onnx.emitter import LARGEST_SMALL_CONSTANT, OPSET, Emitte
 from fxlower.executors.onnx.session import open_session
 from fxlower.executors.protocol import Dump
 from fxlower.ir import Array, Bindings, DType, Graph, Node, TensorType, dims
-from fxlower.ops import Attention, Loop, RmsNorm
+from fxlower.ops import Attention, HostOp, RmsNorm
 from fxlower.passes.once import Pass
 from fxlower.runtime.artifact import Code, Executable
 
@@ -32,7 +32,7 @@ class OnnxExecutor:
     def supports(self, node: Node) -> bool:
         if self._opset < OPSET and isinstance(node.op, Attention | RmsNorm):
             return False
-        return support.supports(node) and not isinstance(node.op, Loop)  # Its body has updates by now.
+        return support.supports(node) and not isinstance(node.op, HostOp)  # A loop's body has updates by now.
 
     def passes(self) -> Sequence[Pass]:
         return ()

@@ -17,6 +17,7 @@ from fxlower.executors.native.executor import NativeExecutor
 from fxlower.executors.native.isa import x86
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.loader.arenas import ArenaPool
+from fxlower.executors.native.loader.counting import CountingExecutable
 from fxlower.executors.native.loader.executable import NativeExecutable
 from fxlower.executors.native.schedule.fusion import schedule
 from fxlower.executors.numpy import NumpyExecutor
@@ -113,8 +114,8 @@ def finely_shared(graph, machine):
 
 
 def _calls(artifact, kinds, sizes, arrays):
-    executable = NativeExecutable(artifact, FencedArenas())
-    return [_call(executable, kinds, sizes, arrays, *how) for how in ((1, True), (3, False), (4, True))]
+    executable = (CountingExecutable if artifact.counts else NativeExecutable)(artifact, FencedArenas())
+    return [_call(executable, kinds, dict(sizes), arrays, *how) for how in ((1, True), (3, False), (4, True))]
 
 
 def results(function, arrays, symbolic=False, machines=ISAS):

@@ -57,6 +57,44 @@ def test_a_mixture_gives_eagers_answer(spelling, entry, executor):
         torch.testing.assert_close(run(x := torch.randn(tokens, WIDTH)), model(x))
 
 
+class Looped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(WIDTH, EXPERTS)
+        self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self, x):
+        shares, chosen = self.router(x).softmax(1).topk(CHOSEN)
+        total, masks = torch.zeros_like(x), F.one_hot(chosen, EXPERTS).permute(2, 1, 0)
+        for expert, mask in zip(self.experts, masks[: len(self.experts)], strict=True):
+            ranks, tokens = torch.where(mask)
+            total.index_add_(0, tokens, F.silu(expert(x[tokens])) * shares[tokens, ranks, None])
+        return total
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+@torch.no_grad()
+def test_a_loop_over_experts_gives_eagers_answer(entry, executor):
+    model = Looped()
+    run = through(entry, model, torch.randn(5, WIDTH), executor=executor)
+    for tokens in (5, 2, 700, 40):
+        torch.testing.assert_close(run(x := torch.randn(tokens, WIDTH)), model(x))
+
+
+@pytest.mark.parametrize(("precision", "error"), [("exact", 1e-6), ("bfloat16", 0.01), ("int8", 0.03), ("int4", 0.2)])
+@torch.no_grad()
+def test_a_loop_over_experts_is_one_native_call(precision, error):
+    model = Looped()
+    options = {"precision": precision, "keep_exact": ["router"] * (precision != "exact"), "executor": "native"}
+    program = fxlower.lower(exported(model, torch.randn(5, WIDTH)), **options)
+    want = model(x := torch.randn(700, WIDTH))
+    assert (program.run(x) - want).norm() / want.norm() < error
+    with torch.profiler.profile() as profile:
+        program.run(x)
+    assert [each.name for each in profile.events() if re.match("fxlower::n", each.name)] == ["fxlower::native"]
+
+
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_no_spelling_copies_the_weights(spelling):
     program = fxlower.lower(exported(Mixture(spelling), torch.randn(5, WIDTH)))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+
+import sympy
 
 from fxlower import ops
 from fxlower.executors.native.codegen.isa import Isa
@@ -12,14 +14,17 @@ from fxlower.executors.native.compile.objects import object_codes
 from fxlower.executors.native.expr.index import Size
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.kernels.control import OpenLoop
+from fxlower.executors.native.kernels.counts import ListNonzero, SetSize
 from fxlower.executors.native.kernels.kernel import Kernel
-from fxlower.executors.native.loader.artifact import Entries, KernelCall, NativeArtifact
+from fxlower.executors.native.loader.artifact import Count, Entries, KernelCall, NativeArtifact
 from fxlower.executors.native.schedule.dependences import Access, barriers
 from fxlower.executors.native.schedule.launches import Launch, Schedule
 from fxlower.executors.native.schedule.memory import plan_arena
 from fxlower.ir import Dim, Value, dims
 from fxlower.runtime.errors import Failure
 from fxlower.runtime.formulas import Formula, largest, total
+
+_ANY_COUNT = sympy.Dummy()
 
 
 def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArtifact:
@@ -42,17 +47,9 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
     addresses = places | {value: parts[each] for value, each in joined.items()}
 
     other_ends = {here: there for ends in schedule.loops() for here, there in (ends, ends[::-1])}
-    accesses = [
-        Access(
-            [places[v] for v in each.written],
-            [places[v] for v in each.read],
-            bool(each.check),
-            each.updates_input,
-            at in other_ends,
-            each.kernel.is_unshared,
-        )
-        for at, each in enumerate(launches)
-    ]
+    counts = set(schedule.counts)
+    set_sizes = {dim: at for dim, at in sizes.items() if not counts.isdisjoint(dims.symbols(dim))}
+    accesses = [_access(each, places, set_sizes, ends_loop=at in other_ends) for at, each in enumerate(launches)]
     codes = object_codes(
         [*(each.kernel for each in launches), Dispatch(), LeadTeam(), HelpTeam(), NoteFloatMode()], isa
     )
@@ -65,6 +62,7 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
             Failure.of(each.check.error, each.check.message) if each.check else None,
             other_ends.get(at),
             not each.joins and not joined.keys().isdisjoint(each.written),
+            bool(each.count),
         )
         for at, (each, waits) in enumerate(zip(launches, barriers(accesses), strict=True))
     ]
@@ -85,10 +83,40 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
         constants=tuple(constants.values()),
         scratch_bytes=tuple(largest(each[at] for _, _, each in needs if at < len(each)) for at in range(most_buffers)),
         shared_bytes=largest(shared for _, shared, _ in needs),
-        spare_work=total([-tuning.LEAST_WORK_TO_WAKE, *works]),
+        spare_work=1 if counts else total([-tuning.LEAST_WORK_TO_WAKE, *works]),
         joined=tuple(parts),
         totals=tuple((dims.show(symbol), dims.formula(rows)) for symbol, rows in totals.items()),
+        counts=tuple(_counts(schedule, sizes)),
     )
+
+
+def _access(launch: Launch, places: Mapping[Value, int], set_sizes: Mapping[Dim, int], *, ends_loop: bool) -> Access:
+    """`set_sizes` are the places of the sizes that kernels write. Every thread reads those, to count the tasks."""
+    kernel = launch.kernel
+    own = [set_sizes[launch.sizes[kernel.size]]] if isinstance(kernel, SetSize) else []
+    awaited = [set_sizes[dim] for dim in launch.sizes.values() if dim in set_sizes and set_sizes[dim] not in own]
+    return Access(
+        [*(places[value] for value in launch.written), *own],
+        [*(places[value] for value in launch.read), *awaited],
+        bool(launch.check),
+        launch.updates_input,
+        ends_loop,
+        kernel.is_unshared and not awaited,
+    )
+
+
+def _counts(schedule: Schedule, sizes: Mapping[Dim, int]) -> Iterator[Count]:
+    """Counts are of one kind if they need the same memory for the same value, as those of a layer's experts do."""
+    needs: dict[str, set[Dim]] = {symbol: set() for symbol in schedule.counts}
+    for numel in {value.type.numel for launch in schedule.launches for value in launch.buffers} if needs else ():
+        for symbol in dims.symbols(numel) & needs.keys():
+            needs[symbol].add(dims.normal(sympy.sympify(numel).xreplace({dims.symbol(symbol): _ANY_COUNT})))
+    kinds: dict[frozenset[Dim], int] = {}
+    for at, launch in enumerate(schedule.launches):
+        if isinstance(launch.kernel, ListNonzero):
+            count, room = launch.sizes[launch.kernel.count], launch.sizes[launch.kernel.room]
+            kind = kinds.setdefault(frozenset(needs[dims.show(count)]), len(kinds))
+            yield Count(dims.show(count), dims.show(room), sizes[count], sizes[room], at, kind)
 
 
 def _needs_of(launch: Launch) -> tuple[Formula, Formula, list[Formula]]:

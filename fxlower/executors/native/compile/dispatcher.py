@@ -34,7 +34,7 @@ class Dispatch(Routine):
             fn.isa.set_float_mode(callers_mode)
         program, cursor, count = (
             (table + layout.PROGRAM).follow("i64"),
-            Variable(fn.integer(0)),
+            Variable((table + layout.FIRST_LAUNCH).load()),
             Variable(fn.integer(0)),
         )
         with fn.when(number < state.threads), fn.repeat_while(lambda: (program + cursor.get()).load().ne(0)):

@@ -25,7 +25,7 @@ from fxlower.executors.native.expr.elements import (
     literal,
 )
 from fxlower.executors.native.expr.index import ONE, ZERO, Index, Lookup, Point
-from fxlower.ir import DType, Op, dims
+from fxlower.ir import Dim, DType, Op, dims
 from fxlower.ops.heavy import Windowed
 from fxlower.ops.reduction import Reducer
 
@@ -84,7 +84,12 @@ def _(op: ops.Iota, out: Indexable, point: Point) -> Expr:
 
 @define.register
 def _(op: ops.DimValue, out: Indexable, point: Point) -> Expr:
-    return Position(ix.size(dims.maximum(op.dim, 0)) - ix.size(dims.maximum(-op.dim, 0)))
+    return position_of(op.dim)
+
+
+def position_of(dim: Dim) -> Expr:
+    """A dim of either sign, although kernels get only magnitudes."""
+    return Position(ix.size(dims.maximum(dim, 0)) - ix.size(dims.maximum(-dim, 0)))
 
 
 @define.register

@@ -177,6 +177,4 @@ class EachGroup(Kernel):
                 part = Block(own.start - passed.get(), own.length).within(Block(fn.integer(0), cost))
                 passed.set(passed.get() + cost)
                 with fn.when(part.length > 0):
-                    self.product.emit_body(
-                        ev, _Fraction(worker.state, worker.work, worker.scratch, worker.is_unshared, part, cost)
-                    )
+                    self.product.emit_body(ev, _Fraction(**vars(worker), part=part, whole=cost))

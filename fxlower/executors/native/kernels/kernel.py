@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fxlower.executors.native.codegen.evaluator import Evaluator
-from fxlower.executors.native.codegen.function import FunctionBuilder, Pointer, Register
+from fxlower.executors.native.codegen.function import FunctionBuilder, Pointer
 from fxlower.executors.native.codegen.routine import Routine
 from fxlower.executors.native.expr.elements import Load
 from fxlower.executors.native.expr.index import ZERO, Index, Size
@@ -58,12 +58,13 @@ class Kernel(Routine):
         def argument(position: int) -> Pointer:
             return state.header + (places + position).load()
 
-        sizes: dict[Term, Register] = {size: argument(n).load() for n, size in enumerate(self.sizes)}
+        words: dict[Term, Pointer] = {size: argument(n) for n, size in enumerate(self.sizes)}
+        sizes = {size: word.load() for size, word in words.items()}
         buffer_count = 1 + max((load.buffer for load in find(Load, terms_in(self))), default=-1)
         ev = Evaluator(fn, [argument(len(sizes) + n).follow("i8") for n in range(buffer_count)], sizes)
         addresses = state.part_of(state.number.load()) + layout.SCRATCH
         scratch = [(addresses + n).follow("float") for n in range(len(self.scratch_bytes))]
-        self.emit_body(ev, Worker(state, ev.index(self.work), scratch, self.is_unshared))
+        self.emit_body(ev, Worker(state, ev.index(self.work), scratch, self.is_unshared, words))
 
 
 @dataclass(frozen=True)

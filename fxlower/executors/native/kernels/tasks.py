@@ -8,13 +8,14 @@ Nothing waits for threads, only for tasks. A task's result must not depend on th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fxlower.executors.native.codegen.function import FunctionBuilder, Integer, Pointer, Register, Variable
 from fxlower.executors.native.codegen.routine import Routine
+from fxlower.executors.native.expr.terms import Term
 from fxlower.executors.native.kernels import tuning
 from fxlower.executors.native.loader import table as layout
 
@@ -97,6 +98,8 @@ class Worker:
     scratch: Sequence[Pointer]
     """The buffers that the kernel asked for, which are this thread's own."""
     is_unshared: bool
+    size_words: Mapping[Term, Pointer]
+    """Where the table holds each of the kernel's sizes."""
 
     @property
     def threads(self) -> Register:

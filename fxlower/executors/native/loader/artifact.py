@@ -44,6 +44,21 @@ class KernelCall(NamedTuple):
     """For an end of a loop, the position of the other among the calls."""
     is_shared: bool = False
     """Whether in a batch it runs once, on all requests' rows."""
+    may_stop: bool = False
+    """Whether it may jump to the end of the run."""
+
+
+class Count(NamedTuple):
+    """The number of a mask's true elements. The call that lists them stops the run if they exceed their room."""
+
+    symbol: str
+    room_symbol: str
+    place: int
+    room_place: int
+    """With `place`, where the two are among the sizes."""
+    call: int
+    kind: int
+    """Counts of one kind get the same room."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +77,14 @@ class NativeArtifact:
     """For values whose rows lie end to end over a batch: the slot, and the bytes of one request's rows."""
     totals: tuple[tuple[str, Formula], ...] = ()
     """The symbols that count a batch's rows, each with one request's share."""
+    counts: tuple[Count, ...] = ()
+    """The symbols that the run binds. No slot or buffer shrinks as one of them grows."""
 
     is_plain_data: ClassVar[bool] = True
 
     def load(self) -> artifact.Executable:
         from fxlower.executors.native.loader.batches import BatchExecutable
+        from fxlower.executors.native.loader.counting import CountingExecutable
         from fxlower.executors.native.loader.executable import NativeExecutable
 
-        return BatchExecutable(self) if self.totals else NativeExecutable(self)
+        return (BatchExecutable if self.totals else CountingExecutable if self.counts else NativeExecutable)(self)

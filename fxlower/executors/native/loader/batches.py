@@ -18,7 +18,7 @@ from fxlower.executors.native.loader.executable import NO_FAILURE, NativeExecuta
 from fxlower.executors.native.loader.launches import Launches
 from fxlower.runtime import formulas
 from fxlower.runtime.artifact import Request
-from fxlower.runtime.formulas import Bindings
+from fxlower.runtime.formulas import Bindings, SymbolValues
 
 
 class BatchExecutable(NativeExecutable):
@@ -30,7 +30,7 @@ class BatchExecutable(NativeExecutable):
         codes = [each.address for each in self._code]
         self._launches_for = functools.lru_cache(64)(functools.partial(Launches, artifact.calls, codes))
 
-    def __call__(self, sizes: Bindings, inputs: Sequence[int], outputs: Sequence[int], threads: int) -> None:
+    def __call__(self, sizes: SymbolValues, inputs: Sequence[int], outputs: Sequence[int], threads: int) -> None:
         if failure := self.together([Request(sizes, inputs, outputs)], threads)[0]:
             raise failure
 

@@ -9,17 +9,18 @@ from typing import NamedTuple
 import numpy as np
 
 from fxlower.executors.native.loader import table as layout
-from fxlower.executors.native.loader.arenas import ArenaPool
+from fxlower.executors.native.loader.arenas import Arena, ArenaPool
 from fxlower.executors.native.loader.artifact import NativeArtifact
 from fxlower.executors.native.loader.launches import Launches
 from fxlower.executors.native.loader.linker import link
 from fxlower.executors.native.loader.teams import Launcher
 from fxlower.runtime import formulas
-from fxlower.runtime.formulas import Bindings
+from fxlower.runtime.formulas import Bindings, SymbolValues
 
 NO_FAILURE = -1, 0
 """How a section starts."""
-_SECTION = layout.HEADER_WORDS
+SECTION = layout.HEADER_WORDS
+"""Where a lone request's section starts."""
 
 
 class _Arrangement(NamedTuple):
@@ -29,15 +30,17 @@ class _Arrangement(NamedTuple):
     offered_threads: int
     threads: int
     magnitudes: Sequence[int]
+    lengths: list[int]
+    """The bytes of the slots, of the shared memory and of each thread's scratch buffers."""
     starts: list[int]
-    """Where the slots, the shared memory and each thread's scratch buffers start in the arena, and then its end."""
+    """Where those start in the arena, and then its end."""
 
 
 class NativeExecutable:
     def __init__(self, artifact: NativeArtifact, arenas: ArenaPool | None = None) -> None:
         self._artifact, self._arenas = artifact, arenas or ArenaPool.shared()
         self._launch, self._code = Launcher(artifact.entries), [link(call.code) for call in artifact.calls]
-        self._launches = Launches(artifact.calls, [each.address for each in self._code], [_SECTION], _SECTION)
+        self._launches = Launches(artifact.calls, [each.address for each in self._code], [SECTION], SECTION)
         self._constants = [np.ascontiguousarray(each) for each in artifact.constants]
         self._constant_addresses = [each.ctypes.data for each in self._constants]
         self._evaluate = formulas.evaluator_of_each(
@@ -46,36 +49,41 @@ class NativeExecutable:
         self._arrangement: _Arrangement | None = None
         self._last_table: tuple[_Arrangement, int, array[int], array[int]] | None = None
 
-    def __call__(self, sizes: Bindings, inputs: Sequence[int], outputs: Sequence[int], threads: int) -> None:
+    def __call__(self, sizes: SymbolValues, inputs: Sequence[int], outputs: Sequence[int], threads: int) -> None:
         if not self._code:
             return
+        arrangement, arena, table = self._set_up(sizes, [*inputs, *outputs], threads)
+        self._launch(table.buffer_info()[0], arrangement.threads)
+        self._arenas.give_back(arena)
+        if failure := self._launches.failure(table, SECTION):
+            raise failure
+
+    def _set_up(self, sizes: Bindings, given: list[int], threads: int) -> tuple[_Arrangement, Arena, array[int]]:
+        """Borrows an arena, and fills a table. `given` are the addresses of the inputs and outputs."""
         arrangement = self._arrangement
         if arrangement is None or arrangement.sizes != sizes or arrangement.offered_threads != threads:
             arrangement = self._arrangement = self._arrange(sizes, threads)
         arena = self._arenas.borrow(arrangement.starts[-1])
         known = self._last_table
         if known is None or known[0] is not arrangement or known[1] != arena.address:
-            known = self._last_table = arrangement, arena.address, *self._table_ends(arrangement, arena.address)
-        table = known[2] + array("q", [*inputs, *outputs])
-        table[layout.THREAD_PARTS] = len(table)
-        table += known[3]
-        self._launch(table.buffer_info()[0], arrangement.threads)
-        self._arenas.give_back(arena)
-        if failure := self._launches.failure(table, _SECTION):
-            raise failure
+            addresses = [arena.address + start for start in arrangement.starts]
+            known = self._last_table = arrangement, arena.address, *self._table_ends(arrangement, addresses, len(given))
+        return arrangement, arena, known[2] + array("q", given) + known[3]
 
     def _arrange(self, sizes: Bindings, offered: int) -> _Arrangement:
         magnitudes, slots, scratch, (shared, spare_work) = self._evaluate(sizes)
         threads = offered if spare_work > 0 else 1
-        starts = self._arenas.place([*slots, shared * threads, *scratch * threads])
-        return _Arrangement(dict(sizes), offered, threads, magnitudes, starts)
+        lengths = [*slots, shared * threads, *scratch * threads]
+        return _Arrangement(dict(sizes), offered, threads, magnitudes, lengths, self._arenas.place(lengths))
 
-    def _table_ends(self, arrangement: _Arrangement, base: int) -> tuple[array[int], array[int]]:
-        """What comes before the addresses of the inputs and outputs, and what comes after."""
+    def _table_ends(
+        self, arrangement: _Arrangement, addresses: Sequence[int], given: int
+    ) -> tuple[array[int], array[int]]:
+        """What comes before the addresses of so many inputs and outputs, and what comes after."""
         slots = len(self._artifact.slot_bytes)
-        addresses = [base + start for start in arrangement.starts]
         head, tail = self._frame(self._launches, arrangement.threads, addresses[slots:])
         head.extend([*NO_FAILURE, *arrangement.magnitudes, *addresses[:slots], *self._constant_addresses])
+        head[layout.THREAD_PARTS] = len(head) + given
         return head, tail
 
     def _frame(self, launches: Launches, threads: int, addresses: Sequence[int]) -> tuple[array[int], array[int]]:

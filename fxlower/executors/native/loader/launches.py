@@ -24,6 +24,8 @@ class Launches:
         starts = list(itertools.accumulate(lengths, initial=0))
         following = dict(zip(order, starts[1:], strict=True))
         looped = {each for at, call in enumerate(calls) for each in range(at + 1, (call.other_end or 0) + 1)}
+        self.starts = starts
+        """Where each launch is in the program."""
         self.words, self._failures = array("q"), dict[int, Failure]()
         for start, (at, section) in zip(starts, order, strict=False):
             call = calls[at]
@@ -31,7 +33,7 @@ class Launches:
             flags = (
                 layout.WAITS * waits | layout.IS_CHECK * bool(call.failure) | layout.UPDATES_INPUT * call.updates_input
             )
-            jump = 0 if call.other_end is None else following[call.other_end, section]
+            jump = starts[-1] * call.may_stop if call.other_end is None else following[call.other_end, section]
             self.words.extend([codes[at], flags, following[at, section], jump, section])
             self.words.extend(section + layout.SIZES + each for each in call.arguments)
             if call.failure:

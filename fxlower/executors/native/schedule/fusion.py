@@ -27,7 +27,7 @@ from fxlower.executors.native.kernels.control import CloseLoop, OpenLoop
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.quantize import QuantizeRows
 from fxlower.executors.native.micro.gemv import MOST_COLUMNS
-from fxlower.executors.native.schedule import attention, convolutions, indexing, products, templates  # noqa: F401  (they register)
+from fxlower.executors.native.schedule import attention, convolutions, counts, indexing, products, templates  # noqa: F401  (they register)
 from fxlower.executors.native.schedule.launches import Launch, Schedule
 from fxlower.executors.native.schedule.loops import loop_over
 from fxlower.executors.native.schedule.nests import Boundary, with_loops_in_line
@@ -119,7 +119,10 @@ class _Scheduler:
         outputs = self._place_outputs()
         for node in reversed(nodes):
             self._visit(node)
-        return Schedule([self._finish(group) for group in reversed(self._groups)], outputs)
+        launches = [self._finish(group) for group in reversed(self._groups)]
+        for at, sketch in sorted(counts.derived_sizes(launches), key=lambda each: -each[0]):
+            launches.insert(at + 1, self._finish(_Group((), [], None, sketch)))
+        return Schedule(launches, outputs)
 
     @property
     def is_in_a_loop(self) -> bool:
@@ -264,7 +267,7 @@ class _Scheduler:
         if _has_own_kernels(node):
             results = [self._tensor(value) for value in node.outputs]
             is_used = any(self._uses[value] or value in self._stored for value in node.outputs)
-            if not is_used or all(each.numel == ZERO for each in results):
+            if not (is_used or isinstance(op, ops.Nonzero)) or all(each.numel == ZERO for each in results):
                 return
             if isinstance(op, ops.Quantize):
                 self._start_quantize(node, *operands)

@@ -9,8 +9,9 @@ from fxlower import ops
 from fxlower.executors.native.dialect import Join
 from fxlower.executors.native.expr.index import Size
 from fxlower.executors.native.kernels.control import CloseLoop, OpenLoop
+from fxlower.executors.native.kernels.counts import ListNonzero
 from fxlower.executors.native.kernels.kernel import Kernel
-from fxlower.ir import Dim, Node, Value
+from fxlower.ir import Dim, Node, Value, dims
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,15 @@ class Launch:
         return op if isinstance(op, ops.Check) else None
 
     @property
+    def count(self) -> str | None:
+        """If it lists a mask's true elements, the symbol for their number."""
+        return dims.show(self.sizes[self.kernel.count]) if isinstance(self.kernel, ListNonzero) else None
+
+    @property
+    def symbols(self) -> frozenset[str]:
+        return dims.symbols(*self.sizes.values())
+
+    @property
     def joins(self) -> bool:
         """Whether it lays a request's rows beside the others' of a batch."""
         return bool(self.nodes) and isinstance(self.nodes[-1].op, Join)
@@ -47,6 +57,11 @@ class Schedule:
     launches: list[Launch]
     outputs: list[Value]
     """The value that is stored in each output of the graph."""
+
+    @property
+    def counts(self) -> list[str]:
+        """The symbols that get their values during the run."""
+        return [each.count for each in self.launches if each.count]
 
     def loops(self) -> Iterator[tuple[int, int]]:
         """The positions of each loop's two ends, inner loops first."""

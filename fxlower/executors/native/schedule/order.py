@@ -17,13 +17,15 @@ def small_work_first(schedule: Schedule) -> Schedule:
     writers = collections.Counter(value for launch in schedule.launches for value in launch.written)
     levels: list[list[Launch]] = [[] for _ in range(tuning.EARLY_LEVELS + 1)]
     ready: dict[Value, int] = {}
-    room = tuning.EARLY_BYTES
+    room, counts = tuning.EARLY_BYTES, set(schedule.counts)
     looped = {at for start, stop in schedule.loops() for at in range(start, stop)}
     for at, launch in enumerate(schedule.launches):
         level = max((ready.get(value, 0) for value in launch.read), default=0)
         size = sum(dims.typical(value.type.numel) * value.type.dtype.itemsize for value in launch.written)
         is_loop = isinstance(launch.kernel, Loop | SegmentedLoop | TransposingLoop) and not launch.updates_input
-        is_plain = is_loop and writers[launch.written[0]] == 1 and at not in looped
+        is_plain = (
+            is_loop and writers[launch.written[0]] == 1 and at not in looped and counts.isdisjoint(launch.symbols)
+        )
         if is_plain and level < tuning.EARLY_LEVELS and size <= min(room, tuning.LARGEST_EARLY_RESULT):
             room -= size
         else:
