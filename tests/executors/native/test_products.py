@@ -30,7 +30,7 @@ def test_a_weight_that_is_not_transposed(m, k, n):
 @pytest.mark.parametrize("dtype", [DType.F32, DType.BF16], ids=str)
 @pytest.mark.parametrize("m", [6, 10, 11, 13])
 def test_a_few_rows_take_several_passes_over_each_weight(m, dtype):
-    operands = random(m, 70, dtype=dtype), random(51, 70, dtype=dtype)
+    operands = random(m, 134, dtype=dtype), random(51, 134, dtype=dtype)
     agrees(lambda x, weight: x @ weight.swap_axes(0, 1), *operands, atol=5e-4)
     is_few = m <= HOST_ISA.lanes * 3 // 4
     assert kernels(lambda x, weight: x @ weight.swap_axes(0, 1), *operands) == ["Gemv" if is_few else "Gemm"]

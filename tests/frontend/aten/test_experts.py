@@ -130,9 +130,10 @@ def test_groups_of_any_length_on_any_threads(dtype, freeze, is_transposed):
         torch.testing.assert_close(run(x, ends), multiply(x, weights, ends))
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("spelling", [*SPELLINGS, "looped"])
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_gradients(spelling, executor):
-    model, x = Mixture(spelling), torch.randn(9, WIDTH, requires_grad=True)
+    model, x = Looped() if spelling == "looped" else Mixture(spelling), torch.randn(9, WIDTH, requires_grad=True)
     got, want = (
         torch.autograd.grad(run(x).square().sum(), [x, *model.parameters()])
         for run in (through("torch.compile", model, executor=executor), model)

@@ -98,7 +98,9 @@ def most_remainder_columns(isa: Isa) -> int:
 
 
 def most_dotted_columns(isa: Isa, column_bytes: int) -> int:
-    """Up to this many columns in all are quicker as dot products. They are the more if they stay in L1."""
+    """Up to this many columns are quicker as dot products: more if they stay in L1, and none if they are short."""
+    if column_bytes < 4 * SHALLOWEST_REMAINDER:
+        return 0
     return min(max(_L1_COLUMN_BYTES // column_bytes, most_remainder_columns(isa)), isa.lanes * 3 // 4)
 
 
