@@ -139,7 +139,7 @@ class _Sample:
         self._memory = array_at(first, np.dtype(f"u{itemsize}"), (int(self._places.max()) + 1,))
 
     def read(self) -> Array:
-        elements: Array = self._memory.take(self._places)
+        elements: Array = self._memory[self._places]  # `take` would copy memory that is not aligned.
         return elements
 
 

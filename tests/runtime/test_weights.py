@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import mmap
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -230,12 +232,20 @@ def test_frozen_weights_can_be_swapped():
 
 
 @torch.no_grad()
-def test_a_weight_at_an_odd_address_is_watched_too():
-    model, x = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)), torch.randn(20, 32)
-    odd = torch.frombuffer(bytearray(4 * 32 * 32 + 1), dtype=torch.float32, offset=1).view(32, 32)
-    model[1].weight = nn.Parameter(odd.copy_(model[1].weight))
-    compiled = torch.compile(model, backend="fxlower", options={"freeze": True})
-    for changed in (model[1].weight, model[0].weight):
-        compiled(x)
-        changed.data.mul_(2)
-        torch.testing.assert_close(compiled(x), model(x))
+def test_weights_at_odd_addresses_are_sampled_where_they_lie():
+    """As those of an old safetensors file are. What lies between two weights may not be there to read."""
+    model, x = nn.Sequential(*(nn.Linear(32, 32) for _ in range(3))), torch.randn(20, 32)
+    memory = mmap.mmap(-1, 1 << 26)
+    for layer, offset in zip(model, (1, 1 + (1 << 25)), strict=False):
+        odd = torch.frombuffer(memory, dtype=torch.float32, count=32 * 32, offset=offset).view(32, 32)
+        layer.weight = nn.Parameter(odd.copy_(layer.weight))
+    compiled = torch.compile(model, backend="fxlower", options={"precision": "int8"})
+    for layer in model:
+        before = compiled(x)
+        layer.weight.data.mul_(2)
+        assert (compiled(x) - model(x)).norm() < 0.1 * (before - model(x)).norm()
+    tracemalloc.start()
+    compiled(x)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1 << 20
