@@ -223,6 +223,7 @@ def wait_while(fn: FunctionBuilder, condition: Callable[[], Register]) -> None:
 
 def _offer_core(fn: FunctionBuilder, state: State) -> None:
     with fn.when(fn.isa.ticks(fn) - state.last_yield.load() > fn.isa.ticks_per_second(fn) // tuning.YIELDS_PER_SECOND):
+        state.report()  # Or the others would wait for these tasks until this thread has a core again.
         fn.call("yield_thread", "i32", [])
         state.last_yield.store(fn.isa.ticks(fn))
 
