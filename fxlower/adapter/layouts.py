@@ -1,6 +1,5 @@
 """Reads inputs that are not dense where they lie, with a function for each kind of layout that calls have."""
 
-import dataclasses
 import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 
 from fxlower import ops
-from fxlower.ir import Builder, DType, Graph, Node, Value
+from fxlower.ir import Builder, DType, Graph, Value
 from fxlower.ir.interface import Caller, Interface
 from fxlower.runtime import bulk
 from fxlower.runtime.artifact import SpannedInput
@@ -26,8 +25,11 @@ _MOST_COPIED_BYTES = 1 << 16
 
 def reading_strides(graph: Graph, interface: Interface, layouts: Layouts) -> tuple[Graph, list[SpannedInput]]:
     """Executors read each argument from the memory that it spans. PyTorch still gets the argument itself."""
+    if not layouts:
+        return graph, []
     builder, spanned = Builder(graph.sizes), []
-    inputs, views = dict(zip(interface.input_positions, graph.inputs, strict=True)), dict[Value, Value]()
+    inputs = dict(zip(interface.input_positions, graph.inputs, strict=True))
+    new, views = builder.share_inputs(graph), dict[Value, Value]()
     for at, known in layouts:
         value, length = inputs[at], f"{at}.length"
         names = {axis: f"{at}.stride{axis}" for axis, stride in enumerate(known) if stride is None}
@@ -36,14 +38,15 @@ def reading_strides(graph: Graph, interface: Interface, layouts: Layouts) -> tup
         views[value] = builder.add(ops.AsStrided(value.type.shape, strides), memory).output
         spanned.append(SpannedInput(at, length, tuple(names.items())))
 
-    def reading_views(node: Node) -> Node:
-        if views.keys().isdisjoint(node.inputs) or not (node.op.is_pure or isinstance(node.op, ops.Materialize)):
-            return node
-        return dataclasses.replace(node, inputs=tuple(views.get(value, value) for value in node.inputs))
+    def operand(value: Value, *, is_read: bool) -> Value:
+        return views[value] if is_read and value in views else new[value]
 
-    nodes = [*builder.nodes, *map(reading_views, graph.nodes)]
-    outputs = [each if at in interface.borrowed else views.get(each, each) for at, each in enumerate(graph.outputs)]
-    return Graph(graph.inputs + builder.inputs, nodes, outputs, graph.sizes), spanned
+    for node in graph.nodes:
+        is_read = node.op.is_pure or isinstance(node.op, ops.Materialize)
+        copy = builder.copy(node, [operand(each, is_read=is_read) for each in node.inputs])
+        new.update(zip(node.outputs, copy.outputs, strict=True))
+    outputs = (operand(each, is_read=at not in interface.borrowed) for at, each in enumerate(graph.outputs))
+    return builder.finish(outputs), spanned
 
 
 def by_layout(interface: Interface, ignored: Collection[int], compile: Callable[[Layouts], Function]) -> Function:

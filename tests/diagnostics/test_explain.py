@@ -124,6 +124,16 @@ def test_the_dump_has_every_stage(executor, tmp_path, monkeypatch, caplog):
     assert "refine took" in caplog.text
 
 
+def test_the_dump_takes_strided_inputs_as_a_backward_pass_has_them(executor, tmp_path, monkeypatch):
+    monkeypatch.setenv("FXLOWER_DUMP", str(tmp_path))
+    x = torch.randn(3, 8)[:, ::2].requires_grad_()
+    torch.compile(lambda x: x.sin(), backend="fxlower", options={"executor": executor})(x).sum().backward()
+    torch.testing.assert_close(x.grad, x.cos())
+    forward, backward = (path.read_text() for path in sorted(tmp_path.glob("*/*-prepare.txt")))
+    assert "as_strided" in forward
+    assert "as_strided" in backward
+
+
 def test_the_command_shows_the_set_up_and_clears_the_cache(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("FXLOWER_CACHE_DIR", str(tmp_path))
     cache.store("0" * 64, b"code")
