@@ -152,22 +152,12 @@ class RemainderColumns(_FewColumns):
     """sums[row, column] (+)= `DotProducts`, for the last few columns of a GEMM, which would waste most of a vector."""
 
     def emit(self, fn: FunctionBuilder, rows: Rows, columns: Columns, sums: Sums) -> None:
-        found = fn.allocate(self.micro.sum_word, MOST_COLUMNS * _REMAINDER_ROWS)
-        together = columns.length.ceil_div(columns.length.ceil_div(MOST_COLUMNS).max(1))
-        with (
-            fn.blocks(0, columns.length, together) as (first, width),
-            fn.blocks(0, rows.length, _REMAINDER_ROWS) as (top, height),
-        ):
-            DotProducts(self.micro).call(
-                fn,
-                rows._replace(start=rows.start + top * rows.stride, length=height),
-                columns._replace(start=columns.start + first * columns.pitch, length=width),
-                Sums(found, fn.integer(_REMAINDER_ROWS), fn.integer(0)),
-            )
-            with fn.loop(0, width) as column, fn.loop(0, height) as row:
-                place = sums.start + (top + row) * sums.pitch + first + column
-                earlier = fn.select(sums.accumulate.ne(0), place.load(), 0)
-                place.store((found + column * _REMAINDER_ROWS + row).load() + earlier)
+        found = fn.allocate(self.micro.sum_word, fn.isa.lanes * _REMAINDER_ROWS)
+        with fn.blocks(0, rows.length, _REMAINDER_ROWS) as (top, height):
+            block = rows._replace(start=rows.start + top * rows.stride, length=height)
+            DotProducts(self.micro).call(fn, block, columns, Sums(found, fn.integer(_REMAINDER_ROWS), fn.integer(0)))
+            with fn.loop(0, columns.length) as column, fn.loop(0, height) as row:
+                _add_to(sums, top + row, column, (found + column * _REMAINDER_ROWS + row).load())
 
 
 def _passes(columns: Columns, together: Register) -> Iterator[list[Register]]:
@@ -183,9 +173,9 @@ def _starts(rows: Rows, numbers: list[Register]) -> list[Pointer]:
     return [rows.start + each.min(rows.length - 1) * rows.stride for each in numbers]
 
 
-def _add_to(sums: Sums, column: Register, row: Register, found: Register) -> None:
-    place = sums.start + sums.pitch * column + row
-    place.store(found + row.fn.select(sums.accumulate.ne(0), place.load(found.lanes), 0))
+def _add_to(sums: Sums, line: Register, at: Register, found: Register) -> None:
+    place = sums.start + sums.pitch * line + at
+    place.store(found + at.fn.select(sums.accumulate.ne(0), place.load(found.lanes), 0))
 
 
 def _sum_each(vectors: list[Register]) -> Register:
