@@ -55,6 +55,7 @@ class Tracer:
         self._traces[code] += 1
         with (
             torch_private.tracing_a_model(may_pass_the_process_limit=self._traces[code] <= _MOST_TRACES),
+            torch_private.guarding_fully(),
             torch_private.repeating_blocks(disturbs_tracing),
             torch_private.python_kernels_replaced(RECURRENT_LAYERS),
             torch_private.graph_breaks() as breaks,

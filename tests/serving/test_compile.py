@@ -226,6 +226,7 @@ def test_it_runs_compiled_while_another_thread_compiles(models, route):
             model(x)
     assert other.result() is not None
     assert fxlower.stats(model).calls == fxlower.stats(model).model_calls > 2
+    assert len(fxlower.stats(model).graphs) == 1
 
 
 def test_compiled_calls_leave_no_mark_on_what_another_thread_lowers(monkeypatch):

@@ -11,6 +11,7 @@ with importing_private_names(__name__):
     from torch.utils import _pytree
 
     from fxlower.frontend.torch_private.exported import *
+    from fxlower.frontend.torch_private.guards import *
     from fxlower.frontend.torch_private.modules import *
     from fxlower.frontend.torch_private.reuse import *
     from fxlower.frontend.torch_private.schemas import *

@@ -119,7 +119,7 @@ def dynamo(
 
 @contextlib.contextmanager
 def tracing_a_model(*, may_pass_the_process_limit: bool) -> Iterator[None]:
-    """Empty tables of hooks are guarded, and sizes that happen to be equal stay apart, except siblings'.
+    """Sizes that happen to be equal stay apart, except siblings'.
 
     Dynamo also limits a function's graphs in the whole process, although many models may share that function.
     """
@@ -129,7 +129,6 @@ def tracing_a_model(*, may_pass_the_process_limit: bool) -> Iterator[None]:
         torch._dynamo.config.patch(
             side_effect_replay_policy="silent" if policy == "info" else policy,
             record_runtime_overhead=False,  # A label for profilers, at three calls each time.
-            skip_nnmodule_hook_guards=False,
             accumulated_recompile_limit=limit,
             allow_rnn=True,
         ),
