@@ -1,6 +1,7 @@
 """Runs Dynamo for the functions of one model, and keeps count of what came of that."""
 
 import collections
+import functools
 import threading
 import types
 import weakref
@@ -11,6 +12,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from fxlower.adapter.fallbacks import report_refusal
+from fxlower.dynamo import counts
 from fxlower.dynamo.compilation import compile_captured
 from fxlower.dynamo.ledger import RECORDS, THREAD, GraphBreak, GraphRecord, ModelRecord
 from fxlower.frontend import RECURRENT_LAYERS, Unfaithful, disturbs_tracing, torch_private
@@ -24,6 +26,9 @@ RECOMPILE_LIMIT = 32
 _MOST_TRACES = 256
 """The most traces of one function for one model, with those that failed or whose graphs Dynamo has dropped."""
 
+_Traced = tuple[torch_private.ConvertFrameReturn, list[tuple[str, str, int]]]
+"""What came of a frame, and its graph breaks."""
+
 
 class Tracer:
     """Dynamo keeps it for good, so it holds the model weakly, and lets go of the code when the model goes."""
@@ -33,7 +38,7 @@ class Tracer:
         self._model, self._functions = weakref.ref(model), list[Callable[..., Any]]()
         self._traces: collections.Counter[types.CodeType] = collections.Counter()
         self._untraceable: set[types.CodeType] = set()
-        self._thread = threading.local()
+        self._thread, self._is_counting = threading.local(), False
         self.compile = torch_private.dynamo(
             self._backend, self._around_frame, dynamic=dynamic, recompile_limit=RECOMPILE_LIMIT
         )
@@ -53,6 +58,17 @@ class Tracer:
         if code in self._untraceable:
             return torch_private.SKIP_FOR_GOOD
         self._traces[code] += 1
+        try:
+            outcome, breaks = self._trace(convert, code)
+        except torch_private.TRACING_ERRORS as error:
+            self._thread.failures[code] = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+            return torch_private.SKIP_ONCE
+        if outcome.guarded_code is None and any(torch_private.is_at_a_count(code, *each) for each in breaks):
+            outcome, breaks = self._trace_with_counts(convert, code) or (outcome, breaks)
+        self.record.graph_breaks.update(dict.fromkeys(GraphBreak(*each) for each in breaks))
+        return outcome
+
+    def _trace(self, convert: torch_private.Convert, code: types.CodeType) -> _Traced:
         with (
             torch_private.tracing_a_model(may_pass_the_process_limit=self._traces[code] <= _MOST_TRACES),
             torch_private.guarding_fully(),
@@ -63,13 +79,24 @@ class Tracer:
             showing("trace"),
             collector_paused(),
         ):
-            try:
-                outcome = convert()
-            except (torch_private.TorchRuntimeError, torch_private.InternalTorchDynamoError) as error:
-                self._thread.failures[code] = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
-                return torch_private.SKIP_ONCE
-        self.record.graph_breaks.update(dict.fromkeys(GraphBreak(*each) for each in breaks))
-        return outcome
+            outcome = convert()
+        return outcome, breaks
+
+    def _trace_with_counts(self, convert: torch_private.Convert, code: types.CodeType) -> _Traced | None:
+        """Traces again a function that Dynamo would leave in eager since its loop, as over experts, counts a mask.
+
+        None if it must stay in eager. Its callers are not traced so, and thus all layers share its graph.
+        """
+        self._is_counting = True
+        try:
+            with torch_private.capturing_counts():
+                return self._trace(convert, code)
+        except Exception as error:
+            if counts.is_refusal(error):
+                return None
+            raise
+        finally:
+            self._is_counting = False
 
     def _give_up(self, code: types.CodeType, error: str) -> None:
         reason = f"Dynamo cannot trace {code.co_qualname} ({error})"
@@ -84,7 +111,6 @@ class Tracer:
             RECORDS.append(record)
 
         functions, number = self._functions, len(self._functions)
-        functions.append(
-            compile_captured(module, examples, self.options, function_of, find_root=self._model, enter=enter)
-        )
+        finish = functools.partial(counts.function_for_any_count, module) if self._is_counting else function_of
+        functions.append(compile_captured(module, examples, self.options, finish, find_root=self._model, enter=enter))
         return lambda *args: functions[number](*args)

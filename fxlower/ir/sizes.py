@@ -84,6 +84,10 @@ class Sizes:
         known = self._ranges, self._epochs, self._solved, self._pinned
         return self.checks, list(self._unsolved), *(list(each.items()) for each in known)
 
+    def checks_data(self) -> bool:
+        """Whether a requirement is on a size that a node binds, such as a mask's count."""
+        return any(self._epoch(side) for each in self.checks for side in (each.left, each.right))
+
     def declare(self, name: str, within: Interval = ANY_SIZE, hint: int | None = None) -> Dim:
         """A symbol that the graph's inputs bind. The caller vouches for its range."""
         self._epochs.setdefault(name, 0)

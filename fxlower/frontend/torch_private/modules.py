@@ -15,10 +15,10 @@ import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, get_eval_frame_callback
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.exc import InternalTorchDynamoError as InternalTorchDynamoError
-from torch._dynamo.exc import TorchRuntimeError as TorchRuntimeError
+from torch._dynamo.exc import BackendCompilerFailed as BackendCompilerFailed
+from torch._dynamo.exc import InternalTorchDynamoError, TorchRuntimeError
 from torch._dynamo.source import TensorPropertySource, is_from_local_source
-from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.types import ConvertFrameReturn as ConvertFrameReturn
 from torch._dynamo.utils import get_fake_value
 from torch._dynamo.variables import builder
 from torch._dynamo.variables.builder import VariableBuilder
@@ -38,6 +38,7 @@ _NUMBERED = re.compile(r"\['?\d+'?\]")
 _TANGLED = 4
 """A size that mentions each of two symbols so often is tangled."""
 
+TRACING_ERRORS = TorchRuntimeError, InternalTorchDynamoError
 SKIP_ONCE = ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP), apply_to_code=False)
 """Runs a frame in eager this time, with all that it calls."""
 SKIP_FOR_GOOD = ConvertFrameReturn()
@@ -137,6 +138,16 @@ def tracing_a_model(*, may_pass_the_process_limit: bool) -> Iterator[None]:
         mock.patch.object(VariableBuilder, "wrap_symfloat", _constant_until_it_changes(VariableBuilder.wrap_symfloat)),
     ):
         yield
+
+
+def is_at_a_count(code: types.CodeType, reason: str, file: str, line: int) -> bool:
+    """Whether a graph break is in the function itself, at an op such as `nonzero`."""
+    is_own = file == code.co_filename and any(line == each for *_, each in code.co_lines())
+    return is_own and "Dynamic shape operator" in reason
+
+
+def capturing_counts() -> Any:
+    return torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 
 
 def repeating_blocks(disturbs: Callable[[torch.fx.Node], bool]) -> contextlib.AbstractContextManager[None]:

@@ -1,5 +1,6 @@
 """Mixtures of experts, in each way that models spell them."""
 
+import copy
 import re
 
 import pytest
@@ -80,6 +81,49 @@ def test_a_loop_over_experts_gives_eagers_answer(entry, executor):
     run = through(entry, model, torch.randn(5, WIDTH), executor=executor)
     for tokens in (5, 2, 700, 40):
         torch.testing.assert_close(run(x := torch.randn(tokens, WIDTH)), model(x))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_layers_that_loop_over_experts_share_their_graphs_and_need_no_flag(trains):
+    eager = nn.Sequential(Looped(), Looped()).requires_grad_(trains)
+    model = fxlower.compile(copy.deepcopy(eager), fallback=False)
+    for tokens in (5, 1, 40):
+        got, want = model(x := torch.randn(tokens, WIDTH, requires_grad=trains)), eager(x)
+        torch.testing.assert_close(got, want)
+    if trains:
+        pairs = (got, model), (want, eager)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), [*each.parameters()]) for y, each in pairs))
+    assert (len(fxlower.stats(model).graphs), fxlower.stats(model).calls) == (2, 6)  # One is for the size of 1.
+
+
+class Selecting(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.use = use
+
+    def forward(self, x):
+        total = x.new_zeros(())
+        for least in (0, 1):
+            total = total + self.use(x[x[:, 0] > least], x)
+        return total
+
+
+USES_OF_A_COUNT = {
+    "broadcast": lambda rows, x: (rows + x).sum(),
+    "squeeze": lambda rows, x: rows.squeeze().dim() + rows.squeeze().sum(),
+    "view or copy": lambda rows, x: rows.T.contiguous().add_(1).sum() + rows.sum(),
+    "layout": lambda rows, x: int(rows.T.is_contiguous()),
+    "branch": lambda rows, x: rows.sum() if len(rows) > 1 else x.sum(),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_A_COUNT)
+def test_a_loop_that_does_not_compile_for_every_count_stays_in_eager(use):
+    eager = Selecting(USES_OF_A_COUNT[use])
+    model = fxlower.compile(copy.copy(eager), fallback=False)
+    for x in torch.tensor([[[2.0, 1], [3, 4], [5, 6]], [[2, 1], [-3, 4], [-5, 6]]]):
+        torch.testing.assert_close(model(x), eager(x))
+    assert any("all of forward runs in eager" in each.reason for each in fxlower.stats(model).graph_breaks)
 
 
 @pytest.mark.parametrize(("precision", "error"), [("exact", 1e-6), ("bfloat16", 0.01), ("int8", 0.03), ("int4", 0.2)])
