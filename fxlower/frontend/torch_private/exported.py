@@ -5,7 +5,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -127,15 +126,12 @@ def functionalized(
 
 @contextlib.contextmanager
 def _leaving_other_threads_alone() -> Iterator[None]:
-    """While any thread exports, each compiled call annotates one dict of the whole process, and can fail on it."""
-    with compile_lock:
-        annotate, exporter = fx_traceback.annotate, threading.get_ident()
+    """Exporting annotates nodes through one dict of the whole process, and so do compiled calls meanwhile.
 
-        def annotate_in_exporter(annotations: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
-            return annotate(annotations) if threading.get_ident() == exporter else contextlib.nullcontext()
-
-        with mock.patch.object(fx_traceback, "annotate", annotate_in_exporter):
-            yield
+    Such a call can fail on that dict, or compile again since it is guarded. Lowering reads no annotation.
+    """
+    with compile_lock, mock.patch.object(fx_traceback, "annotate", contextlib.nullcontext):
+        yield
 
 
 def _assume_sizes_above_one(program: torch.export.ExportedProgram) -> None:
