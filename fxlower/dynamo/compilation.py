@@ -21,6 +21,7 @@ from fxlower.options import Options
 from fxlower.pipeline.collector import collector_paused
 from fxlower.pipeline.observer import DUMP_VARIABLE
 from fxlower.pipeline.progress import showing
+from fxlower.pipeline.stack import on_a_long_stack
 from fxlower.pipeline.stages import Settings
 from fxlower.runtime.cache import key as cache_key
 from fxlower.runtime.function import Function
@@ -78,7 +79,7 @@ def compile_captured(
 
     graphs: list[tuple[Lowered, str | None]] = []
     with showing(f"graph {len(RECORDS) + 1}"), showing("capture"), collector_paused():
-        function = admit_forward(module, recall_or_capture, refuse, record)
+        function = on_a_long_stack(partial(admit_forward, module, recall_or_capture, refuse, record))
     graphs.clear()
     enter(record)
     return function

@@ -19,6 +19,7 @@ from fxlower.frontend import RECURRENT_LAYERS, Unfaithful, disturbs_tracing, tor
 from fxlower.options import Options
 from fxlower.pipeline.collector import collector_paused
 from fxlower.pipeline.progress import showing
+from fxlower.pipeline.stack import on_a_long_stack
 from fxlower.verification import function_of
 
 RECOMPILE_LIMIT = 32
@@ -79,7 +80,7 @@ class Tracer:
             showing("trace"),
             collector_paused(),
         ):
-            outcome = convert()
+            outcome = on_a_long_stack(convert)
         return outcome, breaks
 
     def _trace_with_counts(self, convert: torch_private.Convert, code: types.CodeType) -> _Traced | None:

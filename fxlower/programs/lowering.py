@@ -17,6 +17,7 @@ from fxlower.frontend.capture.sources import Source, share_state
 from fxlower.options import Options
 from fxlower.pipeline.collector import collector_paused
 from fxlower.pipeline.progress import showing
+from fxlower.pipeline.stack import on_a_long_stack
 from fxlower.programs.calibrating import calibrated
 from fxlower.programs.checking import require_eagers_answers
 from fxlower.programs.lowered import LoweredModule, Part, session_of
@@ -60,12 +61,16 @@ def lower(
         raise ValueError(f"there is no example of a call of {missing[0]!r}")
     if samples == []:
         raise ValueError("there is no example of a call to calibrate on")
-    with showing("export" if calls else "decompose"), collector_paused():
+
+    def lower_all() -> dict[str, Part]:
         if calls:
             sources = sources_from_examples(private_copy(functions), calls)
         else:
             sources = {name: source_of(each) for name, each in functions.items()}
-        parts = _parts(sources, input_types, chosen, needs_generator=samples is not None)
+        return _parts(sources, input_types, chosen, needs_generator=samples is not None)
+
+    with showing("export" if calls else "decompose"), collector_paused():
+        parts = on_a_long_stack(lower_all)
     if calls:
         _compare(parts, functions, calls, tolerance)
     parts = calibrated(parts, samples) if samples else parts
