@@ -14,7 +14,13 @@ from fxlower.executors.native.dialect.weights import Prepack
 from fxlower.executors.native.isa import KINDS, x86
 from fxlower.executors.native.loader.linker import link
 from fxlower.executors.native.micro.gemm import MultiplyBlock
-from fxlower.executors.native.micro.gemv import MOST_COLUMNS, ROWS_AT_ONCE, DotProducts, RemainderColumns, WeightedSums
+from fxlower.executors.native.micro.gemv import (
+    MOST_COLUMNS,
+    ROWS_AT_ONCE,
+    DotProducts,
+    RemainderColumns,
+    WeightedSums,
+)
 from fxlower.executors.native.micro.operands import Unit
 from fxlower.executors.native.micro.strips import Compressed, DecodeStrips, Plain, StreamStrips, most_streamed_rows
 from fxlower.executors.native.micro.table import MICROKERNELS, for_weights, widening

@@ -55,7 +55,8 @@ class Gemv(Kernel):
         columns, units = Block(fn.integer(0), ev.index(self.columns)), rows.ceil_div(tuning.TASK_ROWS)
         by_rows = self.matrix.unit is Unit.DEPTH
         # Where the rows of the result lie side by side in the operand, narrow chunks would break up its streams.
-        step = 1 if by_rows else units.ceil_div(worker.threads).max(1)
+        # Cached rows are in their owner's cache, so another thread would gain nothing by taking a few.
+        step = 1 if by_rows and not self.is_cached else units.ceil_div(worker.threads).max(1)
         held = Variable(fn.integer(-1))
         with (
             worker.tasks(ev.index(self.batch.extent) * units, step=step) as chunk,

@@ -179,10 +179,17 @@ def _add_to(sums: Sums, line: Register, at: Register, found: Register) -> None:
 
 
 def _sum_each(vectors: list[Register]) -> Register:
-    """A vector with one lane for the sum of each vector."""
-    count = len(vectors)
-    while len(vectors) > 1 or vectors[0].lanes > count:
-        lanes = vectors[0].lanes * min(len(vectors), 2)
-        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
-        vectors = [a.shuffle(range(0, lanes, 2), b) + a.shuffle(range(1, lanes, 2), b) for a, b in pairs]
-    return vectors[0]
+    """A vector with one lane for the sum of each of four. Shuffles within 128 bits are the quick ones, and go first."""
+    for run in (1, 2):
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [_unpacked(a, b, run, 0) + _unpacked(a, b, run, 2) for a, b in pairs]
+    (total,) = vectors
+    while (half := total.lanes // 2) >= ROWS_AT_ONCE:
+        total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
+    return total
+
+
+def _unpacked(a: Register, b: Register, run: int, first: int) -> Register:
+    """Two of each four lanes of both vectors, which take turns after so many."""
+    order = [0, a.lanes, 1, a.lanes + 1] if run == 1 else [0, 1, a.lanes, a.lanes + 1]
+    return a.shuffle([start + each for start in range(first, a.lanes, 4) for each in order], b)
