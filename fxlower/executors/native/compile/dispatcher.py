@@ -52,9 +52,8 @@ class Dispatch(Routine):
                     (section + layout.FAILED_TIME).store(count.get())
                     (section + layout.FAILED_LAUNCH).store(cursor.get())
                     state.failed.store(fn.integer(0))
-            with fn.when(is_check):  # It counts as one task.
-                state.phase_stop.store(state.phase_stop.load() + 1)
-                state.unreported.store(state.unreported.load() + fn.select(number.eq(0), 1, 0))
+            with fn.when(is_check):
+                state.count_first_threads_task()
             cursor.set((launch + layout.NEXT + state.jumps.load()).load())
             state.jumps.store(fn.integer(0))
             count.set(count.get() + 1)

@@ -83,6 +83,12 @@ class State(NamedTuple):
             (self.header + layout.DONE).atomic_add(self.unreported.load())
             self.unreported.store(self.table.address.fn.integer(0))
 
+    def count_first_threads_task(self) -> None:
+        """Counts what the first thread has just done alone as a phase of one task. Every thread calls this."""
+        number = self.number.load()
+        self.phase_stop.store(self.phase_stop.load() + 1)
+        self.unreported.store(self.unreported.load() + number.fn.select(number.eq(0), 1, 0))
+
     def part_of(self, thread: Register) -> Pointer:
         header = self.header
         return header + (header + layout.THREAD_PARTS).load() + thread * (header + layout.THREAD_WORDS).load()
@@ -121,8 +127,12 @@ class Worker:
     def tasks(self, count: Register, *, step: Integer = 1, work: Register | None = None) -> Iterator[Block]:
         """A phase: the body gets chunks of its tasks. They end at multiples of `step`, or else with a share."""
         fn, state = count.fn, self.state
-        work = fn.integer(0) if self.is_unshared else self.work if work is None else work
-        BeginPhase().call(fn, state.table, count, work, step)
+        if self.is_unshared:  # Others wait for it meanwhile, so it is spared the calls that deal out chunks.
+            with fn.when(state.number.load().eq(0) & (count > 0)):
+                yield Block(fn.integer(0), count)
+            state.count_first_threads_task()
+            return
+        BeginPhase().call(fn, state.table, count, self.work if work is None else work, step)
 
         def has_chunk() -> Register:
             NextChunk().call(fn, state.table)
