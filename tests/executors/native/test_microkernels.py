@@ -17,6 +17,7 @@ from fxlower.executors.native.micro.gemm import MultiplyBlock
 from fxlower.executors.native.micro.gemv import (
     MOST_COLUMNS,
     ROWS_AT_ONCE,
+    CachedDotProducts,
     DotProducts,
     RemainderColumns,
     WeightedSums,
@@ -31,7 +32,10 @@ from tests.executors.native.harness import HOST_ISA, fenced, runs_here
 
 every_microkernel = pytest.mark.parametrize("micro", MICROKERNELS, ids=repr)
 GENERATOR = np.random.default_rng(0)
-UNITS, FEW_COLUMNS = [Unit.DEPTH, Unit.ROWS, Unit.NEITHER], [DotProducts, WeightedSums, RemainderColumns]
+UNITS, FEW_COLUMNS = (
+    [Unit.DEPTH, Unit.ROWS, Unit.NEITHER],
+    [DotProducts, CachedDotProducts, WeightedSums, RemainderColumns],
+)
 
 
 def loaded(routine, micro=None):
