@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fxlower.pipeline.collector import collector_paused
+from fxlower.pipeline.cpython import collector_paused
 
 if TYPE_CHECKING:
     from fxlower.adapter.fallbacks import FallbackWarning

@@ -21,11 +21,10 @@ from fxlower.ir import Array, DType, Graph, Node
 from fxlower.ir.fingerprint import fingerprint
 from fxlower.ir.interface import Interface, Role
 from fxlower.options import Options
-from fxlower.pipeline.collector import collector_paused
+from fxlower.pipeline.cpython import collector_paused, unhindered
 from fxlower.pipeline.observer import Observer
 from fxlower.pipeline.progress import showing
 from fxlower.pipeline.reuse import cached_plan
-from fxlower.pipeline.stack import on_a_long_stack
 from fxlower.pipeline.stages import PORTABLE, SPECIFIC, Settings, generate, run_stages
 from fxlower.planning.plans import Planned
 from fxlower.runtime.artifact import Derivation
@@ -102,7 +101,7 @@ class Compiled:
                     repr((settings.precision, frozen, settings.trained, settings.sensitive, layouts)),
                 )
                 plan = partial(cached_plan, key, self.lowered.graph, plan)
-            planned = on_a_long_stack(plan)
+            planned = unhindered(plan)
             with self.observer.stage("load"):
                 return load_on_tensors(*planned, settings.weights)
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxlower.options import Options
-from fxlower.pipeline.collector import collector_paused
+from fxlower.pipeline.cpython import collector_paused
 
 with collector_paused():
     from fxlower.dynamo.compilation import compile_captured

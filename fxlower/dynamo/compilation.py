@@ -18,10 +18,9 @@ from fxlower.executors.choice import executor_named
 from fxlower.frontend import Lowered, Unfaithful, lower_captured, torch_private
 from fxlower.ir.interface import Caller
 from fxlower.options import Options
-from fxlower.pipeline.collector import collector_paused
+from fxlower.pipeline.cpython import unhindered
 from fxlower.pipeline.observer import DUMP_VARIABLE
 from fxlower.pipeline.progress import showing
-from fxlower.pipeline.stack import on_a_long_stack
 from fxlower.pipeline.stages import Settings
 from fxlower.runtime.cache import key as cache_key
 from fxlower.runtime.function import Function
@@ -78,8 +77,8 @@ def compile_captured(
         return function
 
     graphs: list[tuple[Lowered, str | None]] = []
-    with showing(f"graph {len(RECORDS) + 1}"), showing("capture"), collector_paused():
-        function = on_a_long_stack(partial(admit_forward, module, recall_or_capture, refuse, record))
+    with showing(f"graph {len(RECORDS) + 1}"), showing("capture"):
+        function = unhindered(partial(admit_forward, module, recall_or_capture, refuse, record))
     graphs.clear()
     enter(record)
     return function

@@ -17,9 +17,8 @@ from fxlower.dynamo.compilation import compile_captured
 from fxlower.dynamo.ledger import RECORDS, THREAD, GraphBreak, GraphRecord, ModelRecord
 from fxlower.frontend import RECURRENT_LAYERS, Unfaithful, disturbs_tracing, torch_private
 from fxlower.options import Options
-from fxlower.pipeline.collector import collector_paused
+from fxlower.pipeline.cpython import unhindered
 from fxlower.pipeline.progress import showing
-from fxlower.pipeline.stack import on_a_long_stack
 from fxlower.verification import function_of
 
 RECOMPILE_LIMIT = 32
@@ -78,9 +77,8 @@ class Tracer:
             torch_private.graph_breaks() as breaks,
             showing(f"graph {len(self.record.graphs) + 1} of {self._thread.name}"),
             showing("trace"),
-            collector_paused(),
         ):
-            outcome = on_a_long_stack(convert)
+            outcome = unhindered(convert)
         return outcome, breaks
 
     def _trace_with_counts(self, convert: torch_private.Convert, code: types.CodeType) -> _Traced | None:

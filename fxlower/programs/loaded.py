@@ -14,9 +14,8 @@ import numpy as np
 
 from fxlower.executors.choice import cache_target
 from fxlower.options import Options
-from fxlower.pipeline.collector import collector_paused
+from fxlower.pipeline.cpython import unhindered
 from fxlower.pipeline.progress import showing
-from fxlower.pipeline.stack import on_a_long_stack
 from fxlower.programs.blueprint import Blueprint
 from fxlower.programs.module import Code, Convert, Module
 from fxlower.programs.packed import PackedWeights
@@ -109,8 +108,8 @@ class _Compiler(NamedTuple):
 
     def _remembered(self, part: str, make: Callable[[], T], blueprints: Callable[[T], Iterable[Blueprint]]) -> T:
         def shown() -> T:
-            with showing("read"), collector_paused():
-                return on_a_long_stack(make)
+            with showing("read"):
+                return unhindered(make)
 
         if (key := _cache_key(self.file.contents, self.executor, part)) is None:
             return shown()

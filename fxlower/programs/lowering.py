@@ -15,9 +15,8 @@ from fxlower.frontend.aten.random import DRAWS_IN_TORCH
 from fxlower.frontend.capture.examples import Example, examples_of, private_copy, sources_from_examples
 from fxlower.frontend.capture.sources import Source, share_state
 from fxlower.options import Options
-from fxlower.pipeline.collector import collector_paused
+from fxlower.pipeline.cpython import unhindered
 from fxlower.pipeline.progress import showing
-from fxlower.pipeline.stack import on_a_long_stack
 from fxlower.programs.calibrating import calibrated
 from fxlower.programs.checking import require_eagers_answers
 from fxlower.programs.lowered import LoweredModule, Part, session_of
@@ -69,8 +68,8 @@ def lower(
             sources = {name: source_of(each) for name, each in functions.items()}
         return _parts(sources, input_types, chosen, needs_generator=samples is not None)
 
-    with showing("export" if calls else "decompose"), collector_paused():
-        parts = on_a_long_stack(lower_all)
+    with showing("export" if calls else "decompose"):
+        parts = unhindered(lower_all)
     if calls:
         _compare(parts, functions, calls, tolerance)
     parts = calibrated(parts, samples) if samples else parts
