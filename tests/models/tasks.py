@@ -6,7 +6,6 @@ from array import array
 from fxlower.executors.native import generator
 from fxlower.executors.native.compile.assembly import _needs_of
 from fxlower.executors.native.kernels import tuning
-from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.loader import table as layout
 from fxlower.executors.native.loader.teams import Launcher
 from fxlower.runtime import cache, formulas
@@ -33,7 +32,6 @@ def work_and_tasks(threads, monkeypatch):
             at += len(alone) - 1
 
     monkeypatch.setattr(tuning, "LEAST_SHARED_WORK", 1 << 62)
-    monkeypatch.setattr(Kernel, "is_unshared", False)  # An unshared kernel counts as one task.
     monkeypatch.setattr(cache, "_source_digest", lambda: "nothing is shared")
     monkeypatch.setattr(generator, "small_work_first", lambda *args: schedules.append(schedule(*args)) or schedules[-1])
     monkeypatch.setattr(Launcher, "__call__", one_kernel_at_a_time)

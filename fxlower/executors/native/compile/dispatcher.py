@@ -53,7 +53,7 @@ class Dispatch(Routine):
                     (section + layout.FAILED_LAUNCH).store(cursor.get())
                     state.failed.store(fn.integer(0))
             with fn.when(is_check):
-                state.count_first_threads_task()
+                state.count_first_threads_tasks(1)
             cursor.set((launch + layout.NEXT + state.jumps.load()).load())
             state.jumps.store(fn.integer(0))
             count.set(count.get() + 1)

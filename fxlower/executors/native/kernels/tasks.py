@@ -83,11 +83,11 @@ class State(NamedTuple):
             (self.header + layout.DONE).atomic_add(self.unreported.load())
             self.unreported.store(self.table.address.fn.integer(0))
 
-    def count_first_threads_task(self) -> None:
-        """Counts what the first thread has just done alone as a phase of one task. Every thread calls this."""
+    def count_first_threads_tasks(self, count: Integer) -> None:
+        """Counts what the first thread has just done alone as a phase. Every thread calls this."""
         number = self.number.load()
-        self.phase_stop.store(self.phase_stop.load() + 1)
-        self.unreported.store(self.unreported.load() + number.fn.select(number.eq(0), 1, 0))
+        self.phase_stop.store(self.phase_stop.load() + count)
+        self.unreported.store(self.unreported.load() + number.fn.select(number.eq(0), count, 0))
 
     def part_of(self, thread: Register) -> Pointer:
         header = self.header
@@ -130,7 +130,7 @@ class Worker:
         if self.is_unshared:  # Others wait for it meanwhile, so it is spared the calls that deal out chunks.
             with fn.when(state.number.load().eq(0) & (count > 0)):
                 yield Block(fn.integer(0), count)
-            state.count_first_threads_task()
+            state.count_first_threads_tasks(count)
             return
         BeginPhase().call(fn, state.table, count, self.work if work is None else work, step)
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import add
 from typing import Any
 
+from fxlower.executors.native.codegen.evaluator import halved
 from fxlower.executors.native.codegen.function import BITS, FunctionBuilder, Pointer, Register, Variable
 from fxlower.executors.native.codegen.routine import Routine
 from fxlower.executors.native.micro.descriptor import Microkernel
 from fxlower.executors.native.micro.operands import Columns, Rows, Sums
+from fxlower.executors.native.micro.transpose import interleaved
 
 MOST_COLUMNS = 4
 """The columns whose sums are in registers at once."""
@@ -181,15 +184,6 @@ def _add_to(sums: Sums, line: Register, at: Register, found: Register) -> None:
 def _sum_each(vectors: list[Register]) -> Register:
     """A vector with one lane for the sum of each of four. Shuffles within 128 bits are the quick ones, and go first."""
     for run in (1, 2):
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [_unpacked(a, b, run, 0) + _unpacked(a, b, run, 2) for a, b in pairs]
+        vectors = [add(*interleaved(a, b, run)) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
     (total,) = vectors
-    while (half := total.lanes // 2) >= ROWS_AT_ONCE:
-        total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
-    return total
-
-
-def _unpacked(a: Register, b: Register, run: int, first: int) -> Register:
-    """Two of each four lanes of both vectors, which take turns after so many."""
-    order = [0, a.lanes, 1, a.lanes + 1] if run == 1 else [0, 1, a.lanes, a.lanes + 1]
-    return a.shuffle([start + each for start in range(first, a.lanes, 4) for each in order], b)
+    return halved(total, add, ROWS_AT_ONCE)

@@ -49,9 +49,13 @@ def transposed(rows: list[Register]) -> list[Register]:
             a, b = rows[top], rows[top + block]
             rows[top], rows[top + block] = a.shuffle(upper, b), a.shuffle(lower, b)
         block //= 2
-    low = [(lane & -_GROUP) + lane % _GROUP // 2 + lane % 2 * lanes for lane in range(lanes)]
-    high = [lane + _GROUP // 2 for lane in low]
     for _ in range(2):
-        tops = (n for n in range(lanes) if not n & 2)
-        rows = [rows[top].shuffle(picks, rows[top + 2]) for top in tops for picks in (low, high)]
+        rows = [half for top in range(lanes) if not top & 2 for half in interleaved(rows[top], rows[top + 2])]
     return rows
+
+
+def interleaved(a: Register, b: Register, run: int = 1) -> tuple[Register, Register]:
+    """The low and the high halves of each group of lanes, with `a` and `b` taking turns after `run` lanes."""
+    order = [0, a.lanes, 1, a.lanes + 1] if run == 1 else [0, 1, a.lanes, a.lanes + 1]
+    low = [start + each for start in range(0, a.lanes, _GROUP) for each in order]
+    return a.shuffle(low, b), a.shuffle([lane + _GROUP // 2 for lane in low], b)
