@@ -2,9 +2,11 @@
 
 from fxlower.ops.attention import Attending, Attention, AttentionGradients, AttentionWithNormalizer
 from fxlower.ops.casts import Bitcast, Cast, Check, TensorStaticInfoCast
+from fxlower.ops.complexes import Complex
 from fxlower.ops.composites import Composite, Gelu, LayerNorm, RmsNorm, RunningExtreme, SegmentSum, Sigmoid, Softmax
 from fxlower.ops.elementwise import FUNCTIONS, Elementwise, Pointwise, Where, broadcast_shapes
 from fxlower.ops.evaluation import evaluate, run
+from fxlower.ops.fourier import Fourier
 from fxlower.ops.groups import GroupedMatmul
 from fxlower.ops.heavy import Conv, Matmul, Pool
 from fxlower.ops.host import Cond, Declared, HostOp, Item, Loop, Materialize, Nested, Nonzero, TorchCall
@@ -30,6 +32,7 @@ __all__ = [
     "Broadcast",
     "Cast",
     "Check",
+    "Complex",
     "Composite",
     "Compress",
     "Concat",
@@ -39,6 +42,7 @@ __all__ = [
     "Declared",
     "DimValue",
     "Elementwise",
+    "Fourier",
     "Gather",
     "Gelu",
     "GroupedMatmul",

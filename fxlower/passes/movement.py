@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fxlower import ops
 from fxlower.ops import Tensor
-from fxlower.passes.rule import Declined, made_by, rule, uniform_value
+from fxlower.passes.rule import Declined, made_by, operands_of, rule, uniform_value
 
 
 @rule(ops.TensorStaticInfoCast)
@@ -65,6 +65,21 @@ def drop_empty_parts(op: ops.Concat, *parts: Tensor) -> Tensor | None:
     return ops.concat(filled, op.axis) if len(filled) < len(parts) else None
 
 
+@rule(ops.Concat)
+def rejoin_slices(op: ops.Concat, *parts: Tensor) -> Tensor | None:
+    """The parts of a complex tensor are taken from pairs, and often go back unchanged."""
+    if not (first := made_by(parts[0], ops.Slice)):
+        return None
+    (source,) = first[1]
+    start = stop = first[0].start
+    for part in parts:
+        found = operands_of(part, ops.Slice(op.axis, stop, part.shape[op.axis], 1))
+        if not found or found[0].value is not source.value:
+            return None
+        stop += part.shape[op.axis]
+    return source.slice(op.axis, start, stop - start)
+
+
 @rule(ops.Take)
 def take_of_iota_is_slice(op: ops.Take, x: Tensor, indices: Tensor) -> Tensor | None:
     if made_by(indices, ops.Iota) and x.sizes.is_at_least(x.shape[op.axis], indices.numel):
@@ -95,6 +110,7 @@ RULES = [
     move_one_element,
     merge_slices,
     drop_empty_parts,
+    rejoin_slices,
     take_of_iota_is_slice,
     convolution_pads_itself,
 ]

@@ -85,6 +85,12 @@ def _segment_sum(x, bounds):
     return torch.stack([x[start:stop].sum(0) for start, stop in itertools.pairwise(edges)])
 
 
+def _fourier(real, imag):
+    z = torch.complex(real, imag) / 16
+    spectra = torch.fft.fft(z, dim=1), torch.fft.ifft(z, dim=1, norm="forward"), torch.fft.rfft(z.real, dim=1)
+    return [*map(torch.view_as_real, spectra), torch.fft.irfft(z, 2 * z.shape[1] - 1, dim=1, norm="forward")]
+
+
 def _grouped_matmul(x, matrices, rows, codes, ends):
     parts = list(itertools.pairwise([0, *ends[:-1].cummax(0).values.clamp(0, len(x)).tolist(), len(x)]))
     operands = (x / 8, matrices), *[(rows.int(), codes.int())] * 2
@@ -132,6 +138,7 @@ ORACLES = {
     "quantized_conv": _quantized_conv,
     "running_extreme": lambda x: [x.cummin(0).values, x.cummax(1).values],
     "segment_sum": _segment_sum,
+    "fourier": _fourier,
     "attention_gradients": _attention_gradients,
     "sigmoid": torch.sigmoid,
     "gelu": lambda x: [F.gelu(x), F.gelu(x, approximate="tanh")],

@@ -24,6 +24,15 @@ def applied(*candidates):
     return lambda x, *others: [x.apply(op, *others) for op in candidates]
 
 
+def fourier(real, imag):
+    length, parts = real.shape[1], [each / 16 for each in (real, imag)]
+    lengths = {"forward": length, "inverse": length, "of_real": length, "to_real": 2 * length - 1}
+    return [
+        ops.emit(real.builder, ops.Fourier(kind, 1, n), *parts[: 1 + (kind != "of_real")])
+        for kind, n in lengths.items()
+    ]
+
+
 def every_dtype(function):
     row = FUNCTIONS[function]
     dtypes = sorted(map(str, row.dtypes))
@@ -113,6 +122,7 @@ SAMPLES = {
     "quantized_conv": (quantized_conv, "f32[2,4,n,8]", "f32[19,24]"),
     "running_extreme": (applied(ops.RunningExtreme("min", 0), ops.RunningExtreme("max", 1)), "f32[5,19]"),
     "segment_sum": (applied(ops.SegmentSum()), "f32[n,19]", "i64[4]"),
+    "fourier": (fourier, "f32[3,n,4]", "f32[3,n,4]"),
     "attention_gradients": (attention_gradients, "f32[2,4,n,3]", "f32[2,4,n,8]", "f32[2,2,7,8]", "f32[2,2,7,3]"),
     "sigmoid": (applied(ops.Sigmoid()), "f32[n,19]"),
     "gelu": (applied(ops.Gelu(), ops.Gelu(approximate=True)), "f32[n,19]"),

@@ -54,6 +54,8 @@ REWRITTEN = {
     "broadcasts merge": (["broadcast"], lambda x: x.broadcast((2, 3)).broadcast((4, 2, 3)), "f32[3]"),
     "a stretched scalar": (["broadcast"], lambda x: x.broadcast((4, 6)).swap_axes(0, 1).slice(0, 1, 2), "f32[]"),
     "slices compose": (["slice"], lambda x: x.slice(0, 8, 5, -2).slice(0, 1, 2, 2), "f32[9]"),
+    "slices join": (["slice"], lambda x: ops.concat([x.slice(1, 1, 2), x.slice(1, 3, 1)], 1), "f32[n,5]"),
+    "parts pair up again": ([], lambda x: ops.Complex.from_pairs(x).pairs(), "f32[n,2]"),
     "empty parts go": ([], lambda x, nothing: ops.concat([nothing, x], 0), "f32[n]", "f32[0]"),
     "take of iota": ([], lambda x: x.take(0, ops.iota(x.builder, x.shape[0])), "f32[n]"),
     "uneven padding": (["conv"], padded_convolution, "f32[1,2,5,n]", "f32[4,2,3,3]"),
@@ -145,6 +147,10 @@ DECLINED = {
 
 # name: (program, *input types)
 UNTOUCHED = {
+    "slices out of order": (lambda x: ops.concat([x.slice(0, 1, 1), x.slice(0, 0, 1)], 0), "f32[2]"),
+    "slices of two": (lambda x, y: ops.concat([x.slice(0, 0, 1), y.slice(0, 1, 1)], 0), "f32[2]", "f32[2]"),
+    "slices with gaps": (lambda x: ops.concat([x.slice(0, 0, 2, 2), x.slice(0, 2, 2, 2)], 0), "f32[5]"),
+    "slices side by side": (lambda x: ops.concat([x.slice(0, 0, 1), x.slice(0, 1, 1)], 1), "f32[2,1]"),
     "times zero": (lambda x: x * 0, "f32[n]"),
     "plus a little": (lambda x: x + 1e-9, "f32[n]"),
     "nearly one": (lambda x: x * 1.000005, "f32[n]"),

@@ -1,7 +1,7 @@
 """Ops that build a tensor from the elements of others, at positions that sizes alone decide."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 from fxlower import ops
 from fxlower.frontend.aten import views
@@ -23,6 +23,9 @@ from fxlower.frontend.rules.promotion import ARITHMETIC, accept, convert, conver
 from fxlower.ir import Dim, DType, ShapeError, dims
 from fxlower.ops import Operand, Tensor
 from fxlower.runtime.dtypes import FLOATS
+
+_SHORTEST_HOP, _MOST_HOPS = 8, 8
+"""Windows are added up without a scatter if the step between them fills a vector, and few of them overlap."""
 
 
 @lowers(aten.cat.default)
@@ -283,8 +286,24 @@ def unfold_backward(ctx: Context, grad: Tensor, shape: Sequence[Dim], dim: int, 
     extent = shape[axis] if shape else 1
     windows = grad.move_axis(-1, axis + 1) if shape else grad.unsqueeze(0)
     positions = views.unfold_positions(ctx, extent, size, step).slice(0, 0, windows.shape[axis])
-    total = add_at(ctx, windows.widened(), axis, positions, extent).cast(dtype)
+    is_known = isinstance(size, int) and isinstance(step, int) and windows.shape[axis + 1 : axis + 2] == (size,)
+    if is_known and _SHORTEST_HOP <= step < size <= _MOST_HOPS * step:
+        total = _overlapped(windows.widened(), axis, step, extent).cast(dtype)
+    else:
+        total = add_at(ctx, windows.widened(), axis, positions, extent).cast(dtype)
     return expand(ctx, total, shape) if shape else total.reshape([])
+
+
+def _overlapped(windows: Tensor, axis: int, hop: int, extent: Dim) -> Tensor:
+    """The sum of the windows, from a shifted copy of each hop-long piece of them. The earliest is added first."""
+    (count, size), hops = windows.shape[axis : axis + 2], dims.ceil_div(extent, hop)
+    shifted = []
+    for shift, start in enumerate(range(0, size, hop)):
+        piece, widths = windows.slice(axis + 1, start, min(hop, size - start)), [(0, 0)] * windows.rank
+        widths[axis : axis + 2] = (shift, hops - count - shift), (0, hop - piece.shape[axis + 1])
+        shifted.append(piece.pad(widths))
+    total = reduce(Tensor.__add__, reversed(shifted))
+    return total.reshape([*windows.shape[:axis], hops * hop, *windows.shape[axis + 2 :]]).slice(axis, 0, extent)
 
 
 @lowers(aten.copy.default)

@@ -11,11 +11,11 @@ from fxlower.frontend.aten import floats
 from fxlower.frontend.aten.arguments import aten
 from fxlower.frontend.aten.complex_linear import parts_of
 from fxlower.frontend.lowering import Context, Unsupported, lowers
-from fxlower.frontend.rules.complexes import PART_DTYPES, Complex, lowers_complex
+from fxlower.frontend.rules.complexes import PART_DTYPES, lowers_complex
 from fxlower.frontend.rules.promotion import broadcast_together, floating, promote, result_type, same_dtype
 from fxlower.frontend.torch_private import OpOverload
 from fxlower.ir import DType, ShapeError
-from fxlower.ops import Tensor
+from fxlower.ops import Complex, Tensor
 from fxlower.runtime.dtypes import REALS
 
 

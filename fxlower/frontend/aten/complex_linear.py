@@ -8,11 +8,11 @@ import torch
 
 from fxlower.frontend.aten.arguments import aten, overload_named
 from fxlower.frontend.lowering import TORCH_DTYPES, Context, Unsupported
-from fxlower.frontend.rules.complexes import COMPLEX_DTYPES, PART_DTYPES, Complex, is_complex, lowers_complex
+from fxlower.frontend.rules.complexes import COMPLEX_DTYPES, PART_DTYPES, is_complex, lowers_complex
 from fxlower.frontend.rules.promotion import is_tensor
 from fxlower.frontend.torch_private import OpOverload, pytree
 from fxlower.ir import DType
-from fxlower.ops import Tensor
+from fxlower.ops import Complex, Tensor
 
 _PARTWISE = {
     (): "empty.memory_format empty_permuted empty_strided zeros _efficientzerotensor",

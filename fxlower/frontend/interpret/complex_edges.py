@@ -9,11 +9,10 @@ import torch
 
 from fxlower.frontend.lowering import Context
 from fxlower.frontend.rules.calls import emit_call
-from fxlower.frontend.rules.complexes import Complex
 from fxlower.frontend.rules.declarations import Declarations, example_of
 from fxlower.frontend.torch_private import pytree
 from fxlower.ir import OPAQUE, Dim, dims
-from fxlower.ops import Materialize, Tensor
+from fxlower.ops import Complex, Materialize, Tensor
 
 
 def as_pairs(lowered: Any) -> Any:

@@ -19,13 +19,13 @@ from fxlower.frontend.interpret.layout import EagerLayout, indexed_storage_copie
 from fxlower.frontend.interpret.origins import op_name, origin_of
 from fxlower.frontend.lowering import LOWERINGS, LOWERINGS_BY_NAME, Context, Scalar, Unsupported
 from fxlower.frontend.rules.calls import call_like, emit_call, name_of, with_dtype_pinned
-from fxlower.frontend.rules.complexes import COMPLEX_LOWERINGS, Complex, is_complex
+from fxlower.frontend.rules.complexes import COMPLEX_LOWERINGS, is_complex
 from fxlower.frontend.rules.declarations import Declarations, example_of
 from fxlower.frontend.rules.fakes import Fakes
 from fxlower.frontend.torch_private import OpOverload, OpOverloadPacket, pytree
 from fxlower.ir import Builder, Dim, DType, ShapeError, TensorType, dims
 from fxlower.ir.sizes import comparison
-from fxlower.ops import Tensor, TensorStaticInfoCast
+from fxlower.ops import Complex, Tensor, TensorStaticInfoCast
 
 aten = torch.ops.aten
 

@@ -14,10 +14,9 @@ from fxlower.frontend.aten.arguments import aten
 from fxlower.frontend.interpret.complex_edges import pack, viewed_as_complex
 from fxlower.frontend.lowering import Context, Scalar
 from fxlower.frontend.rules.calls import emit_call, name_of
-from fxlower.frontend.rules.complexes import Complex
 from fxlower.frontend.rules.declarations import Declarations, example_of
 from fxlower.ir import OPAQUE, Dim, DType, Shape, TensorType, dims
-from fxlower.ops import Materialize, Tensor
+from fxlower.ops import Complex, Materialize, Tensor
 from fxlower.runtime.arrays import extent
 
 WRITE_BACKS = (aten.copy_.default, aten.set_.source_Tensor)

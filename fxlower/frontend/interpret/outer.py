@@ -14,13 +14,12 @@ from fxlower.frontend.interpret.lowered import Lowered
 from fxlower.frontend.interpret.origins import origin_of
 from fxlower.frontend.lowering import Scalar
 from fxlower.frontend.rules.calls import emit_call
-from fxlower.frontend.rules.complexes import Complex
 from fxlower.frontend.rules.declarations import Declarations
 from fxlower.frontend.rules.fakes import is_symbolic
 from fxlower.frontend.torch_private import pytree
 from fxlower.ir import DType, Value
 from fxlower.ir.interface import Argument, Interface
-from fxlower.ops import Tensor
+from fxlower.ops import Complex, Tensor
 from fxlower.runtime.artifact import Result, WriteBack
 
 aten = torch.ops.aten

@@ -8,11 +8,11 @@ import torch
 
 from fxlower.frontend import torch_private
 from fxlower.frontend.lowering import TORCH_DTYPES, Scalar, Unsupported
-from fxlower.frontend.rules.complexes import COMPLEX_DTYPES, Complex
+from fxlower.frontend.rules.complexes import COMPLEX_DTYPES
 from fxlower.frontend.rules.declarations import Declarations, Integer
 from fxlower.frontend.torch_private import FakeTensorMode, pytree
 from fxlower.ir import Dim, DType, Sizes, Value, dims
-from fxlower.ops import Tensor
+from fxlower.ops import Complex, Tensor
 
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,

@@ -25,14 +25,14 @@ def transforms(x):
 
 
 @pytest.mark.parametrize("length", [1, 2, 15, 131, 400, 2 * 3 * 127, 3**7, 100_003])
-def test_fixed_lengths(length):
-    assert_as_accurate_as_eager(Compiled(transforms), transforms, torch.randn(2, length))
+def test_fixed_lengths(length, executor):
+    assert_as_accurate_as_eager(Compiled(transforms, executor), transforms, torch.randn(2, length))
 
 
 @pytest.mark.parametrize("length", [90, 131])
-def test_float64(length):
+def test_float64(length, executor):
     x = torch.randn(2, length, dtype=torch.float64)
-    assert_close(Compiled(transforms)(x), transforms(x), rtol=0, atol=1e-13)
+    assert_close(Compiled(transforms, executor)(x), transforms(x), rtol=0, atol=1e-13)
 
 
 def test_one_saved_program_takes_any_length(executor):
@@ -44,17 +44,17 @@ def test_one_saved_program_takes_any_length(executor):
         assert_as_accurate_as_eager(run, fn, torch.randn(shape))
 
 
-def test_one_compilation_takes_any_length():
-    compiled = Compiled(transforms, dynamic=True)
+def test_one_compilation_takes_any_length(executor):
+    compiled = Compiled(transforms, executor, dynamic=True)
     for length in (12, 97, 5000):
         assert_as_accurate_as_eager(compiled, transforms, torch.randn(3, length))
     assert len(compiled.graphs) == 1
 
 
 @pytest.mark.parametrize("length", [400, 262])
-def test_the_first_and_last_frequencies_of_a_real_signal_are_real(length):
+def test_the_first_and_last_frequencies_of_a_real_signal_are_real(length, executor):
     x = torch.randn(50, length)
-    assert_close(Compiled(lambda x: fft.rfft(x).angle())(x)[:, [0, -1]], fft.rfft(x).angle()[:, [0, -1]])
+    assert_close(Compiled(lambda x: fft.rfft(x).angle(), executor)(x)[:, [0, -1]], fft.rfft(x).angle()[:, [0, -1]])
 
 
 class LogMel(nn.Module):
@@ -100,3 +100,14 @@ def test_gradients_of_a_filter():
     inputs, weights = (torch.randn(2, 320, requires_grad=True), torch.rand(33, requires_grad=True)), torch.randn(2, 320)
     got, want = (torch.autograd.grad(fn(*inputs), inputs, weights) for fn in (Compiled(filtered, "auto"), filtered))
     assert_close(got, want)
+
+
+@pytest.mark.parametrize(("size", "hop"), [(32, 8), (25, 10), (9, 8), (32, 2)])
+def test_overlapping_windows_add_up(size, hop, executor):
+    def fn(windows):
+        length = (windows.shape[1] - 1) * hop + size + 3
+        return torch.ops.aten.unfold_backward(windows, [2, length, 3], 1, size, hop)
+
+    compiled = Compiled(fn, executor)
+    for count in (1, 5, 12):
+        assert_close(compiled(windows := torch.randn(2, count, 3, size)), fn(windows))

@@ -139,7 +139,7 @@ def log1p(x: Register) -> Register:
     return x.fn.select(x.eq(0), x, _with_edges(_logarithm(rounded, (x - (rounded - 1)) / rounded), rounded))
 
 
-def _sine_and_cosine(x: Register) -> tuple[Register, Register]:
+def sine_and_cosine(x: Register) -> tuple[Register, Register]:
     fn, form, is_wide = x.fn, _FORMATS[x.element], x.element == "double"
     quarters, rest = _less_multiples(x if is_wide else x.convert("fpext", "double"), _HALF_PI, 2 + is_wide)
     quadrant = (quarters + _FORMATS["double"].rounder).bitcast("i64").convert("trunc", "i32")
@@ -158,7 +158,7 @@ def _sine_and_cosine(x: Register) -> tuple[Register, Register]:
 def _circular(function: str, combine: Callable[[Register, Register], Register]) -> Callable[[Register], Register]:
     def apply(x: Register) -> Register:
         is_large = x.fn.intrinsic("fabs", x) > _LARGEST_REDUCED_ANGLE
-        return _unless_special(combine(*_sine_and_cosine(x)), is_large, function, x)
+        return _unless_special(combine(*sine_and_cosine(x)), is_large, function, x)
 
     return apply
 

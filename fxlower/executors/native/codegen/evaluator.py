@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from fxlower.executors.native.codegen import arithmetic
 from fxlower.executors.native.codegen.arithmetic import MEMORY, REGISTER
-from fxlower.executors.native.codegen.function import BITS, FunctionBuilder, Integer, Pointer, Register, Variable
+from fxlower.executors.native.codegen.function import BITS, FunctionBuilder, Integer, Pointer, Register, Variable, woven
 from fxlower.executors.native.codegen.isa import CACHE_LINE
 from fxlower.executors.native.codegen.lookups import look_up
 from fxlower.executors.native.expr.elements import (
@@ -170,6 +170,13 @@ class Evaluator:
             yield
         self._vector_axis, self.mask, self.lanes = outer
 
+    def point(self, axes: Sequence[Var], offset: Register) -> dict[Term, Register]:
+        """The value of each axis at a place in their flattened nest."""
+        found: dict[Term, Register] = {}
+        for axis in reversed(axes):
+            found[axis], offset = offset % self.index(axis.extent), offset // self.index(axis.extent)
+        return found
+
     def address(self, place: Load) -> Pointer:
         """The address of the first lane."""
         return self._buffers[place.buffer].to(MEMORY[place.dtype]) + self.index(place.offset)
@@ -194,6 +201,12 @@ class Evaluator:
     def store(self, place: Load, value: Register) -> None:
         self.fetch_ahead(self.address(place), place.offset)
         self.write(self.address(place), value)
+
+    def store_woven(self, place: Load, values: Sequence[Register]) -> None:
+        """Store each lane's values next to each other."""
+        mask = None if self.mask is None else woven([self.mask] * len(values))
+        self.fetch_ahead(self.address(place), place.offset, len(values))
+        self.address(place).store(arithmetic.in_memory(woven([each.splat(self.lanes) for each in values])), mask)
 
     def finish(self, place: Load, epilogue: Expr, sums: Register) -> None:
         """Store an epilogue's value for these results of its product."""

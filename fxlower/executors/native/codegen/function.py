@@ -212,6 +212,12 @@ def concatenate(vectors: Sequence[Register]) -> Register:
     return vectors[0].shuffle(range(total))
 
 
+def woven(vectors: Sequence[Register]) -> Register:
+    """The first lane of each of equally wide vectors, then the second of each, and so on."""
+    count, lanes = len(vectors), vectors[0].lanes
+    return concatenate(vectors).shuffle([n % count * lanes + n // count for n in range(count * lanes)])
+
+
 def by_register(function: Callable[..., Register], *vectors: Register) -> Register:
     """Applies what takes one register of each operand, where a vector of 32-bit words has several."""
     lanes, width = vectors[0].lanes, vectors[0].fn.isa.register_bits // 32

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fxlower.executors.native.codegen import arithmetic
 from fxlower.executors.native.codegen.evaluator import Evaluator, RowMemory, Span
-from fxlower.executors.native.codegen.function import Register, concatenate
+from fxlower.executors.native.codegen.function import Register
 from fxlower.executors.native.expr.elements import CachedRow, Expr, Fold, Load, contiguity
 from fxlower.executors.native.expr.index import ONE, ZERO, Index, Var, number, product, total
 from fxlower.executors.native.expr.terms import Term, find, walk
@@ -82,19 +81,14 @@ class InterleavingLoop(Kernel):
         return loop_work(product(axis.extent for axis in self.axes) * len(self.values), self.values[0])
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
-        count, points = len(self.values), ev.index(product(axis.extent for axis in self.axes))
+        points = ev.index(product(axis.extent for axis in self.axes))
         with (
             worker.ranges(points, tuning.LOOP_TASK_ELEMENTS) as own,
             ev.streaming(self.axes[0]),
             ev.nest(self.axes, own.start, own.stop, [self.out.offset, *self.values]) as span,
             ev.vectors(span),
         ):
-            order = range(count * ev.lanes)
-            together = concatenate([ev(value).splat(ev.lanes) for value in self.values])
-            mask = None if ev.mask is None else ev.mask.shuffle([n // count for n in order])
-            mixed = together.shuffle([n % count * ev.lanes + n // count for n in order])
-            ev.fetch_ahead(ev.address(self.out), self.out.offset, count)
-            ev.address(self.out).store(arithmetic.in_memory(mixed), mask)
+            ev.store_woven(self.out, [ev(value) for value in self.values])
 
 
 class Segment(NamedTuple):

@@ -35,22 +35,12 @@ class TransposingLoop(Kernel):
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
         fn, lanes = ev.fn, ev.fn.isa.lanes
         height, width = ev.index(self.across.extent), ev.index(self.inner.extent)
-        shape = [ev.index(axis.extent) for axis in self.outer]
         bands, strips = height.ceil_div(tuning.PATCH_SIDE), width.ceil_div(tuning.PATCH_SIDE)
-        patches = bands * strips
-        for extent in shape:
-            patches *= extent
+        patches = bands * strips * ev.index(product(axis.extent for axis in self.outer))
         with worker.tasks(patches) as own, fn.loop(own.start, own.stop) as patch:
-            left, top, rest = (
-                patch % strips * tuning.PATCH_SIDE,
-                patch // strips % bands * tuning.PATCH_SIDE,
-                patch // strips // bands,
-            )
-            place: dict[Term, Register] = {}
-            for axis, extent in zip(reversed(self.outer), reversed(shape), strict=True):
-                place[axis], rest = rest % extent, rest // extent
+            left, top = patch % strips * tuning.PATCH_SIDE, patch // strips % bands * tuning.PATCH_SIDE
             with (
-                ev.bind(place, [self.value]),
+                ev.bind(ev.point(self.outer, patch // strips // bands), [self.value]),
                 fn.blocks(top, height.min(top + tuning.PATCH_SIDE), lanes) as rows,
                 fn.blocks(left, width.min(left + tuning.PATCH_SIDE), lanes) as columns,
             ):

@@ -8,6 +8,8 @@ from fxlower.executors.native.codegen.isa import Isa
 # Work.
 ELEMENT_WORK = 4
 """The cost of one operation on one element, in a loop."""
+FOURIER_WORK = 48
+"""The cost of each point of a Fourier transform."""
 STREAMING_WORK = 8
 """The cost of bringing in one element of a product's broadcast operand."""
 

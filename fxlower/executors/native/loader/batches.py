@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from fxlower.executors.native.loader import table as layout
 from fxlower.executors.native.loader.arenas import ArenaPool, padded
 from fxlower.executors.native.loader.artifact import NativeArtifact
-from fxlower.executors.native.loader.executable import NO_FAILURE, NativeExecutable
+from fxlower.executors.native.loader.executable import NO_FAILURE, NativeExecutable, useful_threads
 from fxlower.executors.native.loader.launches import Launches
 from fxlower.runtime import formulas
 from fxlower.runtime.artifact import Request
@@ -41,8 +41,8 @@ class BatchExecutable(NativeExecutable):
         magnitudes, slots, scratch, needs = zip(*map(self._evaluate, [*own, whole]), strict=True)
         slots = tuple(list(map(padded, each)) for each in slots[:-1])
         shared, spare_work = map(max, zip(*needs, strict=True))
-        threads = threads if spare_work > 0 else 1
         rooms, buffers = map(sum, zip(*slots, strict=True)), list(map(max, zip(*scratch, strict=True)))
+        threads = useful_threads(threads, spare_work, buffers)
         starts = self._arenas.place([*rooms, shared * threads, *buffers * threads])
         arena = self._arenas.borrow(starts[-1])
 

@@ -21,6 +21,13 @@ NO_FAILURE = -1, 0
 """How a section starts."""
 SECTION = layout.HEADER_WORDS
 """Where a lone request's section starts."""
+MOST_SCRATCH_BYTES = 4 << 30
+"""For all threads but the first, together."""
+
+
+def useful_threads(offered: int, spare_work: int, scratch: Sequence[int]) -> int:
+    """A run that sorts or transforms a huge row gets fewer, since each has room for one."""
+    return min(offered, 1 + MOST_SCRATCH_BYTES // max(sum(scratch), 1)) if spare_work > 0 else 1
 
 
 class _Arrangement(NamedTuple):
@@ -72,7 +79,7 @@ class NativeExecutable:
 
     def _arrange(self, sizes: Bindings, offered: int) -> _Arrangement:
         magnitudes, slots, scratch, (shared, spare_work) = self._evaluate(sizes)
-        threads = offered if spare_work > 0 else 1
+        threads = useful_threads(offered, spare_work, scratch)
         lengths = [*slots, shared * threads, *scratch * threads]
         return _Arrangement(dict(sizes), offered, threads, magnitudes, lengths, self._arenas.place(lengths))
 

@@ -1,4 +1,4 @@
-"""Transposes squares of 32-bit words in registers."""
+"""Transposes squares in registers."""
 
 from __future__ import annotations
 
@@ -19,16 +19,18 @@ class Squares(NamedTuple):
     """The distance from one square to the next."""
 
     @staticmethod
-    def declare(fn: FunctionBuilder) -> Squares:
-        return Squares(fn.pointer_parameter("float"), *fn.integer_parameters(2))
+    def declare(fn: FunctionBuilder, element: str) -> Squares:
+        return Squares(fn.pointer_parameter(element), *fn.integer_parameters(2))
 
 
 @dataclass(frozen=True)
 class TransposeSquares(Routine):
     """out[n, lane] = source[lane, n], in whole squares with the side of a vector."""
 
+    element: str = "float"
+
     def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
-        return Squares.declare(fn), Squares.declare(fn), fn.integer_parameter()
+        return Squares.declare(fn, self.element), Squares.declare(fn, self.element), fn.integer_parameter()
 
     def emit(self, fn: FunctionBuilder, source: Squares, out: Squares, count: Register) -> None:
         lanes = fn.isa.lanes

@@ -1,12 +1,14 @@
-"""Templates for updates, scans, sorts, long concatenations and checks."""
+"""Templates for updates, scans, sorts, Fourier transforms, long concatenations and checks."""
 
 from __future__ import annotations
 
 from fxlower import ops
+from fxlower.executors.native.codegen.isa import MOST_LANES
 from fxlower.executors.native.expr import index as ix
 from fxlower.executors.native.expr.definitions import Indexable, replaced
 from fxlower.executors.native.expr.elements import Expr, Fold, Load, split_axis, split_folds
 from fxlower.executors.native.expr.index import ONE, Index, Lookup, Point, Var
+from fxlower.executors.native.kernels.fourier import Fourier
 from fxlower.executors.native.kernels.kernel import Kernel
 from fxlower.executors.native.kernels.loops import Verify
 from fxlower.executors.native.kernels.scans import Scan
@@ -14,7 +16,7 @@ from fxlower.executors.native.kernels.scatters import Scatter, SegmentSums
 from fxlower.executors.native.kernels.sorting import Sort, key_of
 from fxlower.executors.native.schedule.loops import loop_over
 from fxlower.executors.native.schedule.templates import Memory, Sketch, all_points, own_kernels, result
-from fxlower.ir import Dim
+from fxlower.ir import Dim, dims
 
 
 @own_kernels.register
@@ -93,6 +95,17 @@ def _(op: ops.Topk, memory: Memory, out: Indexable, x: Indexable) -> list[Sketch
     point = ix.unflatten(line, lines)
     place = result(out.dtype, ix.flatten(replaced(point, op.axis, rank), out.shape))
     return [Sketch(Sort, (*axes, place, key_of(x[replaced(point, op.axis, step)], descending=op.largest)))]
+
+
+@own_kernels.register
+def _(op: ops.Fourier, memory: Memory, out: Indexable, *parts: Indexable) -> list[Sketch]:
+    (before, step, after), point = _around(op.axis, parts[0].shape)
+    place, frequency = ix.variable("f", out.shape[op.axis])
+    first_part = ix.flatten((*replaced(point, op.axis, frequency), ix.ZERO)[: len(out.shape)], out.shape)
+    *outer, line = (before,) if after.extent == ONE else (before, after)
+    together = ix.size(dims.minimum(line.extent.as_dim(), MOST_LANES))
+    terms = result(out.dtype, first_part), tuple(part[point] for part in parts), together
+    return [Sketch(Fourier.of, (op.kind, tuple(outer), line, step, place, *terms))]
 
 
 def check(condition: Indexable) -> Sketch:
