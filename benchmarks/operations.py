@@ -69,6 +69,15 @@ def box_overlaps(a, b):
     return sides[..., 0] * sides[..., 1]
 
 
+def long_convolution(x, filters):
+    length = 2 * x.shape[-1]
+    return torch.fft.irfft(torch.fft.rfft(x, length) * torch.fft.rfft(filters, length))[..., : x.shape[-1]]
+
+
+def resynthesis(audio, window):
+    return torch.istft(torch.stft(audio, 1024, window=window, return_complex=True), 1024, window=window)
+
+
 def log_mel(audio, window, filters):
     power = torch.stft(audio, 400, 160, window=window, return_complex=True)[..., :-1].abs() ** 2
     levels = (filters @ power).clamp(min=1e-10).log10()
@@ -270,6 +279,19 @@ KINDS: dict[str, dict[str, Make]] = {
         "conv-transposed-1d": layer((1, 256, 400), nn.ConvTranspose1d, 256, 128, 16, 8, 4),
         "conv-float64": op(F.conv2d, typed(F64, 2, 32, 30, 30), typed(F64, 48, 32, 3, 3)),
     },
+    "fourier": {
+        "rfft": op(torch.fft.rfft, (600, 2048)),
+        "rfft-short": op(torch.fft.rfft, (12_000, 96)),
+        "rfft-long": op(torch.fft.rfft, (2, 441_000)),
+        "rfft-prime": op(torch.fft.rfft, (100, 4099)),
+        "rfft-float64": op(torch.fft.rfft, typed(F64, 500, 1200)),
+        "fft-columns": op(lambda x: torch.fft.fft(x, dim=1).real, (6, 500, 300)),
+        "fft-mixing": op(lambda x: torch.fft.fft2(x).real, (2, 256, 1024)),
+        "fft-filter-2d": op(lambda x, gains: torch.fft.irfft2(torch.fft.rfft2(x) * gains), (48, 128, 128), (128, 65)),
+        "fft-convolution": op(long_convolution, (2, 96, 3000), (96, 3000)),
+        "stft-and-back": op(resynthesis, (160_000,), partial(torch.hann_window, 1024)),
+        "log-mel": op(log_mel, (480_000,), partial(torch.hann_window, 400), partial(torch.rand, 80, 201)),
+    },
     "blocks": {
         "conv-norm-relu": layer(IMAGE, normalized, 64, 64, 3, padding=1),
         "inverted-residual": layer((2, 32, 28, 28), inverted_residual, 32),
@@ -279,7 +301,6 @@ KINDS: dict[str, dict[str, Make]] = {
         "lstm-cell": layer((64, 256), nn.LSTMCell, 256, 512),
         "gru-cell": layer((64, 256), nn.GRUCell, 256, 512),
         "rotary": op(rotary, (4, 12, 256, 64), (256, 64), (256, 64)),
-        "log-mel": op(log_mel, (480_000,), partial(torch.hann_window, 400), partial(torch.rand, 80, 201)),
         "box-overlaps": op(box_overlaps, (600, 4), (500, 4)),
     },
 }
