@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 # One thread a worker: idle thread pools spin, and would starve the other workers.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
-ARM_KERNELS := arithmetic convolutions indexing loops narrow products random_graphs
+ARM_KERNELS := arithmetic convolutions fourier indexing loops narrow products random_graphs
 ARM_TESTS := tests/arm $(ARM_KERNELS:%=tests/executors/native/test_%.py)
 OPTIONAL_TESTS := tests/test_recipes.py tests/frontend/aten/test_detection.py tests/programs/test_ray.py tests/tasks/test_install.py
 

@@ -205,6 +205,29 @@ def test_a_hook_that_is_added_later_runs(models):
     assert len(fxlower.stats(model).graphs) == fxlower.stats(model).calls - 1 == 2
 
 
+HOOKS = {
+    "register_forward_hook": {},
+    "register_forward_pre_hook": {"with_kwargs": True},
+    "register_full_backward_hook": {},
+    "register_full_backward_pre_hook": {},
+}
+
+
+@pytest.mark.parametrize("register", HOOKS)
+@pytest.mark.parametrize("is_on_a_twin", [False, True])
+def test_a_later_hook_of_any_kind_is_seen_on_a_part_or_on_its_replacement(register, is_on_a_twin):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)), torch.randn(3, 4, requires_grad=True)
+    fxlower.compile(model, executor="numpy")
+    expected, seen = model(x), []
+    assert [each.calls for each in fxlower.stats(model).graphs] == [1]
+    if is_on_a_twin:
+        model[1] = nn.Tanh()
+    with getattr(model[1], register)(lambda *_: seen.append(register), **HOOKS[register]), torch.enable_grad():
+        model(x).sum().backward()
+    assert_close(model(x), expected)
+    assert seen == [register]
+
+
 def test_calls_leak_nothing(models):
     (_, model), x = models, torch.ones(2, 3, 64)
     model(x)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,9 @@ from torch._dynamo.variables import UnspecializedNNModuleVariable, UserDefinedOb
 from torch._guards import Source
 
 _GLOBAL_HOOKS = [f"_global_{way}_{kind}" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")]
+_HOOKS = [name.removeprefix("_global") for name in _GLOBAL_HOOKS]
+_HOOKS += ["_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"]
+_hook_tables = operator.itemgetter(*_HOOKS)
 
 
 @contextlib.contextmanager
@@ -44,10 +48,31 @@ def guarding_fully() -> Iterator[None]:
 
     with (
         torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, skip_no_tensor_aliasing_guards_on_parameters=False),
+        mock.patch.object(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", _guard_empty_hooks),
         mock.patch.object(UnspecializedNNModuleVariable, "call_function", calling),
         mock.patch.object(UserDefinedObjectVariable, "get_source_by_walking_mro", looking_up),
     ):
         yield
+
+
+@functools.wraps(GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT, assigned=["__name__"])
+def _guard_empty_hooks(builder: Any, guard: Any) -> None:
+    """One guard for a module with no hook. Those for its six tables would be two fifths of all that a call checks."""
+    module, is_usual = guard.originating_source.base, guard.originating_source.member in _HOOKS
+    guarded = vars(builder).setdefault("modules_with_no_hook", set())
+    if is_usual and module not in guarded and _has_no_hook(builder.get(module)):
+        guarded.add(module)
+        reason = [f"{module.name} has no hook"]
+        builder.get_guard_manager_from_source(module).add_lambda_guard(_has_no_hook, reason, guard.user_stack)
+    if not (is_usual and module in guarded):
+        builder.SEQUENCE_LENGTH(guard)
+
+
+def _has_no_hook(module: object) -> bool:
+    try:
+        return not any(_hook_tables(module.__dict__))
+    except KeyError:  # A wrapper, which lends its module's tables.
+        return False
 
 
 def _guard_shortcut(tx: Any, module: Any) -> None:
