@@ -32,8 +32,7 @@ class Fourier(Kernel):
     out: Load
     """A result's first part. The other follows it."""
     parts: tuple[Expr, ...]
-    most_long_lines: Index
-    """How many long signals may be in scratch memory at once."""
+    lines_in_a_vector: Index
 
     @staticmethod
     def of(*fields: Any) -> Fourier:
@@ -41,7 +40,7 @@ class Fourier(Kernel):
         whole = Fourier(*fields)
         (*outer, line), (out, *parts) = split_axis(whole.line, [whole.out, *whole.parts])
         split = replace(whole, outer=(*whole.outer, *outer), line=line, out=out, parts=tuple(parts))
-        return split if split._is_across else replace(whole, most_long_lines=ONE)
+        return split if split._is_across else whole
 
     @property
     def _length(self) -> Index:
@@ -70,7 +69,8 @@ class Fourier(Kernel):
 
     @property
     def scratch_bytes(self) -> Sequence[Index]:
-        return [Plan.most_words(self._length, self.most_long_lines) * self.out.dtype.itemsize]
+        long_rows = self.lines_in_a_vector if self._is_across else ONE
+        return [Plan.most_words(self._length, long_rows) * self.out.dtype.itemsize]
 
     def emit_body(self, ev: Evaluator, worker: Worker) -> None:
         fn, element, lanes = ev.fn, MEMORY[self.out.dtype], ev.fn.isa.lanes

@@ -70,9 +70,12 @@ class Plan(NamedTuple):
         return Plan(length, points, padded, height, width, 2 * row, *places)
 
     @staticmethod
-    def most_words(length: Index, most_rows: Index) -> Index:
-        """A convolution is at most 2.5 times as long as the signal, and a matrix 13 times as wide as it is high."""
-        return (length * (most_rows * 5 + 11) + (1 << 17)) * 2
+    def most_words(length: Index, long_rows: Index) -> Index:
+        """A bound on the memory of a plan, for a vector of short rows or so many long ones.
+
+        A convolution is at most 2.5 times as long as the signal, and a matrix 13 times as wide as it is high.
+        """
+        return (length * (long_rows * 5 + 11) + (1 << 17)) * 2
 
     def results(self, kind: FourierKind) -> Pointer:
         """Where `TransformRows` leaves what it has found."""
