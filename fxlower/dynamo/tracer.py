@@ -16,6 +16,7 @@ from fxlower.dynamo import counts
 from fxlower.dynamo.compilation import compile_captured
 from fxlower.dynamo.ledger import RECORDS, THREAD, GraphBreak, GraphRecord, ModelRecord
 from fxlower.frontend import RECURRENT_LAYERS, Unfaithful, disturbs_tracing, torch_private
+from fxlower.host import HOST
 from fxlower.options import Options
 from fxlower.pipeline.cpython import unhindered
 from fxlower.pipeline.progress import showing
@@ -42,7 +43,11 @@ class Tracer:
         self.compile = torch_private.dynamo(
             self._backend, self._around_frame, dynamic=dynamic, recompile_limit=RECOMPILE_LIMIT
         )
-        weakref.finalize(model, self._functions.clear)
+        weakref.finalize(model, self._let_go)
+
+    def _let_go(self) -> None:
+        self._functions.clear()
+        HOST.trim_heap()
 
     def call(self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """`function` is what `compile` gave, or one that runs in eager."""

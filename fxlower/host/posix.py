@@ -83,6 +83,10 @@ class Linux(Posix):
             pages.madvise(mmap.MADV_HUGEPAGE if are_huge else mmap.MADV_NOHUGEPAGE)
         return pages
 
+    def trim_heap(self) -> None:
+        if hasattr(library := ctypes.CDLL(None), "malloc_trim"):  # Only glibc has it, or needs it.
+            library.malloc_trim(ctypes.c_size_t(0))
+
 
 class MacOS(Posix):
     triple = "{}-apple-macosx11.0"

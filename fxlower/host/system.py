@@ -98,6 +98,9 @@ class Host:
     def release_pages(self, mapping: mmap.mmap) -> None:
         """A mapped file stops counting as this process's memory, until it is read again."""
 
+    def trim_heap(self) -> None:
+        """Gives freed memory back to the system, where the allocator would keep it."""
+
     def is_private(self, path: Path, status: os.stat_result) -> bool:
         """Whether only this user can have written the file."""
         return False
