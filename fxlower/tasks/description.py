@@ -1,6 +1,8 @@
 """What a converted file holds beside its program: which task it does, its tokenizer, and its settings."""
 
+import gzip
 import os
+import zlib
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,7 +10,7 @@ import pydantic
 
 import fxlower
 
-_NAME = "task.json"
+_NAME = "task.json.gz"
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,12 @@ class Description:
         if _NAME not in program.attachments:
             raise fxlower.ProgramFileError(f"{path} is a plain program: a task needs a file from `fxlower convert`")
         try:
-            return _ADAPTER.validate_json(program.attachments[_NAME])
-        except pydantic.ValidationError as error:
+            return _ADAPTER.validate_json(gzip.decompress(program.attachments[_NAME]))
+        except (pydantic.ValidationError, gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise fxlower.ProgramFileError(f"cannot load {path}: its description is damaged: {error}") from error
 
     def attachments(self) -> dict[str, bytes]:
-        return {_NAME: _ADAPTER.dump_json(self)}
+        return {_NAME: gzip.compress(_ADAPTER.dump_json(self), mtime=0)}
 
 
 _ADAPTER = pydantic.TypeAdapter(Description)
