@@ -1,4 +1,4 @@
-"""Finds a graph's linear layers, exposes their inputs, and puts finished codes in place of their weights."""
+"""Finds a graph's linear layers, exposes their inputs, adds noise to them, and puts codes in place of their weights."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -23,6 +23,16 @@ from fxlower.passes.precision import INT4_OUTPUTS, Layer, Product, narrow
 from fxlower.passes.preparation import ancestors
 from fxlower.runtime.artifact import Result, WriteBack
 
+Operands = Mapping[Hashable, Sequence[torch.Tensor]]
+"""Some tensors for each weight."""
+
+
+class Rebuilt(NamedTuple):
+    graph: Graph
+    interface: Interface
+    tensors: list[torch.Tensor]
+    """The further weights that it takes."""
+
 
 class Linear(NamedTuple):
     """One use of a weight."""
@@ -33,6 +43,7 @@ class Linear(NamedTuple):
     ends: Value | None
     shape: tuple[int, ...]
     format: WeightFormat | None
+    """What it gets unless it proves sensitive."""
     matrices: Callable[[], torch.Tensor]
 
 
@@ -62,7 +73,6 @@ class Layers:
             return replace(self._linear(product), product) if is_fit else None
 
         frozen = {at: {at} for at in settings.weights}
-        # The samples will show which layers are sensitive, so the guess from their weights is not used.
         how = settings.trained, (), settings.precision, choose, settings.note_exact
         return narrow(graph, frozen, *how, with_tables=False)
 
@@ -76,7 +86,8 @@ class Layers:
         def matrices() -> torch.Tensor:
             return TENSORS.from_numpy(np.array(run_graph(recipe, *arrays)[0]))
 
-        ends, format = None if product.ends is None else product.ends.value, product.format(self._settings.precision)
+        ends = None if product.ends is None else product.ends.value
+        format = product.smallest_format if self._settings.precision == "int4" else None
         return Linear(weight, product.rows.value, ends, product.matrices.shape, format, matrices)
 
     def tapped(self, values: Sequence[Value], needed_state: Collection[str]) -> tuple[Graph, Interface]:
@@ -103,25 +114,35 @@ class Layers:
         )
         return without_dead_nodes(dataclasses.replace(graph, outputs=outputs)), interface
 
-    def with_codes(
-        self, codes: Mapping[Hashable, Sequence[torch.Tensor]]
-    ) -> tuple[Graph, Interface, list[torch.Tensor]]:
-        """The function with those as further weights, in place of the ones that they stand for."""
+    def with_codes(self, codes: Operands) -> Rebuilt:
+        """The function with codes and scales in place of the weights that they stand for."""
+
+        def build(linear: Linear, product: Product, codes: Tensor, scales: Tensor) -> Tensor:
+            return product.with_codes(linear.format if codes.dtype is DType.U8 else None, codes, scales)
+
+        return self._with_operands(codes, build)
+
+    def with_noise(self, noises: Operands) -> Rebuilt:
+        """The exact function, with a `Noise` for each weight."""
+
+        def build(linear: Linear, product: Product, outputs: Tensor, inputs: Tensor) -> Tensor:
+            x = product.rows.widened()
+            squares, overlap = ((x * each).reduce("sum", [x.rank - 1]) for each in (x, inputs))
+            return product.exact() + squares.map("sqrt") * (overlap < 0).where(-outputs, outputs)
+
+        return self._with_operands(noises, build)
+
+    def _with_operands(self, operands: Operands, build: Callable[..., Tensor]) -> Rebuilt:
         added: dict[Hashable, list[Tensor]] = {}
 
         def replace(linear: Linear, product: Product) -> Tensor:
-            builder, types = (
-                product.rows.builder,
-                (TensorType(CORE_DTYPES[x.dtype], tuple(x.shape)) for x in codes[linear.weight]),
-            )
             if linear.weight not in added:
+                builder = product.rows.builder
+                types = (TensorType(CORE_DTYPES[x.dtype], tuple(x.shape)) for x in operands[linear.weight])
                 added[linear.weight] = [Tensor(builder, builder.input(each, "calibrated")) for each in types]
-            is_compressed = added[linear.weight][0].dtype is DType.U8
-            return product.with_codes(linear.format if is_compressed else None, *added[linear.weight])
+            return build(linear, product, *added[linear.weight])
 
         graph = self._rebuilt(replace)
-        more = (
-            Argument("calibrated", x.type, is_dense=True, role=Role.WEIGHT) for pair in added.values() for x in pair
-        )
+        more = (Argument("calibrated", x.type, is_dense=True, role=Role.WEIGHT) for own in added.values() for x in own)
         interface = dataclasses.replace(self._interface, arguments=[*self._interface.arguments, *more])
-        return graph, interface, [x for weight in added for x in codes[weight]]
+        return Rebuilt(graph, interface, [x for weight in added for x in operands[weight]])

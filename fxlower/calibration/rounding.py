@@ -1,18 +1,20 @@
-"""Rounds a matrix column by column, and lets the later columns make up for the error of the earlier ones.
+"""Rounds a matrix from its last column to its first, and lets each make up for the error of those after it.
 
 This is GPTQ, in the form that needs one Cholesky factorisation and no inverse (LDLQ). It works on rotated rows, in
 units of their 8-bit steps, so its results are just what `quantized` could have given.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
 from fxlower.frontend.lowering import CORE_DTYPES
 from fxlower.ir import Builder, Graph, TensorType
-from fxlower.ops import Tensor, concat
+from fxlower.ops import Tensor, constant
 from fxlower.ops.evaluation import run_graph
 from fxlower.ops.quantized import BLOCK, HADAMARD, SCALE_OF_PEAK, quantized
 from fxlower.ops.weight_formats import GROUP, LARGEST, LAST_CODE, Grid, WeightFormat
@@ -23,8 +25,8 @@ _WHITE_SHARE = 0.1
 _LARGEST_NORM = 8
 """A row of inputs with more than so many median norms is massive. It is scaled down, or it would drown the others."""
 _ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 2048, 8 * BLOCK
-_LENGTHENINGS, _LOWERINGS = range(-1, 3), range(-1, 3)
-"""The grids that are tried, as for `Grid.candidates`."""
+_TRIED_GRIDS = np.mgrid[-1:3, -1:3].astype(np.float32)
+"""The lengthening and the lowering of each, as for `Grid.candidates`."""
 _Traced = Callable[..., Sequence[Tensor]]
 
 
@@ -37,46 +39,56 @@ class Moments:
     """What the samples show of one matrix's inputs."""
 
     def __init__(self, depth: int) -> None:
-        self._products = torch.zeros([depth + -depth % BLOCK] * 2)
-        self._squared_norms = [torch.zeros(0)]
-        self.has_massive_rows = False
+        self._bands = [torch.zeros(each) for each in _band_shapes(depth)]
+        """The upper triangle of the inputs' products."""
+        self._squared_norms: list[float] = []
+        """As small tensors among the large temporaries, they would fragment the heap."""
+
+    @staticmethod
+    def nbytes(depth: int) -> int:
+        return sum(map(math.prod, _band_shapes(depth))) * torch.float32.itemsize
 
     def add(self, rows: torch.Tensor) -> None:
         rows = rotated(rows)
         norms = rows.norm(dim=1)
-        shares = (_LARGEST_NORM * norms[norms > 0].nanmedian() / norms).nan_to_num(1.0).clamp(max=1)
-        rows *= shares[:, None]
-        self.has_massive_rows |= bool((shares < 1).any())
-        self._squared_norms.append(norms[norms > 0].square())
-        for first in range(0, rows.shape[1], _COLUMNS_AT_ONCE):  # Only the upper triangle is read.
-            stop = first + _COLUMNS_AT_ONCE
-            self._products[first:stop, first:].addmm_(rows[:, first:stop].T, rows[:, first:])
+        rows *= (_LARGEST_NORM * norms[norms > 0].nanmedian() / norms).nan_to_num(1.0).clamp(max=1)[:, None]
+        self._squared_norms += norms[norms > 0].square().tolist()
+        for band in self._bands:
+            later = rows[:, -band.shape[1] :]
+            band.addmm_(later[:, : len(band)].T, later)
 
     def feedback(self) -> torch.Tensor | None:
-        """At [j, k], how much of column j's error column k takes on, for j < k. None if no input was seen.
+        """At [k, j], how much of column j's error column k takes on, for k < j. None if no input was seen.
 
-        The diagonal has the cost of each column's squared rounding error, once the later ones have made up for it.
+        The diagonal has the cost of each column's squared rounding error, once the others have made up for it.
         It uses the moments up. They are shrunk towards those of independent inputs, and the more so the fewer rows
         there are for each. Otherwise errors would be moved to directions that only the samples happen to lack.
         """
-        squared_norms, depth = torch.cat(self._squared_norms), len(self._products)
+        squared_norms, depth = torch.tensor(self._squared_norms), self._bands[0].shape[1]
         if not (count := len(squared_norms)):
             return None
+        upper = torch.zeros(depth, depth)
+        while self._bands:
+            height, width = self._bands[-1].shape
+            upper[-width:, -width:][:height] = self._bands.pop()
         damping = max((depth / count / 2) ** 0.5, _LEAST_DAMPING)
-        self._add_noise(damping, squared_norms.median() * count / depth)
-        self._products = self._products.flip(0, 1)
-        self._products = torch.linalg.cholesky(self._products)
-        upper, self._products = self._products.flip(0, 1), torch.zeros(0)
+        _add_noise(upper, damping, squared_norms.median() * count / depth)
+        torch.linalg.cholesky(upper.T, out=upper.T)  # In LAPACK's order, which needs no copy.
         roots = upper.diagonal().clone()
-        upper.div_(roots).diagonal().copy_(roots.square())
+        upper.div_(roots[:, None]).diagonal().copy_(roots.square())
         return upper
 
-    def _add_noise(self, damping: float, usual_square: torch.Tensor) -> None:
-        """Each input's noise follows its own size before the rotation, which even a few rows show well."""
-        hadamard, count = torch.from_numpy(HADAMARD) / BLOCK**0.5, len(self._products) // BLOCK
-        blocks = self._products.view(count, BLOCK, count, BLOCK).diagonal(dim1=0, dim2=2).movedim(2, 0)
-        squares = (hadamard @ blocks @ hadamard).diagonal(dim1=1, dim2=2).lerp(usual_square, _WHITE_SHARE)
-        blocks += hadamard * (damping * squares[:, None]) @ hadamard
+
+def _band_shapes(depth: int) -> list[tuple[int, int]]:
+    return [(min(width, _COLUMNS_AT_ONCE), width) for width in range(depth + -depth % BLOCK, 0, -_COLUMNS_AT_ONCE)]
+
+
+def _add_noise(products: torch.Tensor, damping: float, usual_square: torch.Tensor) -> None:
+    """Each input's noise follows its own size before the rotation, which even a few rows show well."""
+    hadamard, count = torch.from_numpy(HADAMARD) / BLOCK**0.5, len(products) // BLOCK
+    blocks = products.view(count, BLOCK, count, BLOCK).diagonal(dim1=0, dim2=2).movedim(2, 0)
+    squares = (hadamard @ blocks @ hadamard).diagonal(dim1=1, dim2=2).lerp(usual_square, _WHITE_SHARE)
+    blocks += hadamard * (damping * squares[:, None]) @ hadamard
 
 
 def rounded(matrix: torch.Tensor, feedback: torch.Tensor | None, format: WeightFormat | None) -> list[torch.Tensor]:
@@ -88,19 +100,23 @@ def rounded(matrix: torch.Tensor, feedback: torch.Tensor | None, format: WeightF
 
 
 def _rounded_rows(matrix: torch.Tensor, feedback: torch.Tensor, format: WeightFormat | None) -> list[torch.Tensor]:
-    weights = rotated(matrix)
-    peaks = weights.abs().amax(1, keepdim=True)
-    errors, groups = weights.mul_(LARGEST / peaks).nan_to_num_(0, 0, 0).T.contiguous(), []
-    del weights  # Each column of `errors` holds its weights until it has been rounded.
-    for first in range(0, len(errors), _COLUMNS_AT_ONCE):
-        panel = slice(first, first + _COLUMNS_AT_ONCE)
-        targets = errors[panel].addmm(feedback[:first, panel].T, errors[:first])
-        for start in range(first, first + len(targets), GROUP):
-            own = slice(start, start + GROUP)
-            wanted = targets[start - first :][:GROUP].addmm(feedback[first:start, own].T, errors[first:start])
-            groups.append(_rounded_group(wanted, errors[own], feedback[own, own], format))
-    codes, *grid = (torch.stack(each).permute(2, 0, 1) for each in zip(*groups, strict=True))
-    return [_evaluated(_packed, [codes, *grid], format)[0] if format else codes.flatten(1), peaks * SCALE_OF_PEAK]
+    errors = rotated(matrix).T.contiguous()  # Each column holds its weights until it has been rounded.
+    peaks = torch.maximum(errors.amax(0), -errors.amin(0))
+    errors.mul_(LARGEST / peaks).nan_to_num_(0, 0, 0)
+    # Results that were allocated group by group would fragment the heap among the large temporaries.
+    groups = len(errors) // GROUP
+    results = [torch.empty(groups, GROUP, len(matrix), dtype=torch.int8), *torch.empty(2, groups, 1, len(matrix))]
+    for first in reversed(range(0, len(errors), _COLUMNS_AT_ONCE)):
+        panel = slice(first, stop := first + _COLUMNS_AT_ONCE)
+        targets = errors[panel].addmm(feedback[panel, stop:], errors[stop:])
+        for start in reversed(range(first, first + len(targets), GROUP)):
+            own, done = slice(start, start + GROUP), slice(start + GROUP, stop)
+            wanted = targets[start - first :][:GROUP].addmm(feedback[own, done], errors[done])
+            for at, found in enumerate(_rounded_group(wanted, errors[own], feedback[own, own], format)):
+                results[at][start // GROUP] = found
+    codes, *grid = (each.permute(2, 0, 1) for each in results)
+    packed = _evaluated(_packed, [codes, *grid], format)[0] if format else codes.flatten(1)
+    return [packed, peaks[:, None] * SCALE_OF_PEAK]
 
 
 def _rounded_group(
@@ -112,21 +128,22 @@ def _rounded_group(
     """
     *grid, step, lowest = _evaluated(_grids, [wanted]) if format else (torch.ones(1, 1), torch.zeros(1, 1))
     bounds, shape = (0, LAST_CODE) if format else (-LARGEST, LARGEST), (GROUP, len(step), wanted.shape[1])
-    targets, misses = (((x[:, None] - lowest) / step).view(GROUP, -1) for x in (wanted, errors))
+    targets, misses = ((x[:, None] - lowest).div_(step).view(GROUP, -1) for x in (wanted, errors))
     codes = torch.empty_like(targets)
-    for at in range(GROUP):
-        targets[at].addmv_(misses[:at].T, feedback[:at, at])
+    for at in reversed(range(GROUP)):
+        targets[at].addmv_(misses[at + 1 :].T, feedback[at, at + 1 :])
         misses[at] -= torch.round(targets[at], out=codes[at]).clamp_(*bounds)
     costs = (feedback.diagonal() @ targets.sub_(codes).square_()).view(shape[1:]) * step.square()
     best = costs.T.contiguous().argmin(1)[None]
     codes = codes.view(shape).gather(1, best.expand(GROUP, 1, -1))[:, 0]
     *grid, step, lowest = (each.expand(shape[1:]).gather(0, best) for each in (*grid, step, lowest))
     errors.sub_(codes * step + lowest)
-    return [codes.to(torch.int8), *grid]
+    return [codes, *grid]
 
 
 def _grids(groups: Tensor) -> list[Tensor]:
-    grid = Grid(*(concat(each, 0) for each in zip(*Grid.candidates(groups, 0, _LENGTHENINGS, _LOWERINGS), strict=True)))
+    longer, lower = (constant(groups.builder, each.reshape(-1, 1)) for each in _TRIED_GRIDS)
+    (grid,) = Grid.candidates(groups, 0, [longer], [lower])
     return [*grid, grid.step, grid.lowest]
 
 

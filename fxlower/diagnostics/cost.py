@@ -10,6 +10,7 @@ from fxlower.adapter.compiled import Compiled
 from fxlower.adapter.frozen import Frozen
 from fxlower.adapter.layers import layer_names
 from fxlower.adapter.tensors import load_on_tensors
+from fxlower.calibration.sensitivity import relative_error
 from fxlower.diagnostics.report import ExactWeight, LayerError, PrecisionReport
 from fxlower.ir import DType, Graph, TensorType, Value
 from fxlower.ir.interface import Argument
@@ -35,11 +36,11 @@ def assess(compiled: Compiled, call: Call) -> PrecisionReport:
             return _floats(function([*args, torch.tensor(layer)]))
 
     unchanged, exact_options = results(_NO_LAYER), dataclasses.replace(compiled.options, precision="exact")
-    layers = [LayerError(name, _error(results(number), unchanged)) for name, number in names.items()]
+    layers = [LayerError(name, relative_error(results(number), unchanged)) for name, number in names.items()]
     with call.again() as args:
         exact = _floats(dataclasses.replace(compiled, options=exact_options).build(Frozen())(args))
     layers.sort(key=lambda each: -each.error)
-    error = _error(results(_EVERY_LAYER), exact)
+    error = relative_error(results(_EVERY_LAYER), exact)
     return PrecisionReport(compiled.options.precision, error, exact_bytes, narrow_bytes, layers, left_exact)
 
 
@@ -96,13 +97,3 @@ def _switchable(compiled: Compiled, weights: Frozen) -> tuple[dict[str, int], Ca
     interface = compiled.lowered.interface
     interface = dataclasses.replace(interface, arguments=[*interface.arguments, Argument("layer", selector)])
     return numbers, load_on_tensors(*generate(graph, interface, settings), settings.weights)
-
-
-def _error(results: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> float:
-    """The largest of the outputs' relative root-mean-square errors, over the elements that should be finite."""
-    errors = [0.0]
-    for result, wanted in zip(results, exact, strict=True):
-        finite = wanted.isfinite()
-        if distance := float((result[finite].double() - wanted[finite].double()).norm().nan_to_num(torch.inf)):
-            errors.append(float(distance / wanted[finite].double().norm()))
-    return max(errors)

@@ -7,7 +7,7 @@ bytes that give their steps and offsets. Formats differ in those bytes alone.
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -49,7 +49,9 @@ class Grid(NamedTuple):
         return Grid(*best[1:])
 
     @staticmethod
-    def candidates(groups: Tensor, axis: int, lengthenings: range, lowerings: range) -> "Iterator[Grid]":
+    def candidates(
+        groups: Tensor, axis: int, lengthenings: Iterable[Tensor | int], lowerings: Iterable[Tensor | int]
+    ) -> "Iterator[Grid]":
         """Grids around the one that just covers a group, with so much added to its step and to its half steps."""
         low, high = groups.reduce("min", [axis]), groups.reduce("max", [axis])
         lopsided = high.map("maximum", -low) * (1 / (LAST_CODE - _FEWEST_HALF_STEPS / 2))

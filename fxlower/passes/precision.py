@@ -24,7 +24,7 @@ FEWEST_INPUTS_FOR_RESIDUALS = 1024
 FEWEST_TABLE_ROWS = 4096
 """A smaller embedding, such as one of positions, would gain little."""
 INT4_OUTPUTS = range(256, 16384)
-"""Layers with other numbers of outputs get 8 bits.
+"""Without calibration, layers with other numbers of outputs get 8 bits.
 
 Narrow ones are cheap, and in a decoder these and the vocabulary's lose the most.
 """
@@ -52,23 +52,26 @@ class Product(NamedTuple):
     is_sensitive: bool = False
     """Whether it keeps 8 bits where others get 4."""
 
-    def format(self, precision: str) -> WeightFormat | None:
-        """The 4-bit format of its weights, if they get one."""
-        *_, outputs, depth = self.matrices.shape
-        is_fit = precision == "int4" and outputs in INT4_OUTPUTS and not self.is_sensitive
-        return smallest_format(depth + -depth % BLOCK) if is_fit else None
+    @property
+    def smallest_format(self) -> WeightFormat:
+        depth = self.matrices.shape[-1]
+        return smallest_format(depth + -depth % BLOCK)
+
+    def exact(self) -> Tensor:
+        x, matrices = self.rows, self.matrices.cast(self.rows.dtype)
+        return x @ matrices.swap_axes(0, 1) if self.ends is None else x.apply(ops.GroupedMatmul(), matrices, self.ends)
 
     def narrowed(self, precision: str) -> Tensor:
-        x, matrices, ends, _ = self
+        x, matrices, ends, is_sensitive = self
         if precision == "bfloat16":
-            x, matrices = x.cast(DType.BF16), matrices.cast(DType.BF16)
-            return x @ matrices.swap_axes(0, 1) if ends is None else x.apply(ops.GroupedMatmul(), matrices, ends)
+            return self._replace(rows=x.cast(DType.BF16)).exact()
         if (depth := matrices.shape[-1]) > DEEPEST_SUM:
             first, second = (
                 self._part(*part).narrowed(precision) for part in ((0, DEEPEST_SUM), (DEEPEST_SUM, depth - DEEPEST_SUM))
             )
             return first + second
-        format = self.format(precision)
+        has_4_bits = precision == "int4" and matrices.shape[-2] in INT4_OUTPUTS and not is_sensitive
+        format = self.smallest_format if has_4_bits else None
         if ends is None and _is_a_vocabulary(matrices):
             matrix, gains, means = _balanced(matrices)
             balanced = self._replace(rows=x.widened() * gains, matrices=matrix)

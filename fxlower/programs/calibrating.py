@@ -1,28 +1,35 @@
 """Runs a program's calibration samples, a few layers at a time, and gives it weights that are rounded for them."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from fxlower.adapter import exchange
-from fxlower.calibration.layers import Layers, Linear
+from fxlower.calibration.layers import Layers, Linear, Rebuilt
 from fxlower.calibration.rounding import Moments, rounded
+from fxlower.calibration.sensitivity import Noise, most_sensitive, relative_error
 from fxlower.frontend.capture.examples import Example
 from fxlower.frontend.torch_private import pytree
+from fxlower.host import HOST
 from fxlower.ir import Value
-from fxlower.ops.quantized import BLOCK
 from fxlower.pipeline.progress import showing
 from fxlower.programs.lowered import Part, session_of
+from fxlower.programs.program import Program
 from fxlower.runtime.convention import Convention
 
-MOST_MOMENT_BYTES = 768 << 20
+MOST_MOMENT_BYTES = 512 << 20
 """The most bytes of moments that one pass over the samples collects, unless a single layer needs more."""
 
 _Tap = tuple[str, Value, Value | None]
 """A function, the rows that enter some of its layers, and for experts the ends of their groups."""
 _Inputs = tuple[_Tap, ...]
 """All the rows that meet one weight."""
+_Shape = tuple[int, int]
+"""A layer's groups, and its inputs."""
 
 
 def calibrated(parts: Mapping[str, Part], samples: Sequence[Example]) -> dict[str, Part]:
@@ -36,36 +43,61 @@ def calibrated(parts: Mapping[str, Part], samples: Sequence[Example]) -> dict[st
         readers.setdefault(inputs, []).append(weights[weight])
 
     codes: dict[Hashable, list[torch.Tensor]] = {}
-    is_massive: list[bool] = []
     with torch.no_grad():
+        sensitive = _sensitive(parts, layers, [each for each in weights.values() if each.format], samples)
         for shapes in _passes({inputs: _moments_shape(each[0]) for inputs, each in reversed(readers.items())}):
             with showing(f"calibrate layer {len(codes) + 1} of {len(weights)}"):
+                HOST.trim_heap()  # The codes so far lie scattered among what has been freed.
                 moments = _moments(parts, layers, shapes, samples)
                 for inputs in shapes:
-                    is_massive.append(any(each.has_massive_rows for each in moments[inputs]))
-                    codes |= _rounded(readers[inputs], moments.pop(inputs), is_sensitive=_is_sensitive(is_massive))
-    return {name: _with_codes(part, layers[name], codes) for name, part in parts.items()}
+                    HOST.trim_heap()
+                    codes |= _rounded(readers[inputs], moments.pop(inputs), sensitive)
+    return {name: _rebuilt(part, layers[name].with_codes(codes)) for name, part in parts.items()}
 
 
-def _is_sensitive(is_massive: Sequence[bool]) -> bool:
-    """Whether a layer keeps 8 bits. The flags say whose inputs are massive, from the last layer back to this one.
+def _sensitive(
+    parts: Mapping[str, Part], layers: Mapping[str, Layers], candidates: Sequence[Linear], samples: Sequence[Example]
+) -> set[Hashable]:
+    """The weights that keep 8 bits. Each trial runs the samples until every function among them has been called."""
+    if not candidates:
+        return set()
+    generator, names = torch.Generator().manual_seed(0), [each.function for each in samples]
+    noises = {each.weight: Noise.of(each.matrices(), generator) for each in candidates}
+    added = {weight: [torch.zeros_like(outputs), inputs] for weight, (outputs, inputs) in noises.items()}
+    program = session_of({name: _rebuilt(part.exact, layers[name].with_noise(added)) for name, part in parts.items()})
 
-    The last massive inputs are those that cancel a model's massive activations. What is left is a small difference of
-    large numbers, so the layers that make those inputs must be accurate too.
-    """
-    *later, own = is_massive
-    return own or (sum(later) == 1 and later[-1])
+    def results(noisy: Collection[Hashable]) -> list[torch.Tensor]:
+        for weight, (outputs, _) in added.items():
+            outputs.copy_(noises[weight].outputs * (weight in noisy))
+        leaves = pytree.tree_leaves(list(_results(program, samples[: 1 + max(map(names.index, names))])))
+        return [exchange.tensor_of_result(x).clone() for x in leaves if isinstance(x, torch.Tensor | np.ndarray)]
+
+    with showing("find the sensitive layers"):
+        exact, shapes = results(()), {each.weight: each.shape for each in candidates}
+        return most_sensitive(shapes, lambda noisy: relative_error(results(noisy), exact))
 
 
-def _moments_shape(layer: Linear) -> torch.Size:
+def _results(program: Program, samples: Sequence[Example]) -> Iterator[Any]:
+    """The samples run in order, on a session of their own."""
+    session = program.new_session()
+    session.seed(0)
+    for number, (name, *arguments) in enumerate(samples, 1):
+        args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, arguments)
+        try:
+            yield session[name].run(*args, **kwargs)
+        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            raise ValueError(f"calibration sample {number} does not fit the program: {error}") from error
+
+
+def _moments_shape(layer: Linear) -> _Shape:
     *groups, _, depth = layer.shape
-    return torch.Size([*(groups or [1]), *[depth + -depth % BLOCK] * 2])
+    return math.prod(groups), depth
 
 
-def _passes(shapes: Mapping[_Inputs, torch.Size]) -> Iterator[dict[_Inputs, torch.Size]]:
-    own: dict[_Inputs, torch.Size] = {}
+def _passes(shapes: Mapping[_Inputs, _Shape]) -> Iterator[dict[_Inputs, _Shape]]:
+    own: dict[_Inputs, _Shape] = {}
     for inputs, shape in shapes.items():
-        if own and sum(each.numel() for each in (*own.values(), shape)) * torch.float32.itemsize > MOST_MOMENT_BYTES:
+        if own and sum(groups * Moments.nbytes(depth) for groups, depth in (*own.values(), shape)) > MOST_MOMENT_BYTES:
             yield own
             own = {}
         own[inputs] = shape
@@ -75,21 +107,15 @@ def _passes(shapes: Mapping[_Inputs, torch.Size]) -> Iterator[dict[_Inputs, torc
 def _moments(
     parts: Mapping[str, Part],
     layers: Mapping[str, Layers],
-    shapes: Mapping[_Inputs, torch.Size],
+    shapes: Mapping[_Inputs, _Shape],
     samples: Sequence[Example],
 ) -> dict[_Inputs, list[Moments]]:
-    """The samples run in order, in exact precision, on one session."""
     taps = [(tap, inputs) for inputs in shapes for tap in inputs]
     values = {name: [x for (own, *both), _ in taps if own == name for x in both if x is not None] for name in parts}
-    session = session_of({name: _tapped(name, parts, layers[name], values[name]) for name in parts})
-    moments = {inputs: [Moments(depth) for _ in range(groups)] for inputs, (groups, depth, _) in shapes.items()}
-    session.seed(0)
-    for number, (name, *arguments) in enumerate(samples, 1):
-        args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, arguments)
-        try:
-            results = dict(zip(values[name], session[name].run(*args, **kwargs), strict=True))
-        except (RuntimeError, IndexError, ValueError, TypeError) as error:
-            raise ValueError(f"calibration sample {number} does not fit the program: {error}") from error
+    program = session_of({name: _tapped(name, parts, layers[name], values[name]) for name in parts})
+    moments = {inputs: [Moments(depth) for _ in range(groups)] for inputs, (groups, depth) in shapes.items()}
+    for number, ((name, *_), tapped) in enumerate(zip(samples, _results(program, samples), strict=True), 1):
+        results = dict(zip(values[name], tapped, strict=True))
         for (_, rows, ends), inputs in (each for each in taps if each[0][0] == name):
             if not (x := exchange.tensor_of_result(results[rows])).isfinite().all():
                 raise ValueError(f"calibration sample {number} holds or leads to NaN or infinity")
@@ -107,10 +133,10 @@ def _tapped(name: str, parts: Mapping[str, Part], layers: Layers, values: Sequen
 
 
 def _rounded(
-    layers: Sequence[Linear], moments: Sequence[Moments], *, is_sensitive: bool
+    layers: Sequence[Linear], moments: Sequence[Moments], sensitive: Collection[Hashable]
 ) -> dict[Hashable, list[torch.Tensor]]:
     """The codes and scales of layers that share their inputs."""
-    formats = [None if is_sensitive else each.format for each in layers]
+    formats = [None if each.weight in sensitive else each.format for each in layers]
     stacks, pieces = [each.matrices().reshape(len(moments), *each.shape[-2:]) for each in layers], []
     for group, own in enumerate(moments):
         feedback = own.feedback()
@@ -121,7 +147,6 @@ def _rounded(
     }
 
 
-def _with_codes(part: Part, layers: Layers, codes: Mapping[Hashable, Sequence[torch.Tensor]]) -> Part:
-    graph, interface, tensors = layers.with_codes(codes)
-    source = dataclasses.replace(part.source, tensors=[*part.source.tensors, *tensors])
-    return Part(source, part.compiled.with_graph(graph, interface))
+def _rebuilt(part: Part, rebuilt: Rebuilt) -> Part:
+    source = dataclasses.replace(part.source, tensors=[*part.source.tensors, *rebuilt.tensors])
+    return Part(source, part.compiled.with_graph(rebuilt.graph, rebuilt.interface))

@@ -8,6 +8,7 @@ from torch import nn
 
 import fxlower
 from fxlower.calibration import rounding
+from fxlower.calibration.sensitivity import most_sensitive
 from fxlower.ops.weight_formats import Grid
 from fxlower.programs import calibrating
 from tests.entries import ENTRIES, exported, through
@@ -65,27 +66,40 @@ def test_too_few_samples_do_little_harm():
     assert error_of(fitted.run, model, x) < 1.15 * error_of(plain.run, model, x)
 
 
-def test_a_layer_whose_samples_have_massive_activations_keeps_8_bits():
-    model, x, sample = nn.Linear(128, 256), torch.randn(50, 128), torch.randn(300, 128)
-    sample[0, 5] = 1000
-    assert error_of(fxlower.lower(exported(model, x), precision="int4", calibration=[(sample,)]).run, model, x) < 0.02
+class Branches(nn.Module):
+    def __init__(self, gains):
+        super().__init__()
+        self.layers, self.gains = nn.ModuleList(nn.Linear(64, 16) for _ in gains), gains
+
+    def forward(self, x):
+        return sum(gain * layer(x) for gain, layer in zip(self.gains, self.layers, strict=True))
 
 
-@torch.no_grad()
-def test_the_layer_that_feeds_the_last_massive_inputs_keeps_8_bits_too():
-    model, sample = (
-        nn.Sequential(
-            *(nn.Linear(256, 256) for _ in range(2)),
-            nn.Hardshrink(2),
-            nn.Linear(256, 256),
-            nn.Tanh(),
-            nn.Linear(256, 256),
-        ),
-        torch.randn(300, 256) * 3,
-    )
-    sample[0] *= 6
-    text = str(fxlower.lower(exported(model, sample), precision="int4", calibration=[(sample,)]))
-    assert re.findall(r"= (int4?)_matmul", text) == ["int4", "int", "int", "int4"]
+def test_the_layer_that_the_result_depends_on_most_keeps_8_bits():
+    model, x = Branches([1] * 11 + [30] + [1] * 19), torch.randn(300, 64)
+    program = fxlower.lower(exported(model, x), precision="int4", calibration=[(x,)])
+    assert re.findall(r"= (int4?)_matmul", str(program)) == ["int4"] * 11 + ["int"] + ["int4"] * 19
+    assert error_of(program.run, model, torch.randn(50, 64)) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("harms", "expected"),
+    [
+        ({7: 50, 100: 40, 101: 30, 150: 20, 20: 10}, {7, 100, 101}),  # Each takes 1% of the weights.
+        ({7: 50, 100: 40, 208: 5}, {7, 100, 208}),
+        ({}, set()),
+    ],
+)
+def test_few_trials_find_the_most_harmful_layers_that_fit(harms, expected):
+    shapes, trials = {at: (64, 64) if at % 16 == 0 else (1024, 64) for at in range(210)}, []
+    shapes |= dict.fromkeys((7, 100, 101, 150, 20), (2300, 64))
+
+    def error_of(layers):
+        trials.append(layers)
+        return sum(harms.get(each, 0) for each in layers) ** 0.5
+
+    assert most_sensitive(shapes, error_of) == expected
+    assert len(trials) <= 64
 
 
 @pytest.mark.parametrize("entry", ENTRIES)

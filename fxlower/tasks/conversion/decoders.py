@@ -20,7 +20,7 @@ from fxlower.tasks.description import Description
 from fxlower.tasks.engine import SPARE_ROWS
 
 _NO_LIMIT = 1 << 20
-_SAMPLES, _SAMPLES_AT_ONCE, _SAMPLE_LENGTH = 32, 8, 128
+_SAMPLES, _SAMPLES_AT_ONCE, _SAMPLE_LENGTH = 48, 8, 128
 _UNBIASED = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0}
 _FIXED_LENGTHS = [32, 2, 1]
 """Any prompt can be cut into these. Its first call needs at least 2 tokens."""
@@ -162,7 +162,7 @@ def decoder_recipe(model: Any, tokenizer: Any, name: str, cache: torch.dtype) ->
             return decoding_comparisons(description, session, tokens, logits)
 
         def calibration() -> list[Call]:
-            return [call for each in texts() for call in _calls(description, each, [len(each)])]
+            return [call for each in texts() for call in _calls(description, each, [len(each)], len(each))]
 
         functions = {name: function for name, _ in examples}
         return Recipe(description, functions, examples, comparisons, calibration, lambda: as_scans(model), alternative)
