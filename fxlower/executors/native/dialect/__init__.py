@@ -20,6 +20,7 @@ from fxlower.executors.native.dialect.weights import (
     PrepackedMatmul,
     Sparse,
     WhereComputed,
+    WithSums,
     for_microkernels,
 )
 
@@ -37,6 +38,7 @@ __all__ = [
     "Split",
     "Unfold",
     "WhereComputed",
+    "WithSums",
     "attention_in_blocks",
     "batched",
     "choosing_layouts",

@@ -78,6 +78,21 @@ class PrepackedMatmul(Op):
 
 
 @dataclass(frozen=True)
+class WithSums(ops.Quantize):
+    """The op's results, and then `_bias_times_sums` of each that is codes. A kernel of their own would cost more."""
+
+    op: ops.Quantize
+
+    def infer(self, sizes: Sizes, x: TensorType) -> tuple[TensorType, ...]:
+        results = self.op.infer(sizes, x)
+        return *results, *(each.with_dtype(DType.I32) for each in results[1::2])
+
+    def expand(self, x: Tensor) -> tuple[Tensor, ...]:
+        results = self.op.expand(x)
+        return *results, *map(_bias_times_sums, results[::2])
+
+
+@dataclass(frozen=True)
 class Grouped(Op):
     """(x, stack, ends): `GroupedMatmul` with any product. Each entry of the stack is a second operand for that."""
 
@@ -116,8 +131,14 @@ def for_microkernels(format_of: Callable[[DType], Format]) -> Pass:
             return graph
         new = Rebuilding(graph, frozen, partial(run, invariants=loop_invariants(graph)))
         uses = Counter(node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.Matmul))
+        products = (node for node in graph.nodes if isinstance(node.op, PRODUCTS))
+        summed = {node.inputs[0] for node in products if format_of(DType.U8).is_biased}
         for node in graph.nodes:
             new.builder.origin, fitted = node.origin, None
+            if isinstance(node.op, ops.Quantize) and node.outputs[0] in summed:
+                results = new[node.inputs[0]].apply_for_all(WithSums(node.op))
+                new.new.update(zip(node.outputs, (each.value for each in results), strict=False))
+                continue
             if isinstance(node.op, PRODUCTS):
                 x, factor, *others = (new[value] for value in node.inputs)
                 if isinstance(node.op, ops.GroupedMatmul):
@@ -180,7 +201,7 @@ def _of_few_rows(op: ops.SparseMatmul, x: Tensor, weight: Tensor, scales: Tensor
     strips = _strips(flip_sign_bit(weight) if form.is_biased and not op.format else weight, form)
     sparse = Sparse(PrepackedMatmul(weight.shape[0], op.format))
     sums = in_whole_words(rows.cast(form.broadcast), form).apply(sparse, strips, flat).apply(WhereComputed(), flat)
-    sums = sums - _bias_times_sums(rows) if form.is_biased else sums
+    sums = sums - _bias_times_sums(x).reshape(flat.shape) if form.is_biased else sums
     return (sums.cast(DType.F32) * flat).reshape([*x.shape[:-1], weight.shape[0]])
 
 
@@ -232,6 +253,9 @@ def _in_place(x: Tensor, weight: Tensor, form: Format) -> Tensor:
 
 def _bias_times_sums(x: Tensor) -> Tensor:
     """What each row adds to a product because the other operand is biased."""
+    if (node := x.value.node) and isinstance(node.op, WithSums):
+        count = len(node.outputs) // 3
+        return Tensor(x.builder, node.outputs[2 * count + node.outputs.index(x.value) // 2])
     return x.cast(DType.I32).reduce("sum", [x.rank - 1]) * BIAS
 
 
