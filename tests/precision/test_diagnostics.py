@@ -12,7 +12,6 @@ from torch import nn
 import fxlower
 from benchmarks.measure import rms_error
 from fxlower import ops
-from fxlower.executors.native.dialect import weights
 from fxlower.executors.native.kernels import quantize
 from tests.support import EXECUTORS, Compiled
 
@@ -64,7 +63,7 @@ def test_verify_passes(precision, executor):
 
 @needs_native
 def test_verify_finds_a_wrong_product(monkeypatch):
-    monkeypatch.setattr(weights, "BIAS", 127)
+    monkeypatch.setattr(quantize, "BIAS", 127)
     with pytest.raises(fxlower.VerificationError, match="native executor's int_matmul") as caught:
         Compiled(Block(), "native", precision="int8", verify=True)(torch.randn(1, 40, 64))
     assert caught.value.origin.module == "qkv"
