@@ -17,7 +17,7 @@ OPTION_MODIFIERS = {
     "freeze": {"freeze": True},
     **{name: {"precision": name} for name in ("bfloat16", "int8", "int4")},
 }
-MODIFIERS = [*OPTION_MODIFIERS, "dynamic", "lower", "in-place"]
+MODIFIERS = [*OPTION_MODIFIERS, "dynamic", "lower", "calibrated", "in-place"]
 BASES = [*PEERS, *NARROW_PEERS, "aot_eager"]
 
 
@@ -41,7 +41,7 @@ def compiled(contender: str, function: Callable[..., Any], *, fallback: bool = F
     base, *modifiers = contender.split("+")
     if base == "eager":
         return function
-    if base in ("onnxruntime", "openvino") or "lower" in modifiers:
+    if base in ("onnxruntime", "openvino") or {"lower", "calibrated"} & set(modifiers):
         raise ValueError(f"this suite needs a torch.compile backend, and {contender} is not one")
     options = options_of(contender) | {"fallback": fallback} if base == "fxlower" else None
     return torch.compile(function, backend=base, options=options, dynamic=True if "dynamic" in modifiers else None)
@@ -78,4 +78,7 @@ def prepare(contender: str, name: str, workload: Workload) -> Runner:
     if "lower" in contender.split("+"):
         program = fxlower.lower(torch.export.export(workload.model, workload.args), **options_of(contender))
         return lambda *args: program(*args)[0]
+    if "calibrated" in contender.split("+"):  # On the very input that is timed, as the peer is.
+        calls = [workload.args]
+        return fxlower.lower(workload.model, examples=calls, calibration=calls, **options_of(contender)).run
     return compiled(contender, workload.model)

@@ -10,7 +10,11 @@ import torch
 from benchmarks import contenders, measure, workloads
 from benchmarks.report import Table, log
 
-RIVALS = {"fxlower+bfloat16": "openvino+bfloat16", "fxlower+int8": "openvino+int8"}
+RIVALS = {
+    "fxlower+bfloat16": "openvino+bfloat16",
+    "fxlower+int8": "openvino+int8",
+    "fxlower+int8+calibrated": "openvino+int8",
+}
 
 
 def divergence(logits: torch.Tensor, expected: torch.Tensor) -> float:

@@ -27,18 +27,22 @@ _LARGEST_NORM = 8
 _ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 2048, 8 * BLOCK
 _TRIED_GRIDS = np.mgrid[-1:3, -1:3].astype(np.float32)
 """The lengthening and the lowering of each, as for `Grid.candidates`."""
+_HADAMARD = torch.from_numpy(HADAMARD)
+UNROTATED = torch.eye(BLOCK, dtype=torch.float32, device="cpu") * BLOCK**0.5
+"""A basis that only lengthens rows, as much as the rotation would."""
 _Traced = Callable[..., Sequence[Tensor]]
 
 
-def rotated(rows: torch.Tensor) -> torch.Tensor:
+def rotated(rows: torch.Tensor, basis: torch.Tensor = _HADAMARD) -> torch.Tensor:
     padded = F.pad(rows.float(), (0, -rows.shape[-1] % BLOCK))
-    return (padded.reshape(-1, BLOCK) @ torch.from_numpy(HADAMARD)).view(padded.shape)
+    return (padded.reshape(-1, BLOCK) @ basis).view(padded.shape)
 
 
 class Moments:
     """What the samples show of one matrix's inputs."""
 
-    def __init__(self, depth: int) -> None:
+    def __init__(self, depth: int, basis: torch.Tensor = _HADAMARD) -> None:
+        self._basis = basis
         self._bands = [torch.zeros(each) for each in _band_shapes(depth)]
         """The upper triangle of the inputs' products."""
         self._squared_norms: list[float] = []
@@ -49,7 +53,7 @@ class Moments:
         return sum(map(math.prod, _band_shapes(depth))) * torch.float32.itemsize
 
     def add(self, rows: torch.Tensor) -> None:
-        rows = rotated(rows)
+        rows = rotated(rows, self._basis)
         norms = rows.norm(dim=1)
         rows *= (_LARGEST_NORM * norms[norms > 0].nanmedian() / norms).nan_to_num(1.0).clamp(max=1)[:, None]
         self._squared_norms += norms[norms > 0].square().tolist()
@@ -72,7 +76,7 @@ class Moments:
             height, width = self._bands[-1].shape
             upper[-width:, -width:][:height] = self._bands.pop()
         damping = max((depth / count / 2) ** 0.5, _LEAST_DAMPING)
-        _add_noise(upper, damping, squared_norms.median() * count / depth)
+        _add_noise(upper, self._basis, damping, squared_norms.median() * count / depth)
         torch.linalg.cholesky(upper.T, out=upper.T)  # In LAPACK's order, which needs no copy.
         roots = upper.diagonal().clone()
         upper.div_(roots[:, None]).diagonal().copy_(roots.square())
@@ -83,29 +87,33 @@ def _band_shapes(depth: int) -> list[tuple[int, int]]:
     return [(min(width, _COLUMNS_AT_ONCE), width) for width in range(depth + -depth % BLOCK, 0, -_COLUMNS_AT_ONCE)]
 
 
-def _add_noise(products: torch.Tensor, damping: float, usual_square: torch.Tensor) -> None:
+def _add_noise(products: torch.Tensor, basis: torch.Tensor, damping: float, usual_square: torch.Tensor) -> None:
     """Each input's noise follows its own size before the rotation, which even a few rows show well."""
-    hadamard, count = torch.from_numpy(HADAMARD) / BLOCK**0.5, len(products) // BLOCK
+    turn, count = basis / BLOCK**0.5, len(products) // BLOCK
     blocks = products.view(count, BLOCK, count, BLOCK).diagonal(dim1=0, dim2=2).movedim(2, 0)
-    squares = (hadamard @ blocks @ hadamard).diagonal(dim1=1, dim2=2).lerp(usual_square, _WHITE_SHARE)
-    blocks += hadamard * (damping * squares[:, None]) @ hadamard
+    squares = (turn @ blocks @ turn).diagonal(dim1=1, dim2=2).lerp(usual_square, _WHITE_SHARE)
+    blocks += turn * (damping * squares[:, None]) @ turn
 
 
-def rounded(matrix: torch.Tensor, feedback: torch.Tensor | None, format: WeightFormat | None) -> list[torch.Tensor]:
+def rounded(
+    matrix: torch.Tensor, feedback: torch.Tensor | None, format: WeightFormat | None, basis: torch.Tensor = _HADAMARD
+) -> list[torch.Tensor]:
     """The codes and the scales of its rows."""
     if feedback is None:
         return _evaluated(quantized, [matrix.float()], format)
-    bands = (_rounded_rows(each, feedback, format) for each in matrix.split(_ROWS_AT_ONCE))
+    bands = (
+        _rounded_rows(rotated(each, basis).T.contiguous(), feedback, format) for each in matrix.split(_ROWS_AT_ONCE)
+    )
     return list(map(torch.cat, zip(*bands, strict=True)))
 
 
-def _rounded_rows(matrix: torch.Tensor, feedback: torch.Tensor, format: WeightFormat | None) -> list[torch.Tensor]:
-    errors = rotated(matrix).T.contiguous()  # Each column holds its weights until it has been rounded.
+def _rounded_rows(errors: torch.Tensor, feedback: torch.Tensor, format: WeightFormat | None) -> list[torch.Tensor]:
+    """`errors` is [columns, rows]. Each column holds its weights until it has been rounded."""
     peaks = torch.maximum(errors.amax(0), -errors.amin(0))
     errors.mul_(LARGEST / peaks).nan_to_num_(0, 0, 0)
     # Results that were allocated group by group would fragment the heap among the large temporaries.
     groups = len(errors) // GROUP
-    results = [torch.empty(groups, GROUP, len(matrix), dtype=torch.int8), *torch.empty(2, groups, 1, len(matrix))]
+    results = [torch.empty(groups, GROUP, len(peaks), dtype=torch.int8), *torch.empty(2, groups, 1, len(peaks))]
     for first in reversed(range(0, len(errors), _COLUMNS_AT_ONCE)):
         panel = slice(first, stop := first + _COLUMNS_AT_ONCE)
         targets = errors[panel].addmm(feedback[panel, stop:], errors[stop:])

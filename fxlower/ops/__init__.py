@@ -13,7 +13,8 @@ from fxlower.ops.host import Cond, Declared, HostOp, Item, Loop, Materialize, Ne
 from fxlower.ops.indexing import Gather, Scatter, Take
 from fxlower.ops.loops import TakeBlock, in_blocks, repeat
 from fxlower.ops.movement import AsStrided, Broadcast, Concat, Pad, Reshape, Slice, SliceScatter, Transpose
-from fxlower.ops.quantized import Compress, Int4Matmul, IntMatmul, Quantize, QuantizedConv, QuantizeTwice, SparseMatmul
+from fxlower.ops.narrow_convs import ImageConv, NarrowConv, QuantizedConv
+from fxlower.ops.quantized import Compress, Int4Matmul, IntMatmul, Quantize, QuantizeTwice, SparseMatmul
 from fxlower.ops.reduction import ArgReduce, Reduce, Scan, Topk, identity
 from fxlower.ops.sources import Constant, DimValue, Iota, constant_of
 from fxlower.ops.tensor import Number, Operand, Tensor, concat, constant, emit, full, iota, scalar
@@ -47,6 +48,7 @@ __all__ = [
     "Gelu",
     "GroupedMatmul",
     "HostOp",
+    "ImageConv",
     "Int4Matmul",
     "IntMatmul",
     "Iota",
@@ -55,6 +57,7 @@ __all__ = [
     "Loop",
     "Materialize",
     "Matmul",
+    "NarrowConv",
     "Nested",
     "Nonzero",
     "Number",

@@ -10,8 +10,7 @@ import numpy as np
 from fxlower.ir import DType, Sizes, TensorType, dims
 from fxlower.ops.casts import Bitcast
 from fxlower.ops.composites import Composite
-from fxlower.ops.heavy import Windowed
-from fxlower.ops.tensor import Tensor, constant, iota
+from fxlower.ops.tensor import Tensor, constant
 from fxlower.ops.weight_formats import BIAS, GROUP, INT4_64, LARGEST, Grid, WeightFormat
 
 BLOCK = 64
@@ -87,10 +86,10 @@ def in_steps(rows: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _codes(scaled: Tensor) -> Tensor:
-    return _without_nan(scaled).map("round").cast(DType.I8)
+    return without_nan(scaled).map("round").cast(DType.I8)
 
 
-def _without_nan(x: Tensor) -> Tensor:
+def without_nan(x: Tensor) -> Tensor:
     return x.eq(x).where(x, 0)
 
 
@@ -134,7 +133,7 @@ def quantized(matrix: Tensor, format: WeightFormat | None) -> list[Tensor]:
     if format is None:
         return matrix.apply_for_all(Quantize())
     scaled, scales = _scaled(rotated(matrix))
-    return [_without_nan(scaled).apply(Compress(format)), scales]
+    return [without_nan(scaled).apply(Compress(format)), scales]
 
 
 @dataclass(frozen=True)
@@ -152,34 +151,6 @@ class Int4Matmul(Composite):
 
     def expand(self, a: Tensor, b: Tensor) -> Tensor:
         return a.apply(IntMatmul(), flip_sign_bit(self.format.unpacked(b)))
-
-
-@dataclass(frozen=True)
-class QuantizedConv(Composite, Windowed):
-    """A convolution in one group, of x and a weight whose rows [*window, channels] `Quantize` has made (codes, scales).
-
-    Each window of x is quantised as one row, since a scale for each pixel could not be taken out of the sum.
-    """
-
-    window: tuple[int, ...]
-
-    def infer(self, sizes: Sizes, x: TensorType, codes: TensorType, scales: TensorType) -> TensorType:
-        self._check_geometry(x, self.window)
-        self.expect(min(self.window) > 0 and codes.rank == 2, "bad window or codes")
-        rows = x.with_shape((codes.shape[0], dims.product((*self.window, x.shape[1]))))
-        for given, wanted in zip((codes, scales), Quantize().infer(sizes, rows), strict=True):
-            given.meet(sizes, wanted)
-        return TensorType(DType.F32, (x.shape[0], codes.shape[0], *self._positions(sizes, x.shape[2:], self.window)))
-
-    def expand(self, x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-        places, count = self.infer(x.sizes, x.type, codes.type, scales.type).shape[2:], len(self.window)
-        windows = x.pad([(0, 0), (0, 0), *self.padding]).move_axis(1, -1)
-        for at in reversed(range(count)):
-            starts = iota(x.builder, places[at]).unsqueeze(1) * self.strides[at]
-            windows = windows.take(1 + at, starts + iota(x.builder, self.window[at]) * self.dilations[at])
-        windows = windows.transpose([0, *range(1, 2 * count, 2), *range(2, 2 * count + 1, 2), 2 * count + 1])
-        rows = windows.reshape((x.shape[0], *places, dims.product(windows.shape[1 + count :])))
-        return quantized_product(rows, codes, scales).move_axis(-1, 1)
 
 
 @dataclass(frozen=True)

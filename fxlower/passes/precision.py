@@ -12,6 +12,7 @@ from fxlower.ops.groups import group_of_each_row
 from fxlower.ops.quantized import BLOCK, DEEPEST_SUM, dequantized, quantized, quantized_product
 from fxlower.ops.weight_formats import WeightFormat, smallest_format
 from fxlower.passes.once import Frozen, Rebuilding
+from fxlower.passes.ranges import is_never_negative
 from fxlower.passes.rule import as_matrix, made_by
 
 FEWEST_INPUTS = BLOCK
@@ -39,13 +40,13 @@ class Layer(NamedTuple):
     origin: Origin
     weights: Set[int]
     """The graph's inputs that its matrix is made from."""
-    product: "Product | None" = None
+    product: "Product | Convolution | None" = None
 
 
 class Product(NamedTuple):
     """The operands of a linear layer."""
 
-    rows: Tensor
+    x: Tensor
     matrices: Tensor
     """[outputs, inputs], or for experts [groups, outputs, inputs]."""
     ends: Tensor | None = None
@@ -58,13 +59,13 @@ class Product(NamedTuple):
         return smallest_format(depth + -depth % BLOCK)
 
     def exact(self) -> Tensor:
-        x, matrices = self.rows, self.matrices.cast(self.rows.dtype)
+        x, matrices = self.x, self.matrices.cast(self.x.dtype)
         return x @ matrices.swap_axes(0, 1) if self.ends is None else x.apply(ops.GroupedMatmul(), matrices, self.ends)
 
     def narrowed(self, precision: str) -> Tensor:
         x, matrices, ends, is_sensitive = self
         if precision == "bfloat16":
-            return self._replace(rows=x.cast(DType.BF16)).exact()
+            return self._replace(x=x.cast(DType.BF16)).exact()
         if (depth := matrices.shape[-1]) > DEEPEST_SUM:
             first, second = (
                 self._part(*part).narrowed(precision) for part in ((0, DEEPEST_SUM), (DEEPEST_SUM, depth - DEEPEST_SUM))
@@ -74,23 +75,50 @@ class Product(NamedTuple):
         format = self.smallest_format if has_4_bits else None
         if ends is None and _is_a_vocabulary(matrices):
             matrix, gains, means = _balanced(matrices)
-            balanced = self._replace(rows=x.widened() * gains, matrices=matrix)
+            balanced = self._replace(x=x.widened() * gains, matrices=matrix)
             shift = (x.widened() * means).reduce("sum", [x.rank - 1])
             return balanced.with_codes(format, *quantized(matrix, format)) + shift
         return self.with_codes(format, *quantized(matrices.reshape([matrices.numel // depth, depth]), format))
 
     def _part(self, start: int, depth: int) -> "Product":
-        rows, matrices = (each.slice(each.rank - 1, start, depth) for each in (self.rows, self.matrices))
-        return self._replace(rows=rows, matrices=matrices)
+        rows, matrices = (each.slice(each.rank - 1, start, depth) for each in (self.x, self.matrices))
+        return self._replace(x=rows, matrices=matrices)
 
     def with_codes(self, format: WeightFormat | None, codes: Tensor, scales: Tensor) -> Tensor:
         """The product, from what `quantized` gives for the rows of the matrices."""
-        x, (*groups, depth), ends = self.rows, self.matrices.shape, self.ends
+        x, (*groups, depth), ends = self.x, self.matrices.shape, self.ends
         if ends is None:
             return quantized_product(x, codes, scales, format, with_residuals=depth >= FEWEST_INPUTS_FOR_RESIDUALS)
         rows, row_scales = x.apply_for_all(ops.Quantize())
         sums = rows.apply(ops.GroupedMatmul(format), codes.reshape([*groups, codes.shape[1]]), ends)
         return sums.cast(DType.F32) * scales.reshape(groups).take(0, group_of_each_row(ends, x.shape[0])) * row_scales
+
+
+class Convolution(NamedTuple):
+    """The operands of a convolution in one group."""
+
+    op: ops.Conv
+    x: Tensor
+    weight: Tensor
+
+    @property
+    def matrices(self) -> Tensor:
+        """[filters, window and channels]."""
+        weight = self.weight
+        return weight.move_axis(1, -1).reshape([weight.shape[0], dims.product(weight.shape[1:])])
+
+    @property
+    def by_images(self) -> ops.ImageConv:
+        op, window = self.op, self.weight.shape[2:]
+        return ops.ImageConv(op.strides, op.padding, op.dilations, window, is_signed=not is_never_negative(self.x))
+
+    def narrowed(self, precision: str) -> Tensor:
+        """It has no 4-bit form, since many pixels meet each weight."""
+        op, x, weight = self
+        if precision == "bfloat16":
+            return x.cast(DType.BF16).apply(op, weight.cast(DType.BF16))
+        by_windows = ops.QuantizedConv(op.strides, op.padding, op.dilations, weight.shape[2:])
+        return x.apply(by_windows, *self.matrices.apply_for_all(ops.Quantize()))
 
 
 Choose = Callable[[Layer, Callable[[], Tensor], Callable[[], Tensor]], Tensor | None]
@@ -109,6 +137,7 @@ def narrow(
     note_exact: NoteExact,
     *,
     with_tables: bool,
+    fewest_channels: int = FEWEST_CHANNELS,
 ) -> Graph:
     """The graph with its layers in that precision.
 
@@ -136,13 +165,13 @@ def narrow(
             if weight is None or not new.is_frozen(weight) or new.is_frozen(x):
                 return None
             layer = Layer(node.origin, new.sources(weight))
-            if reason := _why_exact(
-                op, x, weight, not layer.weights.isdisjoint(trained), node.output in under_logarithms
-            ):
+            is_trained = not layer.weights.isdisjoint(trained)
+            if reason := _why_exact(op, x, weight, fewest_channels, is_trained, node.output in under_logarithms):
                 note_exact(layer.weights, reason)
                 return None
             if isinstance(op, ops.Conv):
-                return choose(layer, exact, lambda: _convolution(op, x, weight, precision))
+                convolution = Convolution(op, x, weight)
+                return choose(layer._replace(product=convolution), exact, lambda: convolution.narrowed(precision))
             product = Product(x, _transposed(weight)) if isinstance(op, ops.Matmul) else Product(x, weight, others[1])
             product = product._replace(is_sensitive=not layer.weights.isdisjoint(sensitive))
             return choose(layer._replace(product=product), exact, lambda: product.narrowed(precision))
@@ -155,7 +184,9 @@ def narrow(
     return run(graph, frozen)
 
 
-def _why_exact(op: Op, x: Tensor, weight: Tensor, is_trained: bool, is_under_logarithm: bool) -> str | None:
+def _why_exact(
+    op: Op, x: Tensor, weight: Tensor, fewest_channels: int, is_trained: bool, is_under_logarithm: bool
+) -> str | None:
     """A matrix is [inputs, outputs]."""
     inputs, outputs = weight.shape[:2]
     if isinstance(op, ops.Conv):
@@ -170,8 +201,8 @@ def _why_exact(op: Op, x: Tensor, weight: Tensor, is_trained: bool, is_under_log
         "its convolution is grouped or transposed": is_special,
         f"it has fewer than {FEWEST_INPUTS} inputs": inputs < FEWEST_INPUTS,
         f"it has fewer than {FEWEST_OUTPUTS} outputs": outputs < FEWEST_OUTPUTS,
-        f"it reads fewer than {FEWEST_CHANNELS} channels": isinstance(op, ops.Conv)
-        and weight.shape[1] < FEWEST_CHANNELS,
+        f"it reads fewer than {fewest_channels} channels": isinstance(op, ops.Conv)
+        and weight.shape[1] < fewest_channels,
         f"its window has more than {DEEPEST_SUM} elements": isinstance(op, ops.Conv) and inputs > DEEPEST_SUM,
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
@@ -240,15 +271,6 @@ def _balanced(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     gains = (shares < _FLAT_SHARE).where(shares.map("maximum", _LEAST_SHARE), 1).reshape([columns])
     means = (spreads < means.map("abs")).where(means, 0).reshape([columns])
     return (wide - means) / gains, gains, means
-
-
-def _convolution(op: ops.Conv, x: Tensor, weight: Tensor, precision: str) -> Tensor:
-    """A narrow convolution. It has no 4-bit form, since many pixels meet each weight."""
-    if precision == "bfloat16":
-        return x.cast(DType.BF16).apply(op, weight.cast(DType.BF16))
-    rows = weight.move_axis(1, -1).reshape([weight.shape[0], dims.product(weight.shape[1:])])
-    quantized = ops.QuantizedConv(op.strides, op.padding, op.dilations, weight.shape[2:])
-    return x.apply(quantized, *rows.apply_for_all(ops.Quantize()))
 
 
 def _before_widening(matrix: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Decides comparisons of positions. Masks and index checks are full of `arange(n) >= 0`."""
+"""Bounds on values. They decide comparisons of positions: masks and index checks are full of `arange(n) >= 0`."""
 
 from fxlower import ops
 from fxlower.ir import Dim, DType
@@ -29,6 +29,26 @@ def value_range(x: Tensor, depth: int = 0) -> tuple[Dim, Dim] | None:
         case Elementwise("add") if (a := next(operands)) and (b := next(operands)):
             return a[0] + b[0], a[1] + b[1]
     return None
+
+
+def is_never_negative(x: Tensor, depth: int = 0) -> bool:
+    """Whether a float tensor is sure to have no finite element below zero, as a ReLU's result is."""
+    node = x.value.node
+    if node is None or not x.dtype.is_float or depth > _DEEPEST:
+        return False
+    operands = (is_never_negative(Tensor(x.builder, value), depth + 1) for value in node.inputs)
+    match node.op:
+        case ops.Constant(array):
+            return bool(array.size <= MOST_ELEMENTS and (array >= 0).all())
+        case Elementwise("abs") | ops.Sigmoid():
+            return True
+        case Elementwise("maximum"):
+            return any(operands)
+        case Elementwise("minimum" | "add" | "mul" | "div") | ops.Concat() | ops.Pad():
+            return all(operands)
+        case ops.Reshape() | ops.Transpose() | ops.Broadcast() | ops.Slice() | ops.Take() | ops.Cast() | ops.Pool():
+            return next(operands)
+    return False
 
 
 @rule(Elementwise)

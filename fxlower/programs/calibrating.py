@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from fxlower.adapter import exchange
+from fxlower.calibration.images import WindowMoments
 from fxlower.calibration.layers import Layers, Linear, Rebuilt
 from fxlower.calibration.rounding import Moments, rounded
 from fxlower.calibration.sensitivity import Noise, most_sensitive, relative_error
@@ -16,6 +17,7 @@ from fxlower.frontend.capture.examples import Example
 from fxlower.frontend.torch_private import pytree
 from fxlower.host import HOST
 from fxlower.ir import Value
+from fxlower.ops import ImageConv
 from fxlower.pipeline.progress import showing
 from fxlower.programs.lowered import Part, session_of
 from fxlower.programs.program import Program
@@ -24,12 +26,22 @@ from fxlower.runtime.convention import Convention
 MOST_MOMENT_BYTES = 512 << 20
 """The most bytes of moments that one pass over the samples collects, unless a single layer needs more."""
 
-_Tap = tuple[str, Value, Value | None]
-"""A function, the rows that enter some of its layers, and for experts the ends of their groups."""
+
+class _Tap(NamedTuple):
+    """What enters some layers of a function. The last three are as in `Linear`."""
+
+    function: str
+    rows: Value
+    ends: Value | None
+    convolution: ImageConv | None
+
+
 _Inputs = tuple[_Tap, ...]
 """All the rows that meet one weight."""
 _Shape = tuple[int, int]
 """A layer's groups, and its inputs."""
+_Seen = list[Moments] | WindowMoments
+"""The moments of each group, or of a convolution."""
 
 
 def calibrated(parts: Mapping[str, Part], samples: Sequence[Example]) -> dict[str, Part]:
@@ -37,7 +49,7 @@ def calibrated(parts: Mapping[str, Part], samples: Sequence[Example]) -> dict[st
     uses = [(name, each) for name, own in layers.items() for each in own.found]
     weights, taps = {each.weight: each for _, each in uses}, dict[Hashable, _Inputs]()
     for name, each in uses:
-        taps[each.weight] = *taps.get(each.weight, ()), (name, each.rows, each.ends)
+        taps[each.weight] = *taps.get(each.weight, ()), _Tap(name, each.rows, each.ends, each.convolution)
     readers: dict[_Inputs, list[Linear]] = {}
     for weight, inputs in taps.items():
         readers.setdefault(inputs, []).append(weights[weight])
@@ -109,18 +121,25 @@ def _moments(
     layers: Mapping[str, Layers],
     shapes: Mapping[_Inputs, _Shape],
     samples: Sequence[Example],
-) -> dict[_Inputs, list[Moments]]:
-    taps = [(tap, inputs) for inputs in shapes for tap in inputs]
-    values = {name: [x for (own, *both), _ in taps if own == name for x in both if x is not None] for name in parts}
+) -> dict[_Inputs, _Seen]:
+    taps = {name: [(tap, inputs) for inputs in shapes for tap in inputs if tap.function == name] for name in parts}
+    values = {name: [x for tap, _ in own for x in (tap.rows, tap.ends) if x is not None] for name, own in taps.items()}
     program = session_of({name: _tapped(name, parts, layers[name], values[name]) for name in parts})
-    moments = {inputs: [Moments(depth) for _ in range(groups)] for inputs, (groups, depth) in shapes.items()}
+    moments: dict[_Inputs, _Seen] = {
+        inputs: WindowMoments(depth) if inputs[0].convolution else [Moments(depth) for _ in range(groups)]
+        for inputs, (groups, depth) in shapes.items()
+    }
     for number, ((name, *_), tapped) in enumerate(zip(samples, _results(program, samples), strict=True), 1):
         results = dict(zip(values[name], tapped, strict=True))
-        for (_, rows, ends), inputs in (each for each in taps if each[0][0] == name):
-            if not (x := exchange.tensor_of_result(results[rows])).isfinite().all():
+        for tap, inputs in taps[name]:
+            if not (x := exchange.tensor_of_result(results[tap.rows])).isfinite().all():
                 raise ValueError(f"calibration sample {number} holds or leads to NaN or infinity")
-            bounds = [] if ends is None else list(map(int, results[ends][:-1]))
-            for total, own in zip(moments[inputs], x.flatten(0, -2).tensor_split(bounds), strict=True):
+            if isinstance(seen := moments[inputs], WindowMoments):
+                assert tap.convolution
+                seen.add(tap.convolution, x)
+                continue
+            bounds = [] if tap.ends is None else list(map(int, results[tap.ends][:-1]))
+            for total, own in zip(seen, x.flatten(0, -2).tensor_split(bounds), strict=True):
                 total.add(own)
     return moments
 
@@ -133,17 +152,22 @@ def _tapped(name: str, parts: Mapping[str, Part], layers: Layers, values: Sequen
 
 
 def _rounded(
-    layers: Sequence[Linear], moments: Sequence[Moments], sensitive: Collection[Hashable]
+    layers: Sequence[Linear], moments: _Seen, sensitive: Collection[Hashable]
 ) -> dict[Hashable, list[torch.Tensor]]:
-    """The codes and scales of layers that share their inputs."""
-    formats = [None if each.weight in sensitive else each.format for each in layers]
-    stacks, pieces = [each.matrices().reshape(len(moments), *each.shape[-2:]) for each in layers], []
-    for group, own in enumerate(moments):
-        feedback = own.feedback()
-        pieces.append([rounded(x[group], feedback, format) for x, format in zip(stacks, formats, strict=True)])
+    """The codes and scales of layers that share their inputs. One that is left out is narrowed as usual."""
+    if isinstance(moments, WindowMoments):
+        found = moments.rounded([each.matrices() for each in layers])
+    else:
+        formats = [None if each.weight in sensitive else each.format for each in layers]
+        stacks, pieces = [each.matrices().reshape(len(moments), *each.shape[-2:]) for each in layers], []
+        for group, own in enumerate(moments):
+            feedback = own.feedback()
+            pieces.append([rounded(x[group], feedback, format) for x, format in zip(stacks, formats, strict=True)])
+        found = [list(map(torch.cat, zip(*groups, strict=True))) for groups in zip(*pieces, strict=True)]
     return {
-        layer.weight: [torch.nn.Parameter(torch.cat(each), requires_grad=False) for each in zip(*groups, strict=True)]
-        for layer, groups in zip(layers, zip(*pieces, strict=True), strict=True)
+        layer.weight: [torch.nn.Parameter(each, requires_grad=False) for each in tensors]
+        for layer, tensors in zip(layers, found, strict=True)
+        if tensors
     }
 
 

@@ -53,6 +53,8 @@ def lower(
         raise ValueError(f"tolerance={tolerance!r} is not valid: use a number that is not negative")
     if calibration is not None and chosen.precision not in ("int8", "int4"):
         raise ValueError("calibration is for the precisions 'int8' and 'int4'")
+    if calibration is not None and chosen.verify:
+        raise ValueError("verify=True needs the exact weights, which calibration replaces: verify without calibration")
     calls, samples = (
         None if each is None else examples_of(each, functions, is_named=is_named) for each in (examples, calibration)
     )

@@ -88,6 +88,7 @@ PLAIN_OPS = {
     "quantize_twice": _op(ops.QuantizeTwice),
     "sparse_matmul": _op(ops.SparseMatmul, format=_ANY_FORMAT),
     "grouped_matmul": _op(ops.GroupedMatmul, format=_ANY_FORMAT),
+    "image_conv": _op(ops.ImageConv, **_GEOMETRY, window=for_each_axis(_POSITIVE), is_signed=BOOLEAN),
     "fourier": _op(ops.Fourier, kind=one_of(["forward", "inverse", "of_real", "to_real"]), axis=AXIS, length=SIZE),
 }
 HOST_OPS: dict[str, type[Op]] = {

@@ -80,6 +80,15 @@ def _quantized_conv(x, rows):
     return ((codes.int() @ weights.int().T) * weight_scales.T * scales).view(2, -1, 10, 19).permute(0, 3, 1, 2)
 
 
+def _image_conv(x, rows, scales):
+    peaks, weight = x.abs().amax((1, 2, 3), keepdim=True), rows.view(19, 3, 2, 4).permute(0, 3, 1, 2).float()
+    return [
+        F.conv2d(_padded((each * largest.div(peaks)).round()), weight, None, (2, 1), 0, (1, 2))
+        * (scales[..., None] * peaks / largest)
+        for each, largest in ((x, torch.tensor(127.0)), (x.abs(), torch.tensor(255.0)))
+    ]
+
+
 def _segment_sum(x, bounds):
     edges = bounds.cummax(0).values.clamp(0, len(x)).tolist()
     return torch.stack([x[start:stop].sum(0) for start, stop in itertools.pairwise(edges)])
@@ -135,6 +144,7 @@ ORACLES = {
     "int_matmul": lambda a, b: a.int() @ b.int().T,
     "int4_matmul": lambda a, b: [a.int() @ b.int().T] * 2,  # A group of at most 16 neighbouring values loses nothing.
     "grouped_matmul": _grouped_matmul,
+    "image_conv": _image_conv,
     "quantized_conv": _quantized_conv,
     "running_extreme": lambda x: [x.cummin(0).values, x.cummax(1).values],
     "segment_sum": _segment_sum,

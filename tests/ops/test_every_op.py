@@ -49,6 +49,11 @@ def quantized_conv(x, rows):
     return x.map("round").apply(ops.QuantizedConv(*GEOMETRY, (3, 2)), *rows.map("round").apply_for_all(ops.Quantize()))
 
 
+def image_conv(x, rows, scales):
+    operands = {True: x, False: x.map("abs")}.items()
+    return [each.apply(ops.ImageConv(*GEOMETRY, (3, 2), is_signed), rows, scales) for is_signed, each in operands]
+
+
 def quantize_twice(x):
     """Rows after the second have one massive value."""
     is_massive = (ops.iota(x.builder, x.shape[0]) > 1).unsqueeze(1) & ops.iota(x.builder, 192).eq(7)
@@ -119,6 +124,7 @@ SAMPLES = {
         "i8[19,128]",
     ),
     "grouped_matmul": (grouped_matmul, "f32[n,64]", "f32[4,19,64]", "i8[n,64]", "i8[4,19,64]", "i64[4]"),
+    "image_conv": (image_conv, "f32[2,4,n,8]", "i8[19,24]", "f32[19,1]"),
     "quantized_conv": (quantized_conv, "f32[2,4,n,8]", "f32[19,24]"),
     "running_extreme": (applied(ops.RunningExtreme("min", 0), ops.RunningExtreme("max", 1)), "f32[5,19]"),
     "segment_sum": (applied(ops.SegmentSum()), "f32[n,19]", "i64[4]"),

@@ -140,6 +140,7 @@ def test_samples_run_in_order_on_the_state_of_several_functions():
         ({"calibration": [(torch.full((2, 64), torch.nan),)]}, "sample 1 holds or leads to NaN"),
         ({"calibration": []}, "no example"),
         ({"calibration": [(torch.ones(2, 64),)], "precision": "bfloat16"}, "for the precisions"),
+        ({"calibration": [(torch.ones(2, 64),)], "verify": True}, "verify without calibration"),
     ],
 )
 def test_bad_samples(options, message):

@@ -52,7 +52,7 @@ def test_a_file_of_each_version_still_gives_its_answers(version, executor):
 
 def test_each_op_is_saved_or_is_known_not_to_be():
     concrete = {each for name in ops.__all__ if isinstance(each := getattr(ops, name), type) and issubclass(each, Op)}
-    abstract = {ops.Attending, ops.Composite, ops.Declared, ops.HostOp, ops.Nested, ops.Pointwise}
+    abstract = {ops.Attending, ops.Composite, ops.Declared, ops.HostOp, ops.NarrowConv, ops.Nested, ops.Pointwise}
     unsaved = {
         ops.AsStrided,
         ops.Materialize,

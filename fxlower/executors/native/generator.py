@@ -45,7 +45,7 @@ class Generator:
         if isinstance(op, ops.GroupedMatmul):
             matrices = node.inputs[1].type
             return matrices.dtype.is_float or (matrices.is_static and matrices.numel > 0)
-        is_special = isinstance(op, ops.Constant | ops.Check | ops.Quantize | ops.Int4Matmul | ops.QuantizedConv)
+        is_special = isinstance(op, ops.Constant | ops.Check | ops.Quantize | ops.Int4Matmul | ops.NarrowConv)
         if isinstance(op, ops.SparseMatmul):
             return node.inputs[1].type.numel > 0
         is_product = isinstance(op, dialect.PrepackedMatmul | dialect.Grouped | dialect.Sparse)

@@ -123,3 +123,20 @@ def test_pixels_of_whole_blocks_are_rotated_once_for_their_windows(channels, str
     agrees(convolve, x, rows, symbolic=False, machines=MACHINES, rtol=1e-5, atol=1e-3)
     graph, _ = lowered(convolve, (x, rows), False)
     assert any(node.op.name == "rotate" for node in graph.nodes) == (stride < 3)
+
+
+@pytest.mark.parametrize(
+    ("channels", "window", "stride", "is_signed", "dtype"),
+    [
+        (3, (7, 5), 2, True, F32),
+        (64, (3, 3), 1, False, BF16),
+        (33, (3, 2), 2, False, F32),
+        (40, (1, 1), 1, True, BF16),
+    ],
+)
+def test_an_image_is_quantised_once_for_its_windows(channels, window, stride, is_signed, dtype):
+    op = ops.ImageConv((stride, 1), tuple((size // 2, size // 3) for size in window), (1, 1), window, is_signed)
+    x = random(4, channels, 15, 9) * np.float32([1, 1e20, 0, 1]).reshape(4, 1, 1, 1)
+    x[3, 1, 2, 3] = np.nan
+    operands = x if is_signed else np.abs(x), codes(19, channels * np.prod(window)), random(19, 1)
+    agrees(lambda x, *weights: x.cast(dtype).apply(op, *weights), *operands, symbolic=False, machines=MACHINES)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, TypeVar
 
@@ -13,7 +13,9 @@ from fxlower.ir import DType, Node, Op, Shape, Sizes, TensorType, dims
 from fxlower.ops import Tensor
 from fxlower.ops.heavy import Windowed
 from fxlower.ops.quantized import BLOCK, in_steps, peaks_of, product_of_codes, rotated
+from fxlower.ops.weight_formats import BIAS
 from fxlower.passes.once import IsFrozen
+from fxlower.passes.rule import made_by
 
 Taps = TypeVar("Taps", bound=Any)
 
@@ -91,7 +93,7 @@ def method_for(node: Node) -> Method | None:
     None for a node that is no convolution or pool, or that is quicker with its channels first.
     """
     op = node.op
-    if isinstance(op, ops.QuantizedConv):
+    if isinstance(op, ops.NarrowConv):
         return Method.QUANTIZED
     if isinstance(op, ops.Pool):
         return Method.POOL if dims.typical(node.output.type.shape[1]) >= FEWEST_CHANNELS else None
@@ -128,6 +130,8 @@ class Lowering:
         if isinstance(op, ops.QuantizedConv):
             codes, scales = weights
             return product_of_codes(_quantized_windows(op, x, places), codes, scales)
+        if isinstance(op, ops.ImageConv):
+            return self._of_images(op, x, places, *weights)
         assert isinstance(op, ops.Conv)
         (weight,) = weights
         if method is Method.TRANSPOSED:
@@ -161,6 +165,22 @@ class Lowering:
         if op.groups == 1 and pixels < min(_FEWEST_PIXELS_TO_PACK, filters) and not self.is_frozen(weight):
             return None
         return prepacked(windows, matrices, self.format_of(weight.dtype)).reshape((x.shape[0], *places, filters))
+
+    def _of_images(self, op: ops.ImageConv, x: Tensor, places: Shape, codes: Tensor, scales: Tensor) -> Tensor:
+        """If the microkernel takes x with the other sign, its codes, its padding and the sums are shifted."""
+        form, filters = self.format_of(DType.I8), codes.shape[0]
+        zero = {(DType.I8, DType.U8): BIAS, (DType.U8, DType.I8): -BIAS}.get((op.code_dtype, form.broadcast), 0)
+        scaled, steps = op.in_steps(x, _peaks_of_images(x))
+        pixels = _last_bits(scaled + (ROUNDER + zero), form.broadcast)
+        if zero:
+            pixels = pixels.pad([(0, 0), *op.padding, (0, 0)], zero)
+            op = replace(op, padding=((0, 0),) * len(op.window))
+        by_tap = in_whole_words(codes.reshape([filters, math.prod(op.window), x.shape[-1]]), form)
+        windows = _windows(op, in_whole_words(pixels, form), places, op.window, 1)
+        sums = prepacked(windows, by_tap.reshape([1, filters, by_tap.numel // filters]), form).squeeze(x.rank - 1)
+        if zero:
+            sums = sums - (codes.cast(DType.I32).reduce("sum", [1]) * zero).reshape([filters])
+        return sums.cast(DType.F32) * (scales.reshape([filters]) * steps)
 
     def _transposed(self, op: ops.Conv, x: Tensor, weight: Tensor, shape: Shape) -> Tensor:
         channels, filters, *window = weight.shape
@@ -205,7 +225,20 @@ def _quantized_windows(op: ops.QuantizedConv, x: Tensor, places: Shape) -> Seque
         return windows(x).apply_for_all(ops.Quantize())
     pixels, peaks = x.apply_for_all(Rotate())
     scaled, scales = in_steps(windows(pixels), windows(peaks).reduce("max", [x.rank - 1]))
-    return (scaled + ROUNDER).apply(ops.Bitcast(DType.I32)).cast(DType.I8), scales
+    return _last_bits(scaled + ROUNDER, DType.I8), scales
+
+
+def _last_bits(x: Tensor, dtype: DType) -> Tensor:
+    return x.apply(ops.Bitcast(DType.I32)).cast(dtype)
+
+
+def _peaks_of_images(x: Tensor) -> Tensor:
+    """The largest magnitudes. They are taken of the bits, which need no widening, and by rows, which threads share."""
+    if (moved := made_by(x, ops.Transpose)) and moved[0].permutation[0] == 0:
+        return _peaks_of_images(moved[1][0])
+    word = DType.I16 if x.dtype.is_half else DType.I32
+    by_rows = (x.apply(ops.Bitcast(word)) & word.highest).reduce("max", range(2, x.rank))
+    return by_rows.reduce("max", [1]).apply(ops.Bitcast(x.dtype)).widened()
 
 
 def _for_winograd(weight: Tensor) -> Tensor:

@@ -95,23 +95,28 @@ def transposed_convolutions(op: ops.Conv, is_frozen: IsFrozen, x: Tensor, weight
 
 def folded_scales(graph: Graph, frozen: Frozen) -> Graph:
     """A frozen factor for each channel of a convolution's result, such as a batch norm's, goes into its weights."""
-    if not (frozen and any(isinstance(node.op, ops.Conv) for node in graph.nodes)):
+    if not (frozen and any(isinstance(node.op, ops.Conv | ops.NarrowConv) for node in graph.nodes)):
         return graph
     new, users, returned = Rebuilding(graph, frozen, folded_scales), graph.users(), set(graph.outputs)
 
     def folded(node: Node) -> Tensor | None:
         conv = node.inputs[0].node if node.op == ops.Elementwise("mul") else None
-        if not (conv and isinstance(conv.op, ops.Conv)) or users[conv.output] != [node] or conv.output in returned:
+        if not (conv and _scales_by_filter(conv.op)) or users[conv.output] != [node] or conv.output in returned:
             return None
-        x, weight, scale = (new[each] for each in (*conv.inputs, node.inputs[1]))
+        x, *codes, weight, scale = (new[each] for each in (*conv.inputs, node.inputs[1]))
         per_channel = (1, weight.shape[0], *[1] * (x.rank - 2))
-        if conv.op.transposed or weight.dtype is not scale.dtype or scale.shape not in (per_channel, per_channel[1:]):
+        if weight.dtype is not scale.dtype or scale.shape not in (per_channel, per_channel[1:]):
             return None
         if not (new.is_frozen(weight) and new.is_frozen(scale)):
             return None
         new.builder.origin = conv.origin
-        return x.apply(conv.op, weight * scale.reshape((*per_channel[1:], 1)))
+        return x.apply(conv.op, *codes, weight * scale.reshape((weight.shape[0], *[1] * (weight.rank - 1))))
 
     for node in graph.nodes:
         new.replace(node, folded(node))
     return new.finish()
+
+
+def _scales_by_filter(op: Op) -> bool:
+    """Whether it is a convolution whose last operand has an entry for each filter, which that result is linear in."""
+    return isinstance(op, ops.NarrowConv) or (isinstance(op, ops.Conv) and not op.transposed)

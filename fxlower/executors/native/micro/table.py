@@ -25,7 +25,11 @@ def widening(isa: Isa, broadcast: DType = DType.F32) -> Microkernel:
 
 
 def for_weights(isa: Isa, stored: DType) -> Microkernel:
-    """The fastest whose panels can be made from prepacked weights of this dtype. Any integer dtype stands for all."""
+    """The fastest whose panels can be made from prepacked weights of this dtype.
+
+    U8 stands for weights that are stored with whichever sign the microkernel takes.
+    """
     if stored.is_integer:
-        return next(each for each in MICROKERNELS if each.accumulator is DType.I32 and each.runs_on(isa))
+        fitting = (each for each in MICROKERNELS if each.accumulator is DType.I32 and each.runs_on(isa))
+        return next(each for each in fitting if (stored, each.packed) != (DType.I8, DType.U8))
     return next((each for each in microkernels(isa, stored) if each.packed is stored), widening(isa))

@@ -16,8 +16,8 @@ def _dot_bf16(broadcast: Register, packed: Register, total: Register) -> Registe
     return total.fn.call("llvm.x86.avx512bf16.dpbf16ps.512", "float", [total, *pairs], total.lanes)
 
 
-def _dot_bytes(broadcast: Register, packed: Register, total: Register) -> Register:
-    operands = [total, packed.bitcast("i8"), broadcast.bitcast("i8")]
+def _dot_bytes(signed: Register, unsigned: Register, total: Register) -> Register:
+    operands = [total, unsigned.bitcast("i8"), signed.bitcast("i8")]
     return total.fn.call(f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}", "i32", operands, total.lanes)
 
 
@@ -35,12 +35,19 @@ _AVX512 = Microkernel(
 )
 
 _BYTES: dict[str, Any] = {"broadcast": I8, "packed": U8, "accumulator": I32, "multiply_add": _dot_bytes}
+_SIGNED_WEIGHTS: dict[str, Any] = _BYTES | {
+    "broadcast": U8,
+    "packed": I8,
+    "multiply_add": lambda broadcast, packed, total: _dot_bytes(packed, broadcast, total),
+}
 _PAIRS: dict[str, Any] = {"broadcast": I16, "packed": I16, "accumulator": I32, "multiply_add": _dot_pairs}
 
 MICROKERNELS = [
     replace(_AVX512, name="i8_6x64x4_avx512", features=("avx512vnni",), **_BYTES),
+    replace(_AVX512, name="u8_6x64x4_avx512", features=("avx512vnni",), **_SIGNED_WEIGHTS),
     replace(_AVX512, name="i16_6x64x2_avx512", **_PAIRS),
     replace(_AVX2, name="i8_6x16x4_avx2", features=("avxvnni",), **_BYTES),
+    replace(_AVX2, name="u8_6x16x4_avx2", features=("avxvnni",), **_SIGNED_WEIGHTS),
     replace(_AVX2, name="i16_6x16x2_avx2", **_PAIRS),
     replace(
         _AVX512,
