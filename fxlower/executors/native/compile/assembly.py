@@ -36,15 +36,17 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
     places = {value: len(sizes) + slot for value, slot in arena.slot_of.items()}
     joins = {each.written[0]: each.nodes[-1] for each in launches if each.joins}
     totals = {value.type.shape[0]: node.inputs[0].type.shape[0] for value, node in joins.items()}
-    joined = {
+    joined = {value for value in arena.slot_of if value.type.rank and value.type.shape[0] in totals}
+    is_centred = not (joins or schedule.counts)
+    part_of = {
         value: (slot, dims.formula(value.type.numel * value.type.dtype.itemsize))
         for value, slot in arena.slot_of.items()
-        if value.type.rank and value.type.shape[0] in totals
+        if is_centred or value in joined
     }
-    parts = {each: at for at, each in enumerate(dict.fromkeys(joined.values()), len(sizes) + len(arena.slot_bytes))}
+    parts = {each: at for at, each in enumerate(dict.fromkeys(part_of.values()), len(sizes) + len(arena.slot_bytes))}
     first_constant = len(sizes) + len(arena.slot_bytes) + len(parts)
     places |= {value: at for at, value in enumerate([*constants, *given], first_constant)}
-    addresses = places | {value: parts[each] for value, each in joined.items()}
+    addresses = places | {value: parts[each] for value, each in part_of.items()}
 
     other_ends = {here: there for ends in schedule.loops() for here, there in (ends, ends[::-1])}
     counts = set(schedule.counts)
@@ -61,7 +63,7 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
             each.updates_input,
             Failure.of(each.check.error, each.check.message) if each.check else None,
             other_ends.get(at),
-            not each.joins and not joined.keys().isdisjoint(each.written),
+            not each.joins and not joined.isdisjoint(each.written),
             bool(each.count),
         )
         for at, (each, waits) in enumerate(zip(launches, barriers(accesses), strict=True))
@@ -84,7 +86,7 @@ def assemble(inputs: Sequence[Value], schedule: Schedule, isa: Isa) -> NativeArt
         scratch_bytes=tuple(largest(each[at] for _, _, each in needs if at < len(each)) for at in range(most_buffers)),
         shared_bytes=largest(shared for _, shared, _ in needs),
         spare_work=1 if counts else total([-tuning.LEAST_WORK_TO_WAKE, *works]),
-        joined=tuple(parts),
+        parts=tuple(parts),
         totals=tuple((dims.show(symbol), dims.formula(rows)) for symbol, rows in totals.items()),
         counts=tuple(_counts(schedule, sizes)),
     )

@@ -21,6 +21,15 @@ def padded(length: int) -> int:
     return length // _ALIGNMENT * _ALIGNMENT + _STAGGER
 
 
+def centring(length: int, room: int) -> int:
+    """The offset of a value in the middle of its slot.
+
+    Threads share out each value in order. So the first half of them stays in the first half of the slot, whatever lies
+    there, and need not take cache lines from the others, which may be on another chip.
+    """
+    return (room - length) // 2 // _ALIGNMENT * _ALIGNMENT
+
+
 class Arena:
     """Memory that goes back to the system with this object."""
 

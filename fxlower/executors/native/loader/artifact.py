@@ -35,7 +35,7 @@ class Entries(NamedTuple):
 class KernelCall(NamedTuple):
     code: ObjectCode
     arguments: tuple[int, ...]
-    """Places among the sizes, slots, joined values, constants, inputs and outputs, in that order."""
+    """Places among the sizes, slots, parts, constants, inputs and outputs, in that order."""
     waits: bool
     updates_input: bool
     failure: Failure | None
@@ -73,8 +73,11 @@ class NativeArtifact:
     """Like the scratch buffers, this is for each thread."""
     spare_work: Formula
     """Positive if there is enough to be worth more threads than the caller's."""
-    joined: tuple[tuple[int, Formula], ...] = ()
-    """For values whose rows lie end to end over a batch: the slot, and the bytes of one request's rows."""
+    parts: tuple[tuple[int, Formula], ...] = ()
+    """The slot and the bytes of values that do not start where their slot does.
+
+    In a batch, these are the values whose rows lie end to end over the requests. Otherwise each lies in the middle.
+    """
     totals: tuple[tuple[str, Formula], ...] = ()
     """The symbols that count a batch's rows, each with one request's share."""
     counts: tuple[Count, ...] = ()

@@ -25,7 +25,7 @@ class BatchExecutable(NativeExecutable):
     def __init__(self, artifact: NativeArtifact, arenas: ArenaPool | None = None) -> None:
         super().__init__(artifact, arenas)
         self._totals, rows = zip(*artifact.totals, strict=True)
-        self._joined_slots, joined_bytes = zip(*artifact.joined, strict=True)
+        self._joined_slots, joined_bytes = zip(*artifact.parts, strict=True)
         self._rows, self._joined_bytes = formulas.evaluator(rows), formulas.evaluator(joined_bytes)
         codes = [each.address for each in self._code]
         self._launches_for = functools.lru_cache(64)(functools.partial(Launches, artifact.calls, codes))

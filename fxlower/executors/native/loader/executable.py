@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fxlower.executors.native.loader import table as layout
-from fxlower.executors.native.loader.arenas import Arena, ArenaPool
+from fxlower.executors.native.loader.arenas import Arena, ArenaPool, centring
 from fxlower.executors.native.loader.artifact import NativeArtifact
 from fxlower.executors.native.loader.launches import Launches
 from fxlower.executors.native.loader.linker import link
@@ -53,6 +53,7 @@ class NativeExecutable:
         self._evaluate = formulas.evaluator_of_each(
             [artifact.sizes, artifact.slot_bytes, artifact.scratch_bytes, (artifact.shared_bytes, artifact.spare_work)]
         )
+        self._part_bytes = formulas.evaluator(tuple(each for _, each in artifact.parts))
         self._arrangement: _Arrangement | None = None
         self._last_table: tuple[_Arrangement, int, array[int], array[int]] | None = None
 
@@ -89,7 +90,9 @@ class NativeExecutable:
         """What comes before the addresses of so many inputs and outputs, and what comes after."""
         slots = len(self._artifact.slot_bytes)
         head, tail = self._frame(self._launches, arrangement.threads, addresses[slots:])
-        head.extend([*NO_FAILURE, *arrangement.magnitudes, *addresses[:slots], *self._constant_addresses])
+        parts = zip(self._artifact.parts, self._part_bytes(arrangement.sizes), strict=True)
+        middles = (addresses[slot] + centring(length, arrangement.lengths[slot]) for (slot, _), length in parts)
+        head.extend([*NO_FAILURE, *arrangement.magnitudes, *addresses[:slots], *middles, *self._constant_addresses])
         head[layout.THREAD_PARTS] = len(head) + given
         return head, tail
 
