@@ -167,16 +167,14 @@ class Lowering:
         return prepacked(windows, matrices, self.format_of(weight.dtype)).reshape((x.shape[0], *places, filters))
 
     def _of_images(self, op: ops.ImageConv, x: Tensor, places: Shape, codes: Tensor, scales: Tensor) -> Tensor:
-        """If the microkernel takes x with the other sign, its codes, its padding and the sums are shifted."""
+        """The codes are written with their padding. If the microkernel takes the other sign, they are shifted."""
         form, filters = self.format_of(DType.I8), codes.shape[0]
         zero = {(DType.I8, DType.U8): BIAS, (DType.U8, DType.I8): -BIAS}.get((op.code_dtype, form.broadcast), 0)
         scaled, steps = op.in_steps(x, _peaks_of_images(x))
-        pixels = _last_bits(scaled + (ROUNDER + zero), form.broadcast)
-        if zero:
-            pixels = pixels.pad([(0, 0), *op.padding, (0, 0)], zero)
-            op = replace(op, padding=((0, 0),) * len(op.window))
+        pixels = _last_bits(scaled + (ROUNDER + zero), form.broadcast).pad([(0, 0), *op.padding, (0, 0)], zero)
+        unpadded = replace(op, padding=((0, 0),) * len(op.window))
         by_tap = in_whole_words(codes.reshape([filters, math.prod(op.window), x.shape[-1]]), form)
-        windows = _windows(op, in_whole_words(pixels, form), places, op.window, 1)
+        windows = _windows(unpadded, in_whole_words(pixels, form), places, op.window, 1)
         sums = prepacked(windows, by_tap.reshape([1, filters, by_tap.numel // filters]), form).squeeze(x.rank - 1)
         if zero:
             sums = sums - (codes.cast(DType.I32).reduce("sum", [1]) * zero).reshape([filters])
