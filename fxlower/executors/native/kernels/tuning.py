@@ -149,5 +149,5 @@ DEEPEST_FUSION = 32
 MOST_INLINED = 256
 """With `DEEPEST_FUSION`, this bounds the size of one kernel, and with it recursion and LLVM's time."""
 
-EARLY_LEVELS, LARGEST_EARLY_RESULT, EARLY_BYTES = 2, 128 << 10, 4 << 20
+EARLY_LEVELS, LARGEST_EARLY_RESULT, EARLY_BYTES = 2, 16 << 10, 1 << 20
 """The limits of the launches that are moved to the start of a run. Their results stay live, and leave the cache."""
