@@ -37,7 +37,7 @@ class DType(Enum):
     def numpy(self) -> np.dtype[Any]:
         if self is not DType.BF16:
             return _NUMPY[self]
-        import ml_dtypes  # Importing it takes longer than loading a program does.
+        import ml_dtypes  # With some releases, this takes longer than loading a program does.
 
         bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
         return bfloat16
