@@ -11,7 +11,7 @@ from fxlower.passes.once import Frozen, Rebuilding
 
 FEWEST_CHANNELS = 3
 """A picture's own channels are enough here, since it is measured what rounding them costs."""
-_MOST_NOISE = 0.05
+_MOST_NOISE = 0.03
 """The most that rounding may add to a layer's results, relative to their root mean square."""
 _MOST_WINDOWS = 1024
 """So many windows of each image stand for the rest."""
