@@ -196,10 +196,11 @@ class BlockTask(NamedTuple):
 def packed_blocks(worker: Worker, blocks: Blocks, own_memory: Pointer) -> Iterator[BlockTask]:
     """Shares out the packing.
 
-    With a block for each thread, each packs those that it meets. With fewer, all pack them together first.
+    With a block for every two threads, each packs those that it meets, which costs less than reading another's cache.
+    With fewer, all pack them together first.
     """
     fn = worker.work.fn
-    is_shared = (blocks.length < worker.threads) & blocks.can_be_kept & (worker.work >= tuning.LEAST_SHARED_WORK)
+    is_shared = (blocks.length * 2 < worker.threads) & blocks.can_be_kept & (worker.work >= tuning.LEAST_SHARED_WORK)
     held = Variable(fn.integer(-1))
     with fn.loop(fn.select(is_shared, 0, 1), 2) as phase:  # A loop, so that the body is generated once.
         is_packing = phase.eq(0)
