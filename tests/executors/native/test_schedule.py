@@ -8,6 +8,8 @@ import torch
 
 import fxlower
 from fxlower.executors.native.executor import NativeExecutor
+from fxlower.executors.native.loader.executable import SECTION, NativeExecutable
+from fxlower.executors.native.loader.table import SIZES
 from fxlower.executors.native.schedule.fusion import schedule
 from fxlower.executors.native.schedule.memory import plan_arena
 from fxlower.ops import Attention, Conv, Gelu, LayerNorm, RmsNorm, Snapshot, Softmax, Update, Window, concat
@@ -172,3 +174,17 @@ def test_small_work_on_the_inputs_adds_no_barrier_for_each_layer():
         return sum(each.waits for each in finely_shared(lowered(layers, arrays, False)[0], HOST_ISA).calls)
 
     assert barriers(6) - barriers(3) == 3
+
+
+def test_values_that_share_a_slot_share_its_middle():
+    def function(x, wide, square):
+        return x @ wide @ wide.swap_axes(0, 1) @ square @ square @ square
+
+    graph, _ = lowered(function, [random(64, 32), random(32, 256), random(32, 32)], symbolic=False)
+    artifact = NativeExecutor(HOST_ISA).compile(graph, None)
+    _, _, table = NativeExecutable(artifact)._set_up({}, [], 2)
+    addresses = table[SECTION + SIZES + len(artifact.sizes) + len(artifact.slot_bytes) :]
+    middles = {
+        (slot, address + length // 2) for (slot, length), address in zip(artifact.parts, addresses, strict=False)
+    }
+    assert len(artifact.parts) > len(middles) == len(artifact.slot_bytes)

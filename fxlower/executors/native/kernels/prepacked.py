@@ -214,6 +214,7 @@ class PrepackedGemm(_Prepacked):
     ) -> None:
         fn, lanes, micro, step = ev.fn, ev.fn.isa.lanes, self.storage.micro, self._depth_step(ev.fn.isa)
         columns, pitch = strips.scaled(lanes, ev.index(self.columns)), fn.integer(self._width)
+        tallest = rows.length.ceil_div(rows.length.ceil_div(tuning.CHUNK_ROWS)).round_up(micro.rows)
         with fn.blocks(0, self._words, step) as (k, words):
             is_last, source = (k + step >= self._words), self._strips(ev, strips, Block(k, words))
             start, room = source.start, fn.integer(self._words)
@@ -223,7 +224,7 @@ class PrepackedGemm(_Prepacked):
             block = PackedBlock(start.to(micro.packed_word), fn.integer(lanes), room, strips.length, words)
             next_depth = Block(fn.select(is_last, 0, k + step), fn.integer(min(step, self._words)))
             upcoming = self._strips(ev, Block(fn.select(is_last, strips.stop, strips.start), strips.length), next_depth)
-            with fn.blocks(rows.start, rows.stop, tuning.CHUNK_ROWS) as (row, height):
+            with fn.blocks(rows.start, rows.stop, tallest) as (row, height):
                 chunk, ahead = Block(row, height), Lookahead(fn)
                 self._announce(ahead, upcoming, rows, chunk)
                 with fn.when(is_last):
