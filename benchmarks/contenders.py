@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import fxlower
-from benchmarks.peers import NARROW_PEERS, PEERS, Runner, file_for_any_length
+from benchmarks.peers import NARROW_PEERS, PEERS, Runner, file_for_any_length, kept_files
 from benchmarks.workloads import Workload
 
 OPTION_MODIFIERS = {
@@ -78,7 +78,8 @@ def prepare(contender: str, name: str, workload: Workload) -> Runner:
     if "lower" in contender.split("+"):
         program = fxlower.lower(torch.export.export(workload.model, workload.args), **options_of(contender))
         return lambda *args: program(*args)[0]
-    if "calibrated" in contender.split("+"):  # On the very input that is timed, as the peer is.
-        calls = [workload.args]
-        return fxlower.lower(workload.model, examples=calls, calibration=calls, **options_of(contender)).run
+    if "calibrated" in contender.split("+"):  # As the peer is: on the very input that is timed, and then saved.
+        calls, path = [workload.args], kept_files() / f"{name}-{contender}.fxl"
+        fxlower.lower(workload.model, examples=calls, calibration=calls, **options_of(contender)).save(path)
+        return fxlower.load(path).run
     return compiled(contender, workload.model)

@@ -55,7 +55,9 @@ SUITES = {
     "held-out": Suite(inference.run, [*PEERS, "fxlower"], [*workloads.HELD_OUT]),
     "convolutional": Suite(inference.run, [*PEERS, "fxlower", "fxlower+freeze"], [*workloads.CONVOLUTIONAL]),
     "other-kinds": Suite(inference.run, ["eager", "inductor", "fxlower"], [*workloads.OTHER_KINDS]),
-    "precision": Suite(precision.run, [*NARROW_PEERS, *PRECISIONS], [*TRANSFORMERS, "resnet50"]),
+    "precision": Suite(
+        precision.run, [*NARROW_PEERS, *PRECISIONS, "fxlower+int8+calibrated"], [*TRANSFORMERS, "resnet50"]
+    ),
     "narrowed": Suite(narrowed.run, ["eager", "fxlower"], ["bert-1x128", "smollm2-1x1"]),
     "dynamic": Suite(inference.run, ["fxlower", "fxlower+dynamic"], [*workloads.MAIN]),
     "latency": Suite(inference.run, [*PEERS, "fxlower", "fxlower+lower"], ["minilm-1x16"]),
