@@ -64,8 +64,9 @@ def test_verify_passes(precision, executor):
 @needs_native
 def test_verify_finds_a_wrong_product(monkeypatch):
     monkeypatch.setattr(quantize, "BIAS", 127)
+    x = torch.randn(1, 173, 64)  # No other test has so many rows, or it would share the kernel.
     with pytest.raises(fxlower.VerificationError, match="native executor's int_matmul") as caught:
-        Compiled(Block(), "native", precision="int8", verify=True)(torch.randn(1, 40, 64))
+        Compiled(Block(), "native", precision="int8", verify=True)(x)
     assert caught.value.origin.module == "qkv"
 
 
