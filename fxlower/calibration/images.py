@@ -16,6 +16,8 @@ _MOST_NOISE = 0.03
 _MOST_WINDOWS = 1024
 """So many windows of each image stand for the rest."""
 _ROUNDING_VARIANCE = 1 / 12
+_HALF_A_PLACE_MORE = 1 + 2**-8.5
+"""Adds, on average, the half of bfloat16's last place that truncating takes away."""
 
 
 class WindowMoments:
@@ -67,6 +69,12 @@ def with_16_bit_images(graph: Graph, frozen: Frozen) -> Graph:
         else:
             new.replace(node, None)
         for value in filter(held.__contains__, node.outputs):
-            halves[value] = new[value].cast(DType.BF16)
+            halves[value] = _cut_to_bfloat16(new[value])
             new.new[value] = halves[value].widened().value
     return new.finish()
+
+
+def _cut_to_bfloat16(x: ops.Tensor) -> ops.Tensor:
+    """Nearly as close as a cast, which must treat ties, NaN and denormals apart, and so takes longer."""
+    bits = (x * _HALF_A_PLACE_MORE).apply(ops.Bitcast(DType.I32))
+    return bits.map("shift_right", 16).cast(DType.I16).apply(ops.Bitcast(DType.BF16))
