@@ -220,8 +220,12 @@ def woven(vectors: Sequence[Register]) -> Register:
 
 def by_register(function: Callable[..., Register], *vectors: Register) -> Register:
     """Applies what takes one register of each operand, where a vector of 32-bit words has several."""
-    lanes, width = vectors[0].lanes, vectors[0].fn.isa.register_bits // 32
-    if lanes <= width:
+    return in_pieces(function, vectors, vectors[0].fn.isa.register_bits // 32)
+
+
+def in_pieces(function: Callable[..., Register], vectors: Sequence[Register], width: int) -> Register:
+    """Applies what takes at most so many lanes of each operand."""
+    if (lanes := vectors[0].lanes) <= width:
         return function(*vectors)
     starts = range(0, lanes, width)
     return concatenate([function(*(x.shuffle(range(start, start + width)) for x in vectors)) for start in starts])

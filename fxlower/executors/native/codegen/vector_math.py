@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from fxlower.executors.native.codegen import elementary
 from fxlower.executors.native.codegen.elementary import polynomial
-from fxlower.executors.native.codegen.function import Register, concatenate
+from fxlower.executors.native.codegen.function import Register, in_pieces
 
 _LN2_HIGH = 0.693359375  # Has few enough bits that its multiples are exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -34,12 +34,10 @@ _LOG2_TAIL = (-1.0, -1.15110732, -0.459183659, -0.0525871908, 0.00721555354, -0.
 def apply(function: str, *operands: Register) -> Register:
     fn = operands[0].fn
     operands = tuple(fn.unify(*operands))
-    if operands[0].lanes > fn.isa.lanes:
-        return _in_pieces(functools.partial(apply, function), operands, fn.isa.lanes)
     inline = (_ACTIVATIONS.get(function) if operands[0].element == "float" else None) or elementary.FUNCTIONS.get(
         function
     )
-    return inline(*operands) if inline else elementary.from_c_library(function, *operands)
+    return in_pieces(inline or functools.partial(elementary.from_c_library, function), operands, fn.isa.lanes)
 
 
 def exp(x: Register) -> Register:
@@ -102,8 +100,3 @@ def _scale(x: Register, power: Register, *, is_extreme: bool = False) -> Registe
         half = power.fma(0.5, _ROUNDER) - _ROUNDER
         return _scale(_scale(x, half), power - half)
     return x * ((power + (_ROUNDER + _EXPONENT_BIAS)).bitcast("i32") << 23).bitcast("float")
-
-
-def _in_pieces(function: Callable[..., Register], operands: Sequence[Register], width: int) -> Register:
-    starts = range(0, operands[0].lanes, width)
-    return concatenate([function(*(x.shuffle(range(start, start + width)) for x in operands)) for start in starts])

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 from fxlower.executors.native.codegen.elementary import sine_and_cosine
 from fxlower.executors.native.codegen.function import FunctionBuilder, Pointer, Register, Variable
@@ -23,7 +23,6 @@ from fxlower.executors.native.micro.transpose import Squares, TransposeSquares
 from fxlower.ops.fourier import FourierKind
 
 LONGEST_SHORT_ROW = 256
-_SIZES = 6
 
 
 class Plan(NamedTuple):
@@ -96,8 +95,9 @@ class _OnRows(Routine):
     element: str
 
     def parameters(self, fn: FunctionBuilder) -> tuple[Any, ...]:
-        places = (fn.pointer_parameter(self.element) for _ in Plan._fields[_SIZES:])
-        return Plan(*fn.integer_parameters(_SIZES), *places), fn.integer_parameter()  # type: ignore[arg-type]
+        kinds = get_type_hints(Plan).values()
+        fields = (fn.pointer_parameter(self.element) if kind is Pointer else fn.integer_parameter() for kind in kinds)
+        return Plan._make(fields), fn.integer_parameter()
 
 
 @dataclass(frozen=True)
