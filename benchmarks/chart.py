@@ -44,9 +44,10 @@ def draw_precision(rows: list[dict[str, Any]], machine: dict[str, Any], path: Pa
     panels = figure.subplots(1, len(workloads), sharex=True, sharey=True, squeeze=False)[0]
     for workload, axes in zip(workloads, panels, strict=True):
         for row in (row for row in rows if row["workload"] == workload):
-            tool, precision = row["contender"].split("+")
+            tool, precision, *calibrated = words = row["contender"].split("+")
             color = OWN_COLORS[0] if tool == "fxlower" else PEER_COLORS.get(tool, "#8fc3f0")
-            axes.scatter(row["RMS error"], row["x exact"], 60, color, MARKERS[precision], label=f"{tool}, {precision}")
+            style = {"marker": MARKERS[precision], "edgecolor": color, "facecolor": "none" if calibrated else color}
+            axes.scatter(row["RMS error"], row["x exact"], 60, label=", ".join(words), **style)
         axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="fxlower, exact")
         axes.set(title=workload, xscale="log", xlabel="relative RMS error")
         axes.spines[["top", "right"]].set_visible(False)
