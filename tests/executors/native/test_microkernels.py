@@ -1,6 +1,7 @@
 """Each row of the table of microkernels, over all its remainders, between guard pages."""
 
 import ctypes
+import functools
 import itertools
 from dataclasses import replace
 
@@ -149,6 +150,19 @@ def storages(micro):
     return [Plain(micro, dtype) for dtype in dtypes]
 
 
+def packed_weights(storage, columns, depth):
+    """Strips, and the matrix that they stand for."""
+    micro = storage.micro
+    if isinstance(storage, Plain):
+        stored = numbers(storage.dtype, columns, depth)
+        matrix = stored.T
+    else:
+        (stored,) = ops.run(ops.Compress(storage.format), numbers(DType.I8, columns, depth))
+        (codes,) = ops.run(ops.Int4Matmul(storage.format), np.eye(depth, dtype=np.int8), stored)
+        matrix = codes + BIAS * (micro.packed is not DType.I8)
+    return *ops.run(Prepack(micro.isa.lanes, micro.depth), stored), matrix
+
+
 @pytest.mark.parametrize("storage", [each for micro in MICROKERNELS for each in storages(micro)], ids=repr)
 def test_strips(storage):
     micro, lanes, wanted = storage.micro, storage.micro.isa.lanes, fenced(np.zeros(8, np.int64))
@@ -157,6 +171,7 @@ def test_strips(storage):
     in_runs = loaded(MultiplyBlock(micro, Unit.RUNS, in_strips=True))
     paired = DecodeStrips(storage, in_pairs=True), MultiplyBlock(micro, Unit.DEPTH, in_strips=True, in_pairs=True)
     decode_pairs, multiply_pairs = (micro.multiply_pairs and loaded(each, micro) for each in paired)
+    weights = functools.cache(functools.partial(packed_weights, storage))
     shapes = itertools.product(
         range(1, max(micro.rows + 2, len(streams)) + 1),
         range(1, micro.vectors + 2),
@@ -165,14 +180,8 @@ def test_strips(storage):
     for rows, count, blocks in shapes:
         words, columns = blocks * storage.words, count * lanes
         left = numbers(micro.broadcast, rows, words * micro.depth)
-        if isinstance(storage, Plain):
-            stored = numbers(storage.dtype, columns, words * micro.depth)
-            expected = product(left, stored.T)
-        else:
-            (stored,) = ops.run(ops.Compress(storage.format), numbers(DType.I8, columns, words * micro.depth))
-            (matrix,) = ops.run(ops.Int4Matmul(storage.format), np.eye(words * micro.depth, dtype=np.int8), stored)
-            expected = product(left, matrix + BIAS * (micro.packed is not DType.I8))
-        strips = fenced(*ops.run(Prepack(lanes, micro.depth), stored)), blocks * storage.bytes, count, words
+        packed, matrix = weights(columns, words * micro.depth)
+        expected, strips = product(left, matrix), (fenced(packed), blocks * storage.bytes, count, words)
         decoded, operand = fenced(np.zeros(columns * words, np.int32)), (fenced(left), words, 1, rows)
         streamed, tiled = (fenced(np.zeros((rows, columns), micro.accumulator.numpy)) for _ in range(2))
         decode(*strips, decoded)
