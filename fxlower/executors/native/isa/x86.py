@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fxlower.executors.native.codegen.function import BITS, FunctionBuilder, Pointer, Register, Variable, concatenate
+from fxlower.executors.native.codegen.function import BITS, FunctionBuilder, Pointer, Register, Variable, in_pieces
 from fxlower.executors.native.codegen.isa import Isa
 
 _CURRENT_ROUNDING = 4
@@ -58,14 +58,11 @@ class Avx2(X86):
         """LLVM drops a mask that it can see through where some lanes go unused, and then reads past a tensor's end."""
         if mask.lanes % self.lanes:
             return mask
-        words = mask.convert("sext", "i32")
-        pieces = (words.shuffle(range(start, start + self.lanes)) for start in range(0, mask.lanes, self.lanes))
-        return (
-            concatenate(
-                [mask.fn.define(f'call {x.type} asm "", "=x,0"({x}) memory(none)', "i32", x.lanes) for x in pieces]
-            )
-            < 0
-        )
+
+        def opaque(words: Register) -> Register:
+            return mask.fn.define(f'call {words.type} asm "", "=x,0"({words}) memory(none)', "i32", words.lanes)
+
+        return in_pieces(opaque, [mask.convert("sext", "i32")], self.lanes) < 0
 
     def masked_store(self, place: Pointer, value: Register, mask: Register) -> None:
         """The instruction for it is slow on AMD's processors."""
